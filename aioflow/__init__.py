@@ -1,0 +1,1 @@
+"""Airflow's model as an asyncio library."""

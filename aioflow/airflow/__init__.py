@@ -1,0 +1,1 @@
+"""The table from Airflow's import paths to aioflow's objects."""

@@ -1,0 +1,1 @@
+"""Connections, variables, secrets and pooled clients."""

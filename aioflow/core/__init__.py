@@ -1,0 +1,1 @@
+"""The rules, as synchronous code with no I/O and no clock."""

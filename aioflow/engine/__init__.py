@@ -1,0 +1,1 @@
+"""The async shell around the rules: commits, timers, runners, events and leadership."""

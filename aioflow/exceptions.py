@@ -1,0 +1,75 @@
+"""The errors that aioflow raises, and the ones that tasks raise to steer it."""
+
+
+class AirflowException(Exception):
+    """The base of aioflow's errors. Raised in a task, it fails the try like any other error."""
+
+
+class AirflowSkipException(AirflowException):
+    """Raise this in a task to end it as `skipped`."""
+
+
+class AirflowFailException(AirflowException):
+    """Raise this in a task to fail it without using its remaining retries."""
+
+
+class AirflowSensorTimeout(AirflowException):
+    """A sensor's `timeout` has passed. The task fails without a retry."""
+
+
+class AirflowTaskTimeout(BaseException):
+    """A try has outlasted its `execution_timeout`. `except Exception` does not catch it."""
+
+
+class AirflowNotFoundException(AirflowException, LookupError):
+    """No DAG, run, task, pool or connection has that name."""
+
+
+class DagDefinitionError(AirflowException, ValueError):
+    """A DAG or a task is declared wrongly."""
+
+
+class InvalidRequest(AirflowException, ValueError):
+    """A call to the engine was refused, and nothing was changed."""
+
+
+class RunConflict(InvalidRequest):
+    """The run id is taken by a run with another `conf`."""
+
+
+class ParamValidationError(InvalidRequest):
+    """A run's `conf` does not fit the DAG's `params`."""
+
+
+class UnstorableValue(InvalidRequest, TypeError):
+    """A value has a type, size or depth that the store does not take."""
+
+
+class StoreError(AirflowException):
+    """The store cannot be opened or read."""
+
+
+class SchemaTooNew(StoreError):
+    """The store was written by a later release."""
+
+
+class HomeInUse(StoreError):
+    """Another engine leads this home, and this one was told not to follow."""
+
+
+class EngineStopped(AirflowException, RuntimeError):
+    """The engine is not running."""
+
+
+class MissingExtra(AirflowException, ImportError):
+    """A feature needs a library that is not installed."""
+
+    def __init__(self, feature: str, extra: str) -> None:
+        super().__init__(
+            f"{feature} needs aioflow's {extra!r} extra. "
+            f'Install it from your aioflow checkout or git URL, for example: pip install ".[{extra}]"'
+        )
+
+
+class RemoteError(Exception):
+    """Stands in for an exception that was raised in another process, or before a restart."""

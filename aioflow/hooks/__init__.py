@@ -1,0 +1,1 @@
+"""Clients for outside systems, with Airflow's hook methods."""

@@ -1,0 +1,1 @@
+"""What users declare: DAGs, operators, mapping, schedules and templates."""

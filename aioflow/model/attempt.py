@@ -1,0 +1,163 @@
+"""One attempt at a task, from rendering to its outcome. Every runner runs this same code."""
+
+import traceback
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from dataclasses import dataclass
+from types import CoroutineType
+from typing import Any, TypeVar
+
+from aioflow.exceptions import (
+    AirflowException,
+    AirflowFailException,
+    AirflowSensorTimeout,
+    AirflowSkipException,
+)
+from aioflow.model import codec
+from aioflow.model.host import is_async, on_loop, running
+from aioflow.model.task_instance import RETURN_VALUE, TaskInstance
+from aioflow.model.waits import Park, Wait
+
+T = TypeVar("T")
+
+
+@dataclass(slots=True)
+class Outcome:
+    """How an attempt ended. Apart from `exception`, it can cross to another process."""
+
+    state: str
+    """success, skipped, failed or parked."""
+    xcom: dict[str, str]
+    notes: dict[str, Any] | None = None
+    error: str = ""
+    retryable: bool = True
+    wait: Wait | None = None
+    exception: BaseException | None = None
+
+
+async def run_attempt(ti: TaskInstance) -> Outcome:
+    """Run the task, and let nothing that it raises escape. Off the loop this never suspends: use `drive`."""
+    running.set(ti)
+    try:
+        task = ti.task = ti.task.prepare(ti)
+        context = ti.context
+        hooked = task.has_hooks
+        if hooked and ti.wait is None:
+            await run_callbacks(ti, task.callbacks("execute"), context)
+            await call(ti, task.pre_execute, context)
+        try:
+            result = task.execute(context)
+            if type(result) is CoroutineType:
+                result = await result if on_loop() else ti.host.block_on(result)
+        except SystemExit as stop:
+            if stop.code or not task.dag.dialect.exit_zero_succeeds:
+                raise
+            result = None
+        if type(result) is list and len(result) > codec.CHUNK:
+            await call(ti, _store_result, ti, result)
+        else:
+            _store_result(ti, result)
+        if hooked:
+            await call(ti, task.post_execute, context, result)
+        outcome = Outcome("success", ti.pushed)
+    except BaseException as error:
+        outcome = outcome_of(ti, error)
+    if ti.task.map_index_template:
+        ti.task.name_map_index(ti)
+    outcome.notes = ti.notes
+    return outcome
+
+
+def outcome_of(ti: TaskInstance, error: BaseException) -> Outcome:
+    if isinstance(error, Park):
+        return Outcome("parked", ti.pushed, wait=error.wait)
+    if isinstance(error, AirflowSkipException):
+        ti.log.info("Skipped: %s", error)
+        return Outcome("skipped", ti.pushed)
+    if ti.stopping is not None:
+        # The cancellation that arrived here says less than its cause does.
+        error = ti.stopping.with_traceback(error.__traceback__)
+    ti.host.write_log(ti, format_error(error))
+    try:
+        retryable = not isinstance(error, AirflowFailException | AirflowSensorTimeout) and (
+            ti.task.should_retry(error)
+        )
+    except Exception as broken:
+        ti.host.write_log(ti, format_error(broken))
+        retryable = False
+    return Outcome("failed", ti.pushed, error=summarise(error), retryable=retryable, exception=error)
+
+
+def summarise(error: BaseException) -> str:
+    return "".join(traceback.format_exception_only(error)).strip()[:4000]
+
+
+def format_error(error: BaseException) -> str:
+    """The traceback, from the first frame that is not aioflow's own."""
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_globals.get("__name__", "").startswith("aioflow."):
+        frames = frames.tb_next
+    ours = frames is None and not isinstance(error, AirflowException)
+    return "".join(traceback.format_exception(type(error), error, error.__traceback__ if ours else frames))
+
+
+async def call(ti: TaskInstance, function: Callable[..., Any], *args: Any) -> Any:
+    """Call users' code of either kind without blocking the loop."""
+    if not on_loop():
+        result = function(*args)
+        return ti.host.block_on(result) if type(result) is CoroutineType else result
+    result = function(*args) if is_async(function) else await ti.host.to_thread(function, *args)
+    return await result if isinstance(result, Awaitable) else result
+
+
+async def run_callbacks(ti: TaskInstance, callbacks: Sequence[Callable[..., Any]], *args: Any) -> None:
+    """One that raises is logged. It changes no state and does not stop the next."""
+    for callback in callbacks:
+        try:
+            await call(ti, callback, *args)
+        except (Exception, SystemExit) as error:
+            name = getattr(callback, "__name__", repr(callback))
+            ti.log.error("The callback %s raised:\n%s", name, format_error(error))
+
+
+def drive(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run `run_attempt` or `call` in a thread that has no loop, so that task code may start its own."""
+    try:
+        coroutine.send(None)
+    except StopIteration as done:
+        result: T = done.value
+        return result
+    raise RuntimeError("A coroutine that must not suspend off the loop did so.")
+
+
+def _store_result(ti: TaskInstance, result: Any) -> None:
+    task = ti.task
+    if result is not None and task.do_xcom_push:
+        if task.multiple_outputs:
+            _check_outputs(task.task_id, result)
+            for key, value in result.items():
+                ti.xcom_push(key, value)
+        ti.xcom_push(RETURN_VALUE, result)
+    if task.feeds_mapping and not isinstance(result, list | tuple | dict):
+        _check_mappable(task.task_id, result if task.do_xcom_push else None)
+
+
+def _check_outputs(task_id: str, result: Any) -> None:
+    if not isinstance(result, Mapping):
+        raise AirflowException(
+            f"Task {task_id!r} has multiple_outputs but returned {type(result).__name__}. "
+            "Return a dict, or set multiple_outputs=False."
+        )
+    for key in result:
+        if not isinstance(key, str):
+            raise AirflowException(
+                f"Task {task_id!r} has multiple_outputs, so its keys must be text, but one is {key!r}. "
+                "Use text keys, or set multiple_outputs=False."
+            )
+
+
+def _check_mappable(task_id: str, result: Any) -> None:
+    if isinstance(result, str | bytes) or not isinstance(result, Sequence | Mapping):
+        raise AirflowException(
+            f"Another task expands over the result of {task_id!r}, which is {type(result).__name__}. "
+            "Return a list or a dict."
+        )

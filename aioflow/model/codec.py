@@ -1,0 +1,224 @@
+"""XCom, `conf` and signals as JSON, with tags for the types that JSON lacks. Nothing is pickled or imported."""
+
+import dataclasses
+import json
+import sys
+from base64 import b64decode, b64encode
+from collections.abc import Callable, Mapping, Sequence
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from typing import Any
+from uuid import UUID
+from weakref import WeakValueDictionary
+from zoneinfo import ZoneInfo
+
+from aioflow.exceptions import UnstorableValue
+
+MAX_DEPTH = 100
+MAX_BYTES = 256 * 2**20
+# A longer list is stored as one line per chunk, so that a mapping decodes only the chunk that it needs.
+CHUNK = 2000
+
+_TAG = "__aioflow__"
+_SCALARS = frozenset({int, float, str, bool, type(None)})
+_dataclasses: WeakValueDictionary[str, type] = WeakValueDictionary()
+to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+def encode(value: Any, text_keys: bool = False) -> str:
+    """Turn a value into stored text. With `text_keys`, dict keys become text as they do in Airflow."""
+    if type(value) is int and -(2**63) < value < 2**63:
+        return str(value)
+    try:
+        if type(value) is list and len(value) > CHUNK:
+            chunks = (to_json(_tag(value[at : at + CHUNK], 0, text_keys)) for at in range(0, len(value), CHUNK))
+            text = "\n".join([f"#{len(value)}", *chunks])
+        else:
+            text = to_json(_tag(value, 0, text_keys))
+    except UnstorableValue:
+        raise
+    except ValueError as error:
+        raise UnstorableValue(f"This value cannot be stored: {error}. Pass it as text instead.") from None
+    if len(text) > MAX_BYTES:
+        raise UnstorableValue(
+            f"A value of {len(text) >> 20} MB is over the limit of {MAX_BYTES >> 20} MB. "
+            "Write it to a file or a database, and pass its address instead."
+        )
+    return text
+
+
+def decode(text: str) -> Any:
+    """Rebuild a value. Each call gives a fresh copy, so one reader cannot change what another sees."""
+    if text[0] == "#":
+        return [item for chunk in text.split("\n")[1:] for item in decode(chunk)]
+    return _scan(text, 0)[0]
+
+
+def plain(value: Any) -> Any:
+    """Reduce a decoded value to strict JSON, for display: a tuple becomes a list, and a date its ISO text."""
+    if isinstance(value, float) and value - value != 0:
+        return str(value)
+    if type(value) in _SCALARS:
+        return value
+    if isinstance(value, Mapping):
+        return {_key_text(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [plain(item) for item in value]
+    if isinstance(value, date | time):
+        return value.isoformat()
+    if isinstance(value, bytes):
+        return b64encode(value).decode()
+    if dataclasses.is_dataclass(value):
+        return plain(_fields(value))
+    return str(value)
+
+
+class Items:
+    """The items of a stored list or dict, for a mapping. A dict gives its key and value pairs."""
+
+    __slots__ = ("_chunks", "_open", "length")
+
+    def __init__(self, text: str) -> None:
+        self._chunks: list[str] = []
+        self._open: dict[int, Sequence[Any]] = {}
+        if text[0] == "#":
+            head, *self._chunks = text.split("\n")
+            self.length = int(head[1:])
+            return
+        value = decode(text)
+        items = list(value.items() if isinstance(value, dict) else value)
+        self._open = {at // CHUNK: items[at : at + CHUNK] for at in range(0, len(items), CHUNK)}
+        self.length = len(items)
+
+    def __getitem__(self, index: int) -> Any:
+        number, offset = divmod(index, CHUNK)
+        chunk = self._open.get(number)
+        if chunk is None:
+            chunk = self._open[number] = decode(self._chunks[number])
+        item = chunk[offset]
+        return item if type(item) in _SCALARS else decode(encode(item))
+
+
+def _tag(value: Any, depth: int, text_keys: bool) -> Any:
+    kind = type(value)
+    if kind in _SCALARS:
+        return value
+    if depth >= MAX_DEPTH:
+        raise UnstorableValue(f"This value is nested more than {MAX_DEPTH} deep, or contains itself. Flatten it.")
+    depth += 1
+    if kind is list:
+        if _SCALARS.issuperset(map(type, value)):
+            return value
+        return [_tag(item, depth, text_keys) for item in value]
+    if isinstance(value, Mapping):
+        if text_keys:
+            value = {_key_text(key): item for key, item in value.items()}
+        if _TAG not in value and all(type(key) is str for key in value):
+            return {key: item if type(item) in _SCALARS else _tag(item, depth, text_keys) for key, item in value.items()}
+        pairs = [[_tag(key, depth, False), _tag(item, depth, text_keys)] for key, item in value.items()]
+        return {_TAG: "dict", "value": pairs}
+    name, content = _take_apart(value)
+    content = _tag(content, depth, text_keys)
+    return {_TAG: name, "value": content} if name else content
+
+
+def _take_apart(value: Any) -> tuple[str, Any]:
+    """Give a tag and simpler content. With an empty tag, the content stands for the value."""
+    for scalar, convert in ((str, str.__str__), (int, int.__int__), (float, float.__float__)):
+        if isinstance(value, scalar):
+            return "", convert(value)  # type: ignore[operator]
+    for collection in (tuple, set, frozenset):
+        if isinstance(value, collection):
+            return collection.__name__, list(value)
+    if isinstance(value, datetime):
+        zone = getattr(value.tzinfo, "key", None)
+        return "pendulum" if hasattr(value, "in_timezone") else "datetime", [value.isoformat(), zone]
+    if isinstance(value, date | time):
+        return "date" if isinstance(value, date) else "time", value.isoformat()
+    if isinstance(value, timedelta):
+        return "timedelta", [value // timedelta(seconds=1), timedelta.microseconds.__get__(value)]
+    if isinstance(value, bytes | bytearray):
+        return "bytes", b64encode(value).decode()
+    if isinstance(value, Decimal | UUID):
+        return "decimal" if isinstance(value, Decimal) else "uuid", str(value)
+    if isinstance(value, Sequence):
+        return "", list(value)
+    kind = type(value)
+    if dataclasses.is_dataclass(kind):
+        name = f"{kind.__module__}:{kind.__qualname__}"
+        _dataclasses[name] = kind
+        return "dataclass", [name, _fields(value)]
+    if hasattr(kind, "model_dump"):
+        return "", value.model_dump(mode="json", by_alias=True)
+    if kind.__module__ == "numpy" and getattr(value, "ndim", None) == 0 and type(value.item()) in _SCALARS:
+        return "", value.item()
+    hint = "Pass its .value instead." if isinstance(value, Enum) else "Convert it to a dict, a list, text or a number."
+    raise UnstorableValue(f"A value of type {kind.__module__}.{kind.__qualname__} cannot be stored. {hint}")
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+
+
+def _key_text(key: Any) -> str:
+    if isinstance(key, str):
+        return str.__str__(key)
+    return json.dumps(key) if type(key) in _SCALARS else str(plain(key))
+
+
+def _datetime(parts: list[Any]) -> datetime:
+    moment = datetime.fromisoformat(parts[0])
+    return moment.astimezone(ZoneInfo(parts[1])) if parts[1] else moment
+
+
+def _pendulum(parts: list[Any]) -> datetime:
+    import pendulum
+
+    return pendulum.instance(_datetime(parts), tz=None)
+
+
+def _dataclass(parts: list[Any]) -> Any:
+    name, fields = parts
+    module, _, path = name.partition(":")
+    kind: Any = sys.modules.get(module)
+    for step in path.split("."):
+        kind = getattr(kind, "__dict__", {}).get(step)
+    kind = kind or _dataclasses.get(name)
+    if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
+        # This process lacks the class, as a pure client does.
+        return fields
+    # The constructor is bypassed: __post_init__ has already had its effect on these fields.
+    value: Any = object.__new__(kind)
+    for field in dataclasses.fields(kind):
+        if field.name in fields:
+            object.__setattr__(value, field.name, fields[field.name])
+        elif field.default is not dataclasses.MISSING:
+            object.__setattr__(value, field.name, field.default)
+        elif field.default_factory is not dataclasses.MISSING:
+            object.__setattr__(value, field.name, field.default_factory())
+    return value
+
+
+_BUILDERS: dict[str, Callable[[Any], Any]] = {
+    "dict": dict,
+    "tuple": tuple,
+    "set": set,
+    "frozenset": frozenset,
+    "datetime": _datetime,
+    "pendulum": _pendulum,
+    "date": date.fromisoformat,
+    "time": time.fromisoformat,
+    "timedelta": lambda parts: timedelta(seconds=parts[0], microseconds=parts[1]),
+    "bytes": b64decode,
+    "decimal": Decimal,
+    "uuid": UUID,
+    "dataclass": _dataclass,
+}
+
+
+def _untag(found: dict[str, Any]) -> Any:
+    return _BUILDERS[found[_TAG]](found["value"]) if _TAG in found else found
+
+
+_scan: Callable[[str, int], tuple[Any, int]] = json.JSONDecoder(object_hook=_untag).scan_once  # type: ignore[attr-defined]

@@ -1,0 +1,53 @@
+"""What differs between native DAGs and those written for Airflow. Code reads a setting, never the name."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True, slots=True)
+class Dialect:
+    name: str = "aioflow"
+    catchup: bool = True
+    cron_covers_interval: bool = True
+    daily_by_default: bool = False
+    max_active_tasks: int | None = None
+    max_active_runs: int | None = None
+    def_runner: str = "thread"
+    poke_interval: float = 30
+    sensors_tolerate_outages: bool = True
+    on_interrupt: str = "rerun"
+    skipping_branch_stores_result: bool = True
+    bare_pull_reads_any_task: bool = True
+    pull_keeps_gaps: bool = True
+    xcom_keys_become_text: bool = False
+    mapped_results_are_lazy: bool = False
+    exit_zero_succeeds: bool = False
+    legacy_context: bool = True
+
+
+NATIVE = Dialect()
+AIRFLOW_2 = Dialect(
+    name="airflow2",
+    daily_by_default=True,
+    max_active_tasks=16,
+    max_active_runs=16,
+    def_runner="process",
+    poke_interval=60,
+    sensors_tolerate_outages=False,
+    on_interrupt="fail",
+    pull_keeps_gaps=False,
+    xcom_keys_become_text=True,
+    mapped_results_are_lazy=True,
+    exit_zero_succeeds=True,
+)
+AIRFLOW_3 = replace(
+    AIRFLOW_2,
+    name="airflow3",
+    catchup=False,
+    cron_covers_interval=False,
+    daily_by_default=False,
+    skipping_branch_stores_result=False,
+    bare_pull_reads_any_task=False,
+    pull_keeps_gaps=True,
+    exit_zero_succeeds=False,
+    legacy_context=False,
+)

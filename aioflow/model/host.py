@@ -1,0 +1,141 @@
+"""What task code can ask of the engine. It is the same on the loop, in a thread, in a worker and on Dask."""
+
+import asyncio
+import functools
+from collections.abc import Callable, Coroutine, Mapping
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar
+
+if TYPE_CHECKING:
+    from aioflow.model.task_instance import TaskInstance
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+
+class RunData(Protocol):
+    """A run as its tasks read it. Times are seconds since the epoch, and XComs are stored text."""
+
+    dag_id: str
+    run_id: str
+    run_type: str
+    logical_date: float
+    interval_start: float
+    interval_end: float
+    run_after: float
+    started_at: float
+    conf: str
+
+    @property
+    def state(self) -> str: ...
+
+    @property
+    def extra(self) -> Mapping[str, Any] | None:
+        """Rare facts as plain JSON, such as the reason for a failure or the asset events that started the run."""
+
+    def xcom(self, task_id: str, key: str, map_index: int) -> str | None: ...
+
+    def mapped_xcoms(self, task_id: str, key: str) -> list[str]:
+        """What the instances of a mapped task pushed, in order of index and with no gaps."""
+
+    def latest_xcom(self, key: str) -> str | None:
+        """The value that any task pushed last under this key."""
+
+    def input_length(self, task_id: str, key: str) -> int | None:
+        """How many items a task offers to a mapping: its list's or dict's, or its instances' results."""
+
+    def input_item(self, task_id: str, key: str, index: int) -> Any:
+        """One of those items, decoded."""
+
+    def task_states(self) -> list[tuple[str, int, str | None, int, float, float]]:
+        """Task id, map index, state, try number, start and end (0 if none) of each instance."""
+
+
+class Secrets(Protocol):
+    """Variables and connections from the store. DAG files read them while they load, with no loop."""
+
+    def variable(self, key: str) -> str | None: ...
+
+    def connection(self, conn_id: str) -> str | None:
+        """The connection as a URI or as JSON."""
+
+
+class Host(Secrets, Protocol):
+    @property
+    def resources(self) -> Mapping[str, Any]: ...
+
+    @property
+    def trust_conf(self) -> bool: ...
+
+    @property
+    def base_url(self) -> str: ...
+
+    def now(self) -> float: ...
+
+    async def sleep(self, seconds: float) -> None:
+        """Sleep on the engine's clock."""
+
+    def idle(self, ti: "TaskInstance") -> AbstractContextManager[None]:
+        """Lend the attempt's share of `parallelism` and `max_active_tasks` to others while it only waits."""
+
+    def service(self, factory: Callable[[], T]) -> T:
+        """The one object that `factory` makes for this engine, such as a pool. Its `aclose()` is awaited at the end."""
+
+    async def request(self, name: str, /, **arguments: Any) -> Any:
+        """Run one of the engine's commands. Arguments and reply are values that `codec` can store."""
+
+    def write_log(self, ti: "TaskInstance", text: str) -> None:
+        """Add whole lines to the try's log, from any thread."""
+
+    async def to_thread(self, function: Callable[..., T], /, *args: Any) -> T: ...
+
+    def block_on(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Run a coroutine from blocking task code. It is cancelled if the attempt is."""
+
+
+running: ContextVar["TaskInstance | None"] = ContextVar("aioflow_running", default=None)
+# Set where there is no attempt: a `Host` in shared checks and triggers, or only `Secrets` while a file loads.
+ambient: ContextVar[Secrets | None] = ContextVar("aioflow_ambient", default=None)
+
+
+def current_secrets() -> Secrets | None:
+    ti = running.get()
+    return ambient.get() if ti is None else ti.host
+
+
+def current_host() -> Host | None:
+    found: Any = current_secrets()
+    return found if hasattr(found, "request") else None
+
+
+def on_loop() -> bool:
+    return asyncio._get_running_loop() is not None
+
+
+def block_on(coroutine: Coroutine[Any, Any, T]) -> T:
+    host = current_host()
+    return asyncio.run(coroutine) if host is None else host.block_on(coroutine)
+
+
+def dual(function: Callable[P, Coroutine[Any, Any, Any]]) -> Callable[P, Any]:
+    """Let one `async def` serve both kinds of caller: it is awaited on a loop, and blocks anywhere else."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> Any:
+        coroutine = function(*args, **kwargs)
+        return coroutine if on_loop() else block_on(coroutine)
+
+    call.awaitable = True  # type: ignore[attr-defined]
+    return call
+
+
+def is_async(function: Any) -> bool:
+    """Whether calling this on the loop gives something to await, and so cannot block."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return (
+        asyncio.iscoroutinefunction(function)
+        or getattr(function, "awaitable", False) is True
+        or asyncio.iscoroutinefunction(type(function).__call__)
+    )

@@ -1,0 +1,54 @@
+"""How a task gives up its coroutine and its slot, and is run again later within the same try."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(slots=True)
+class Wait:
+    """What a parked task waits for. The task is run again at `due`, at `deadline`, or when `key` or `watch` says so.
+
+    Running it again writes nothing unless it ends, or parks with another `key`, `deadline` or `data`.
+    """
+
+    what: str
+    """For people: "file /inbox/7.csv"."""
+    kind: str = "poll"
+    """For people and filters: poll, time, signal, external, file, http, sql, trigger and so on."""
+    due: float | None = None
+    deadline: float | None = None
+    key: str | None = None
+    """One of the engine's own events: see `signal_key` and `run_key`. The task is also run again just after it parks."""
+    watch: Any = None
+    """A shared check or a trigger that the engine tends. It is not stored: after a restart the task is run again."""
+    data: str = ""
+    """Stored text that the task gets back."""
+    deferred: bool = False
+    """Shown as `deferred`, not `up_for_reschedule`."""
+    last_answer: str = ""
+    # The engine keeps the rest.
+    since: float = 0
+    checks: int = 0
+    answer: Any = None
+    """What woke the task: a signal's stored payload, or whatever its `watch` delivered."""
+
+    @property
+    def durable(self) -> bool:
+        """Whether the stored row says all there is to know, so that the run may leave memory."""
+        return self.watch is None and (self.key is not None or self.kind == "time")
+
+
+class Park(BaseException):
+    """Raised by `execute` to park the task. On the next run, `ti.wait` is this wait."""
+
+    def __init__(self, wait: Wait) -> None:
+        self.wait = wait
+
+
+def signal_key(name: str) -> str:
+    return f"signal {name}"
+
+
+def run_key(dag_id: str, run: str | float) -> str:
+    """Fires when a run of that DAG, named by id or by logical date, or one of its tasks changes state."""
+    return f"run {dag_id} {run if isinstance(run, str) else float(run)!r}"
