@@ -1,0 +1,168 @@
+"""Assets (Airflow 2's datasets): names for data that tasks update, and conditions on them that start runs."""
+
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import urlsplit
+
+from aioflow.exceptions import DagDefinitionError
+
+
+class AssetCondition:
+    """An asset, or several joined by `&` and `|`. An update is known by its keys: see `Asset.keys`."""
+
+    def __and__(self, other: "AssetCondition") -> "AssetCondition":
+        return AssetAll(self, other)
+
+    def __or__(self, other: "AssetCondition") -> "AssetCondition":
+        return AssetAny(self, other)
+
+    def leaves(self) -> Iterator["AssetRef"]:
+        raise NotImplementedError
+
+    def is_met(self, updated: Container[str]) -> bool:
+        raise NotImplementedError
+
+
+class AssetRef(AssetCondition):
+    """Stands for whichever asset has a given name or URI."""
+
+    def __init__(self, kind: str, label: str) -> None:
+        if not isinstance(label, str) or not label.strip():
+            raise DagDefinitionError(f"An asset's {kind} must be text that is not empty, not {label!r}.")
+        self.key = f"{kind} {label}"
+        self.label = label
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """The keys of the conditions that an update of this satisfies."""
+        return (self.key,)
+
+    def leaves(self) -> Iterator["AssetRef"]:
+        yield self
+
+    def is_met(self, updated: Container[str]) -> bool:
+        return self.key in updated
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, AssetRef) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __str__(self) -> str:
+        return self.label
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.label!r})"
+
+
+class Asset(AssetRef):
+    """Two assets are the same if their URIs are. One with no URI has its name as its URI."""
+
+    def __init__(
+        self,
+        name: str | None = None,
+        uri: str | None = None,
+        *,
+        group: str = "asset",
+        extra: dict[str, Any] | None = None,
+        watchers: Iterable[Any] = (),
+    ) -> None:
+        if watchers:
+            raise DagDefinitionError(
+                "aioflow has no asset watchers. Call `engine.update_asset` when the data changes, "
+                "or give a sensor this asset as an outlet."
+            )
+        super().__init__("uri", _normal_uri(name if uri is None else uri))
+        self.uri = self.label
+        self.name = self.label = name or self.uri
+        self.group = group
+        self.extra = extra or {}
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return self.key, f"name {self.name}"
+
+    @staticmethod
+    def ref(*, name: str | None = None, uri: str | None = None) -> AssetRef:
+        return AssetRef("uri", _normal_uri(uri)) if name is None else AssetRef("name", name)
+
+    def __fspath__(self) -> str:
+        return self.uri
+
+
+class Dataset(Asset):
+    """An asset, with Airflow 2's name and order of arguments."""
+
+    def __init__(self, uri: str | None = None, extra: dict[str, Any] | None = None, **more: Any) -> None:
+        super().__init__(uri=uri, extra=extra, **more)
+
+
+class AssetAlias(AssetRef):
+    """An outlet whose assets the task names as it runs. A DAG scheduled on the alias runs for any of them."""
+
+    def __init__(self, name: str, *, group: str = "asset") -> None:
+        super().__init__("alias", name)
+        self.name = name
+        self.group = group
+
+
+class _Joined(AssetCondition):
+    sign: str
+
+    def __init__(self, *parts: AssetCondition) -> None:
+        if not parts:
+            raise DagDefinitionError("A condition on assets is empty. Name at least one asset.")
+        self.objects: list[AssetCondition] = []
+        for part in parts:
+            if not isinstance(part, AssetCondition):
+                raise DagDefinitionError(f"{part!r} is not an asset. Write Asset({part!r}) if it names one.")
+            self.objects += part.objects if isinstance(part, _Joined) and part.sign == self.sign else [part]
+
+    def leaves(self) -> Iterator[AssetRef]:
+        for part in self.objects:
+            yield from part.leaves()
+
+    def __str__(self) -> str:
+        return f" {self.sign} ".join(f"({part})" if isinstance(part, _Joined) else str(part) for part in self.objects)
+
+
+class AssetAll(_Joined):
+    sign = "&"
+
+    def is_met(self, updated: Container[str]) -> bool:
+        return all(part.is_met(updated) for part in self.objects)
+
+
+class AssetAny(_Joined):
+    sign = "|"
+
+    def is_met(self, updated: Container[str]) -> bool:
+        return any(part.is_met(updated) for part in self.objects)
+
+
+@dataclass
+class Metadata:
+    """Yield this from a task to attach `extra` to the update of one of its outlets."""
+
+    asset: Asset | str
+    extra: dict[str, Any] = field(default_factory=dict)
+    alias: AssetAlias | str | None = None
+
+
+def as_condition(assets: Any) -> AssetCondition:
+    """A list of assets means all of them."""
+    if isinstance(assets, AssetCondition):
+        return assets
+    return AssetAll(*assets) if isinstance(assets, list | tuple | set | frozenset) else AssetAll(assets)
+
+
+def _normal_uri(uri: Any) -> Any:
+    if not isinstance(uri, str) or "://" not in uri:
+        return uri
+    parts = urlsplit(uri)
+    # Credentials are dropped, since a URI is stored and shown.
+    host = parts.netloc.rpartition("@")[2]
+    query = "&".join(sorted(parts.query.split("&")))
+    return f"{parts.scheme}://{host}{parts.path.rstrip('/')}{'?' if query else ''}{query}"

@@ -1,0 +1,93 @@
+"""From a DAG's `schedule` to the runs that it gives."""
+
+from collections.abc import Iterator
+from datetime import timedelta
+from enum import Enum
+from typing import TYPE_CHECKING, Any
+
+from aioflow.exceptions import DagDefinitionError
+from aioflow.model import timetables
+from aioflow.model.assets import AssetCondition
+from aioflow.model.timetable import Bounds, Slot, Timetable, iso, seconds
+
+if TYPE_CHECKING:
+    from aioflow.model.dag import DAG
+
+
+class _Absent(Enum):
+    NOT_GIVEN = "not given"
+
+
+NOT_GIVEN: Any = _Absent.NOT_GIVEN
+_UNSCHEDULED = timetables.NullTimetable()
+_NAMED = {"@once": timetables.OnceTimetable, "@continuous": timetables.ContinuousTimetable}
+
+
+def make_timetable(dag: "DAG") -> Timetable:
+    try:
+        return _timetable_for(dag)
+    except DagDefinitionError as error:
+        raise DagDefinitionError(f"DAG {dag.dag_id!r}: {error}") from None
+
+
+def _timetable_for(dag: "DAG") -> Timetable:
+    schedule: Any = dag.schedule
+    if schedule is NOT_GIVEN:
+        schedule = timedelta(days=1) if dag.dialect.daily_by_default else None
+    if schedule is None:
+        return _UNSCHEDULED
+    if isinstance(schedule, Timetable):
+        schedule.validate()
+        return schedule
+    if isinstance(schedule, AssetCondition | list | tuple | set | frozenset):
+        return timetables.AssetTriggeredTimetable(schedule) if schedule else _UNSCHEDULED
+    covers_interval = dag.dialect.cron_covers_interval
+    if isinstance(schedule, str):
+        if named := _NAMED.get(schedule.strip().lower()):
+            return named()
+        cron = timetables.CronDataIntervalTimetable if covers_interval else timetables.CronTriggerTimetable
+        return cron(schedule, timezone=dag.timezone)
+    if isinstance(schedule, timedelta) or type(schedule) in (int, float) or timetables.is_relativedelta(schedule):
+        return (timetables.DeltaDataIntervalTimetable if covers_interval else timetables.DeltaTriggerTimetable)(
+            schedule
+        )
+    raise DagDefinitionError(
+        f"{schedule!r} is not a schedule. Give a cron expression, a preset such as '@daily', a duration, "
+        "assets, an instance of a Timetable, or None."
+    )
+
+
+def manual_interval(dag: "DAG", logical_date: float) -> tuple[float, float]:
+    """The data interval of a manual run."""
+    timetable = dag.timetable
+    return (logical_date, logical_date) if timetable is _UNSCHEDULED else timetable.manual_span(logical_date)
+
+
+def bounds_of(dag: "DAG") -> Bounds:
+    """The earliest `start_date` of the DAG or any task opens the schedule. `end_date` closes it for all."""
+    tasks = dag.task_dict.values()
+    starts = [seconds(each.start_date) for each in (dag, *tasks) if each.start_date is not None]
+    ends = [seconds(task.end_date) for task in tasks if task.end_date is not None]
+    if len(ends) < len(tasks):
+        ends = []
+    if dag.end_date is not None:
+        ends.append(seconds(dag.end_date))
+    return Bounds(min(starts, default=None), max(ends, default=None), dag.catchup)
+
+
+def following(timetable: Timetable, last: Slot | None, bounds: Bounds, now: float) -> Slot | None:
+    """The run after `last`. A timetable that does not move forward is an error, since it would run for ever."""
+    slot = timetable.next_slot(last, bounds, now)
+    if slot is not None and last is not None and slot.start <= last.start:
+        raise DagDefinitionError(
+            f"{type(timetable).__name__} gave the logical date {iso(slot.start)} after {iso(last.start)}. "
+            "Each run must have a later logical date than the run before."
+        )
+    return slot
+
+
+def upcoming(timetable: Timetable, last: Slot | None, bounds: Bounds, now: float) -> Iterator[Slot]:
+    """Every run after `last`, lazily, as an engine that keeps up from `now` on would create them."""
+    while (last := following(timetable, last, bounds, now)) is not None:
+        yield last
+        now = max(now, last.run_after)

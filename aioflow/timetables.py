@@ -1,0 +1,34 @@
+"""Schedules beyond a cron string or a duration."""
+
+from aioflow.model.timetable import DagRunInfo, DataInterval, TimeRestriction, Timetable
+from aioflow.model.timetables import (
+    AssetOrTimeSchedule,
+    AssetTriggeredTimetable,
+    ContinuousTimetable,
+    CronDataIntervalTimetable,
+    CronTriggerTimetable,
+    DeltaDataIntervalTimetable,
+    DeltaTriggerTimetable,
+    EventsTimetable,
+    MultipleCronTriggerTimetable,
+    NullTimetable,
+    OnceTimetable,
+)
+
+__all__ = [
+    "AssetOrTimeSchedule",
+    "AssetTriggeredTimetable",
+    "ContinuousTimetable",
+    "CronDataIntervalTimetable",
+    "CronTriggerTimetable",
+    "DagRunInfo",
+    "DataInterval",
+    "DeltaDataIntervalTimetable",
+    "DeltaTriggerTimetable",
+    "EventsTimetable",
+    "MultipleCronTriggerTimetable",
+    "NullTimetable",
+    "OnceTimetable",
+    "TimeRestriction",
+    "Timetable",
+]
