@@ -15,7 +15,7 @@ from aioflow.exceptions import (
 from aioflow.model import codec
 from aioflow.model.host import is_async, on_loop, running
 from aioflow.model.task_instance import RETURN_VALUE, TaskInstance
-from aioflow.model.waits import Park, Wait
+from aioflow.model.waits import DEFERRAL, Park, Wait
 
 T = TypeVar("T")
 
@@ -45,7 +45,12 @@ async def run_attempt(ti: TaskInstance) -> Outcome:
             await run_callbacks(ti, task.callbacks("execute"), context)
             await call(ti, task.pre_execute, context)
         try:
-            result = task.execute(context)
+            if ti.wait is not None and ti.wait.data.startswith(DEFERRAL):
+                from aioflow.model.triggers import resume
+
+                result = await resume(ti, ti.wait)
+            else:
+                result = task.execute(context)
             if type(result) is CoroutineType:
                 result = await result if on_loop() else ti.host.block_on(result)
         except SystemExit as stop:

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+# The `data` of a task that called `defer` starts with this.
+DEFERRAL = "defer "
+
 
 @dataclass(slots=True)
 class Wait:
