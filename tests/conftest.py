@@ -1,4 +1,5 @@
 import pytest
+from support.servers import mariadb_url, postgres_url  # noqa: F401
 
 
 @pytest.fixture

@@ -1,0 +1,30 @@
+"""Secrets in the process's environment, which a task can print without ever asking for them."""
+
+import os
+from contextlib import suppress
+
+from aioflow.connections import connection, secrets, variable
+from aioflow.exceptions import InvalidRequest
+
+
+def defined(prefixes: tuple[str, ...]) -> dict[str, str]:
+    """The connections or variables in the environment, by lower-case name. An earlier prefix wins."""
+    return {
+        name.removeprefix(prefix).lower(): value
+        for prefix in reversed(prefixes)
+        for name, value in os.environ.items()
+        if name.startswith(prefix)
+    }
+
+
+def register_environment() -> None:
+    for name in (secrets.KEY_VARIABLE, "AIOFLOW_TOKEN"):
+        secrets.register(os.environ.get(name))
+    for prefix in variable.ENV_PREFIXES:
+        for key, value in defined((prefix,)).items():
+            variable.register_variable(key, value)
+    for prefix in connection.ENV_PREFIXES:
+        for conn_id, text in defined((prefix,)).items():
+            # A malformed one fails the task that uses it, and nothing else.
+            with suppress(InvalidRequest):
+                connection.Connection.parse(conn_id, text).register_secrets()

@@ -1,0 +1,34 @@
+"""The base of all hooks."""
+
+import logging
+from typing import Any
+
+from aioflow.connections.connection import Connection, get_connection
+
+
+class BaseHook:
+    """A hook gives tasks a system's client, set up from a connection."""
+
+    def __init__(self, source: Any = None, logger_name: str | None = None) -> None:
+        """Both arguments come from Airflow's signatures. A hook always logs to the running try."""
+
+    @property
+    def log(self) -> logging.Logger:
+        from aioflow.model.task_log import operator_logger
+
+        return operator_logger()
+
+    @classmethod
+    def get_connection(cls, conn_id: str) -> Connection:
+        return get_connection(conn_id)
+
+    @classmethod
+    async def aget_connection(cls, conn_id: str) -> Connection:
+        return cls.get_connection(conn_id)
+
+    @classmethod
+    def get_connections(cls, conn_id: str) -> list[Connection]:
+        return [cls.get_connection(conn_id)]
+
+    def get_conn(self) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} does not define get_conn().")
