@@ -135,10 +135,10 @@ class CronDataIntervalTimetable(NumericTimetable):
             if start <= last.start:
                 # The schedule was edited, and no logical date may come twice.
                 start = cron.after(last.start)
+        if not bounds.catchup or (last is None and bounds.earliest is None):
+            start = max(start, self._manual(now)[0])
         if bounds.earliest is not None and start < bounds.earliest:
             start = cron.at_or_after(bounds.earliest)
-        if not bounds.catchup or start == -math.inf:
-            start = max(start, self._manual(now)[0])
         end = cron.after(start)
         return Slot(start, end, end) if _within(bounds, start) else None
 
@@ -219,14 +219,16 @@ class MultipleCronTriggerTimetable(_TriggerTimetable):
 
     def _tick(self, last: Slot | None, bounds: Bounds, now: float) -> float:
         tick = -math.inf if last is None else min(cron.after(last.end) for cron in self._crons)
+        if last is None and bounds.earliest is None:
+            return self._first_without_start_date(now)
+        if not bounds.catchup:
+            tick = max(tick, *(cron.at_or_before(now) for cron in self._crons))
         if bounds.earliest is not None and tick < bounds.earliest:
             tick = min(cron.at_or_after(bounds.earliest) for cron in self._crons)
-        if bounds.catchup and tick > -math.inf:
-            return tick
-        passed = max(cron.at_or_before(now) for cron in self._crons)
-        return max(tick, passed) if tick > -math.inf else self._first_without_start_date(passed, now)
+        return tick
 
-    def _first_without_start_date(self, passed: float, now: float) -> float:
+    def _first_without_start_date(self, now: float) -> float:
+        passed = max(cron.at_or_before(now) for cron in self._crons)
         coming = min(cron.after(now) for cron in self._crons)
         if isinstance(self._run_immediately, timedelta):
             allowance = self._run_immediately.total_seconds()

@@ -1,0 +1,226 @@
+"""Asset updates as tasks see them: `outlet_events`, `inlet_events` and `triggering_asset_events`."""
+
+import json
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+
+from aioflow.exceptions import AirflowException, UnstorableValue
+from aioflow.model.assets import Asset, AssetAlias, AssetRef, Metadata
+from aioflow.model.host import dual
+
+if TYPE_CHECKING:
+    from aioflow.model.task_instance import TaskInstance
+
+# A task gets the latest updates of each inlet before it starts, since templates cannot wait for the store.
+INLET_HISTORY = 1000
+MAX_EXTRA_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class SourceRun:
+    dag_id: str
+    run_id: str
+    logical_date: datetime
+    data_interval_start: datetime
+    data_interval_end: datetime
+
+
+@dataclass(frozen=True)
+class AssetEvent:
+    """One update. The `source_` fields are None for one that `engine.update_asset` recorded."""
+
+    id: int
+    asset: Asset
+    extra: dict[str, Any]
+    timestamp: datetime
+    aliases: list[str]
+    source_dag_id: str | None
+    source_run_id: str | None
+    source_task_id: str | None
+    source_map_index: int
+    source_dag_run: SourceRun | None
+
+    @property
+    def uri(self) -> str:
+        return self.asset.uri
+
+    @property
+    def dataset(self) -> Asset:
+        return self.asset
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> "AssetEvent":
+        source = record.get("source") or {}
+        dates = [datetime.fromtimestamp(moment, UTC) for moment in source.get("dates", ())]
+        return cls(
+            record["id"],
+            Asset(record["name"], record["uri"]),
+            record["extra"],
+            datetime.fromtimestamp(record["at"], UTC),
+            record["aliases"],
+            source.get("dag_id"),
+            source.get("run_id"),
+            source.get("task_id"),
+            source.get("map_index", -1),
+            SourceRun(source["dag_id"], source["run_id"], *dates) if source else None,
+        )
+
+
+def update_of(asset: Asset, extra: Any, aliases: Iterable[str] = ()) -> dict[str, Any]:
+    """An update as the engine takes it: plain JSON."""
+    try:
+        text = json.dumps(dict(extra), allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise UnstorableValue(f"The `extra` of asset {asset.name!r} must be a dict of plain JSON: {error}") from None
+    if len(text) > MAX_EXTRA_BYTES:
+        raise UnstorableValue(f"The `extra` of asset {asset.name!r} is over 1 MB. Pass the data's address instead.")
+    return {"uri": asset.uri, "name": asset.name, "extra": json.loads(text), "aliases": list(aliases)}
+
+
+def keys_of(update: Mapping[str, Any]) -> list[str]:
+    aliases = (AssetAlias(name).key for name in update["aliases"])
+    return [*Asset(update["name"], update["uri"]).keys, *aliases]
+
+
+class _ByAsset(Mapping[Any, Any]):
+    """A mapping that is looked up by an asset, an alias, or the name or URI of one."""
+
+    def __init__(self, entries: dict[AssetRef, Any], role: str) -> None:
+        self._entries = entries
+        self._role = role
+
+    def __getitem__(self, wanted: Any) -> Any:
+        for ref, entry in self._entries.items():
+            if isinstance(wanted, AssetRef):
+                if set(ref.keys) & set(wanted.keys):
+                    return entry
+            elif isinstance(wanted, str) and (wanted == ref.label or Asset(wanted).key in ref.keys):
+                return entry
+        return self._missing(wanted)
+
+    def _missing(self, wanted: Any) -> Any:
+        raise KeyError(f"{wanted!r} is not among this task's {self._role}. Add it to `{self._role}=`.")
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def for_asset(self, *, name: str | None = None, uri: str | None = None) -> Any:
+        return self[Asset.ref(name=name, uri=uri)]
+
+    def for_asset_alias(self, *, name: str) -> Any:
+        return self[AssetAlias(name)]
+
+
+class TriggeringEvents(_ByAsset):
+    """The updates that started a run, by asset. An asset that had none gives an empty list."""
+
+    def __init__(self, records: Iterable[Mapping[str, Any]], by_uri: bool = False) -> None:
+        super().__init__({}, "triggering assets")
+        self._by_uri = by_uri
+        self._events = list(map(AssetEvent.from_record, records))
+        for event in self._events:
+            self._entries.setdefault(event.asset, []).append(event)
+
+    def _missing(self, wanted: Any) -> list[AssetEvent]:
+        return [event for event in self._events if isinstance(wanted, AssetAlias) and wanted.name in event.aliases]
+
+    def __contains__(self, wanted: object) -> bool:
+        return bool(self[wanted])
+
+    def __iter__(self) -> Iterator[Any]:
+        return (events[0].uri if self._by_uri else ref for ref, events in self._entries.items())
+
+
+class Outlet:
+    """What a task says about the update of one outlet."""
+
+    def __init__(self, ref: AssetRef) -> None:
+        self.key = ref
+        self.extra: dict[str, Any] = {}
+        self.added: list[tuple[Asset, dict[str, Any]]] = []
+
+    def add(self, asset: Asset | str, extra: dict[str, Any] | None = None) -> None:
+        """Name an asset that the task updated under this alias."""
+        if not isinstance(self.key, AssetAlias):
+            raise AirflowException(f"{self.key!r} is not an alias, so no asset can be added to it. Set its `extra`.")
+        self.added.append((Asset(asset) if isinstance(asset, str) else asset, extra or {}))
+
+
+def outlet_events(ti: "TaskInstance") -> Mapping[Any, Outlet]:
+    if ti.outlet_events is None:
+        ti.outlet_events = _ByAsset({ref: Outlet(ref) for ref in _refs(ti.task.outlets)}, "outlets")
+    return ti.outlet_events
+
+
+def inlet_events(ti: "TaskInstance") -> Mapping[Any, list[AssetEvent]]:
+    return ti.inlet_events or _ByAsset({}, "inlets")
+
+
+def triggering_events(ti: "TaskInstance", by_uri: bool = False) -> TriggeringEvents:
+    return TriggeringEvents((ti.run.extra or {}).get("asset_events", ()), by_uri)
+
+
+@dual
+async def load_inlets(ti: "TaskInstance") -> None:
+    entries = {}
+    for ref in _refs(ti.task.inlets):
+        records = await ti.host.request("asset_events", key=ref.key, limit=INLET_HISTORY)
+        entries[ref] = list(map(AssetEvent.from_record, records))
+    ti.inlet_events = _ByAsset(entries, "inlets")
+
+
+def take_metadata(ti: "TaskInstance", task: Generator[Any, None, Any] | AsyncGenerator[Any, None]) -> Any:
+    """Run a task that is a generator to its end, off the loop, and give its result."""
+    if isinstance(task, AsyncGenerator):
+        return ti.host.block_on(_take_async(ti, task))
+    while True:
+        try:
+            _attach(ti, next(task))
+        except StopIteration as end:
+            return end.value
+
+
+async def _take_async(ti: "TaskInstance", task: AsyncGenerator[Any, None]) -> None:
+    async for metadata in task:
+        _attach(ti, metadata)
+
+
+def _attach(ti: "TaskInstance", metadata: Any) -> None:
+    if not isinstance(metadata, Metadata):
+        raise AirflowException(f"Task {ti.task_id!r} yielded {metadata!r}. Yield only Metadata, and return the result.")
+    outlets = outlet_events(ti)
+    if metadata.alias is not None:
+        outlets[metadata.alias].add(metadata.asset, metadata.extra)
+    if metadata.alias is None or metadata.asset in outlets:
+        outlets[metadata.asset].extra.update(metadata.extra)
+
+
+def note_updates(ti: "TaskInstance") -> None:
+    """Put the updates in the try's outcome, so that they are stored in the same commit as its success."""
+    updates: dict[tuple[str, str], dict[str, Any]] = {}
+    for ref, outlet in outlet_events(ti).items():
+        aliased = isinstance(ref, AssetAlias)
+        for asset, extra in outlet.added if aliased else [(_as_asset(ref), outlet.extra)]:
+            update = update_of(asset, extra)
+            # The same update, made directly and through aliases, counts once.
+            update = updates.setdefault((asset.uri, json.dumps(update["extra"], sort_keys=True)), update)
+            if aliased and ref.label not in update["aliases"]:
+                update["aliases"].append(ref.label)
+    if updates:
+        ti.note("assets", list(updates.values()))
+
+
+def _as_asset(ref: AssetRef) -> Asset:
+    return ref if isinstance(ref, Asset) else Asset(ref.label)
+
+
+def _refs(declared: Any) -> list[AssetRef]:
+    # Airflow also takes lineage objects here, which have no effect on a schedule.
+    return [
+        each for each in (declared if isinstance(declared, list | tuple) else [declared]) if isinstance(each, AssetRef)
+    ]
