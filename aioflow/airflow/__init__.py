@@ -1,1 +1,5 @@
-"""The table from Airflow's import paths to aioflow's objects."""
+"""Airflow's import paths, and the loader of DAG files."""
+
+from aioflow.airflow.imports import install
+
+__all__ = ["install"]

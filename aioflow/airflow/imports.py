@@ -1,0 +1,101 @@
+"""Modules that stand for `airflow.*`. No package of that name is installed: they are made from the table."""
+
+import functools
+import importlib
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from aioflow.airflow.missing import missing_name, note_missing
+from aioflow.airflow.table import ROWS
+
+
+class AirflowModule(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        path = self.__name__
+        offered = _index().get(path, {})
+        if name in offered:
+            source, attribute = offered[name]
+            return getattr(importlib.import_module(source), attribute)
+        if name == "__all__":
+            if not offered:
+                note_missing(path)
+            return [key for key in offered if not key.startswith("_")]
+        if name.startswith("__") or name == "_pytestfixturefunction":
+            raise AttributeError(name)
+        full_name = f"{path}.{name}"
+        if full_name in _index():
+            return module_at(full_name)
+        note_missing(full_name)
+        return missing_name(full_name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Python binds a submodule on its parent, where it would hide a name such as `decorators.task_group`.
+        if not isinstance(value, AirflowModule):
+            super().__setattr__(name, value)
+
+
+@functools.cache
+def _index() -> dict[str, dict[str, tuple[str, str]]]:
+    """Each module that the table knows, packages included, with the source of each of its names."""
+    index: dict[str, dict[str, tuple[str, str]]] = {}
+    for paths, target in ROWS:
+        source, _, names = target.partition(":")
+        offered = {name.partition("=")[0]: (source, name.rpartition("=")[2]) for name in names.split()}
+        for path in paths.split():
+            index.setdefault(path, {}).update(offered)
+            while path := path.rpartition(".")[0]:
+                index.setdefault(path, {})
+    return index
+
+
+@functools.cache
+def module_at(path: str) -> ModuleType:
+    module = AirflowModule(path)
+    module.__path__ = []
+    return module
+
+
+def is_airflow(name: str) -> bool:
+    return name == "airflow" or name.startswith("airflow.")
+
+
+def import_airflow(name: str, fromlist: Sequence[str] | None) -> ModuleType:
+    """What `__import__` gives for an `airflow.*` module. It leaves `sys.modules` alone."""
+    if fromlist:
+        return module_at(name)
+    if name not in _index():
+        note_missing(name)
+    return module_at("airflow")
+
+
+class _Finder:
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self, is_package=True) if is_airflow(name) else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return module_at(spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        """Names are looked up when they are asked for."""
+
+
+_finder = _Finder()
+
+
+def installed() -> bool:
+    return _finder in sys.meta_path
+
+
+def install() -> None:
+    """Make `import airflow` give aioflow's objects in the whole process, as it does under the CLI and in workers."""
+    if installed():
+        return
+    if "airflow" in sys.modules:
+        raise RuntimeError(
+            "Apache Airflow is already imported in this process, so aioflow cannot take its name. "
+            "Call install() before anything imports airflow, or leave it out: files that aioflow loads do not need it."
+        )
+    sys.meta_path.insert(0, _finder)

@@ -1,0 +1,181 @@
+"""Loading DAGs from a file or a folder, and loading again what has changed."""
+
+import os
+from dataclasses import dataclass, field
+
+from aioflow.airflow.dag_file import DagFile, Origin, Problem, line_of, load_file, lock
+from aioflow.airflow.discovery import may_hold_dags, python_files
+from aioflow.airflow.namespace import Namespace, read_or_none
+from aioflow.exceptions import InvalidRequest
+from aioflow.model.dag import DAG
+from aioflow.model.host import ambient
+
+__all__ = ["Changes", "Folder", "Loaded", "Problem", "load_path"]
+
+LOAD_TIMEOUT = 30.0
+
+
+@dataclass
+class Loaded:
+    dags: list[DAG] = field(default_factory=list)
+    errors: list[Problem] = field(default_factory=list)
+    warnings: list[Problem] = field(default_factory=list)
+
+
+@dataclass
+class Changes(Loaded):
+    """All that the folder holds now, and how that differs from the last look. It is false if nothing does."""
+
+    files: list[str] = field(default_factory=list)
+    """The DAG files that were loaded, loaded again or removed."""
+    updated: list[DAG] = field(default_factory=list)
+    """The DAGs that are new, or have new code."""
+    removed: list[str] = field(default_factory=list)
+    """The ids of the DAGs that are gone."""
+
+    def __bool__(self) -> bool:
+        return bool(self.files)
+
+
+class Folder:
+    """A folder of DAG files, or one file. Variables and connections are read through `model.host.ambient`.
+
+    With `trial`, which is the default for a folder, each file is first loaded in another process. So one that hangs
+    for `timeout` seconds, or ends its process, is only an error. With `safe_mode`, a folder's files are run
+    only if they mention DAGs.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        airflow_version: int | str | None = None,
+        trial: bool | None = None,
+        timeout: float = LOAD_TIMEOUT,
+        safe_mode: bool = True,
+    ) -> None:
+        self.path = os.path.abspath(os.path.expanduser(path))
+        if not os.path.exists(self.path):
+            raise InvalidRequest(f"There is no file or folder at {self.path}. Give the path of a DAG file or folder.")
+        self._single = not os.path.isdir(self.path)
+        self._folder = os.path.dirname(self.path) if self._single else self.path
+        self._version = _major_version(airflow_version)
+        self._trial = not self._single if trial is None else trial
+        self._timeout = timeout
+        self._load_all = self._single or not safe_mode
+        self._files: dict[str, DagFile] = {}
+        self._dags: dict[str, DAG] = {}
+        self._contents: dict[str, bytes | None] = {}
+
+    def refresh(self) -> Changes:
+        """Load the files that are new or changed, or whose siblings or variables changed. This blocks."""
+        with lock:
+            unreadable: list[OSError] = []
+            found = [self.path] if self._single else list(python_files(self._folder, unreadable.append))
+            namespace = Namespace.of(self._folder)
+            namespace.drop_changed()
+            contents = {file: read_or_none(file) for file in found}
+            # The error of a broken file may lie in a sibling that was absent, or that it never finished importing.
+            anything_changed = contents != self._contents
+            self._contents = dict(contents)
+            wanted = [
+                file
+                for file, source in contents.items()
+                if os.path.lexists(file) and (self._load_all or source is None or may_hold_dags(source))
+            ]
+            stale = [file for file in wanted if self._is_stale(file, namespace, contents, anything_changed)]
+            gone = sorted(self._files.keys() - set(wanted))
+            for file in gone:
+                del self._files[file]
+            self._load(stale, contents)
+            changes = self._gather(stale + gone)
+        changes.errors += [Problem(error.filename, None, f"It cannot be read: {error.strerror}.") for error in unreadable]
+        return changes
+
+    def _is_stale(
+        self, file: str, namespace: Namespace, contents: dict[str, bytes | None], anything_changed: bool
+    ) -> bool:
+        loaded = self._files.get(file)
+        if loaded is None:
+            return True
+        store = ambient.get()
+        if store and any(getattr(store, kind)(key) != value for (kind, key), value in loaded.reads.items()):
+            # A sibling may be what read it.
+            namespace.drop(set(loaded.origin.sources))
+            return True
+        for needed, source in loaded.origin.sources.items():
+            if needed not in contents:
+                contents[needed] = read_or_none(needed)
+            if contents[needed] != source:
+                return True
+        return anything_changed and bool(loaded.errors)
+
+    def _load(self, files: list[str], contents: dict[str, bytes | None]) -> None:
+        origins = [
+            Origin(file, self._folder, self._version, {} if (source := contents[file]) is None else {file: source})
+            for file in files
+        ]
+        failed: dict[str, DagFile] = {}
+        if self._trial and origins:
+            from aioflow.engine.workers.trial import failing_files
+
+            failed = failing_files(origins, ambient.get(), self._timeout)
+        for origin in origins:
+            self._files[origin.file] = failed.get(origin.file) or load_file(origin)
+
+    def _gather(self, touched: list[str]) -> Changes:
+        changes = Changes(files=touched)
+        dags: dict[str, DAG] = {}
+        files = [self._files[file] for file in sorted(self._files)]
+        owners = {dag_id: dag.origin.file for dag_id, dag in self._dags.items()}
+        made = [(loaded.origin.file, dag) for loaded in files for dag in loaded.dags]
+        # A file that already has an id keeps it: a newcomer cannot take over a running DAG.
+        for file, dag in sorted(made, key=lambda pair: owners.get(pair[1].dag_id) != pair[0]):
+            first = dags.setdefault(dag.dag_id, dag)
+            if first is not dag:
+                changes.errors.append(_duplicate(first, dag, file))
+        for loaded in files:
+            changes.errors += loaded.errors
+            changes.warnings += loaded.warnings
+            for dag in loaded.imported:
+                dags.setdefault(dag.dag_id, dag)
+        changes.errors.sort(key=lambda problem: (problem.file, problem.line or 0))
+        changes.warnings = list(dict.fromkeys(changes.warnings))
+        changes.dags = list(dags.values())
+        changes.updated = [dag for dag_id, dag in dags.items() if self._dags.get(dag_id) is not dag]
+        changes.removed = [dag_id for dag_id in self._dags if dag_id not in dags]
+        self._dags = dags
+        return changes
+
+
+def load_path(
+    path: str | os.PathLike[str],
+    *,
+    airflow_version: int | str | None = None,
+    trial: bool | None = None,
+    timeout: float = LOAD_TIMEOUT,
+    safe_mode: bool = True,
+) -> Loaded:
+    """Load a DAG file, or a folder of them. A file's faults are reported, not raised. This blocks."""
+    found = Folder(path, airflow_version=airflow_version, trial=trial, timeout=timeout, safe_mode=safe_mode).refresh()
+    return Loaded(found.dags, found.errors, found.warnings)
+
+
+def _duplicate(first: DAG, second: DAG, file: str) -> Problem:
+    other = first.origin.file
+    line = line_of(first, other)
+    return Problem(
+        file,
+        line_of(second, file),
+        f"The DAG id {second.dag_id!r} is used twice: in {other}{f':{line}' if line else ''} and in {file}. "
+        "Only the first is loaded. Rename one of them.",
+    )
+
+
+def _major_version(version: int | str | None) -> int | None:
+    if version is None or version == "":
+        return None
+    major = str(version).partition(".")[0]
+    if major not in ("1", "2", "3"):
+        raise InvalidRequest(f"airflow_version is {version!r}. Give 2 (which also serves for 1.10) or 3.")
+    return max(int(major), 2)

@@ -1,0 +1,128 @@
+"""The table from Airflow's import paths to aioflow's objects.
+
+A row is Airflow's module paths, then "module:names". `Old=New` offers our `New` as `Old`. Nothing is imported until a
+file asks for it, and a later row wins over an earlier one.
+"""
+
+
+def standard(module: str) -> str:
+    """A module of Airflow 2's core, and its place in Airflow 3's standard provider."""
+    return f"airflow.{module} airflow.providers.standard.{module}"
+
+
+ROWS: list[tuple[str, str]] = [
+    # DAGs
+    ("airflow airflow.models airflow.models.dag", "aioflow.airflow.dag:DAG"),
+    ("airflow.decorators airflow.models.dag", "aioflow.airflow.dag:dag"),
+    ("airflow.sdk airflow.sdk.definitions.dag", "aioflow.airflow.dag:DAG=SdkDAG dag=sdk_dag"),
+    (
+        "airflow.models airflow.models.dagbag airflow.dag_processing.dagbag",
+        "aioflow.airflow.dagbag:DagBag",
+    ),
+    ("airflow airflow.version", "aioflow.airflow.utils:__version__=VERSION"),
+    ("airflow.version", "aioflow.airflow.utils:version=VERSION"),
+    # Tasks and their order
+    ("airflow.decorators airflow.sdk airflow.sdk.definitions.decorators", "aioflow:task task_group setup teardown"),
+    ("airflow.decorators.task_group airflow.sdk.definitions.decorators.task_group", "aioflow:task_group"),
+    ("airflow.decorators.setup_teardown", "aioflow:setup_task=setup teardown_task=teardown"),
+    (
+        "airflow.models airflow.models.baseoperator airflow.operators airflow.sdk airflow.sdk.bases.operator",
+        "aioflow.model.operator:BaseOperator",
+    ),
+    ("airflow.models airflow.models.operator", "aioflow.model.operator:Operator=BaseOperator"),
+    (
+        "airflow.models.baseoperator airflow.utils.helpers airflow.sdk airflow.sdk.bases.operator",
+        "aioflow:chain chain_linear cross_downstream",
+    ),
+    ("airflow.utils.task_group airflow.sdk airflow.sdk.definitions.taskgroup", "aioflow:TaskGroup"),
+    ("airflow.utils.edgemodifier airflow.sdk airflow.sdk.definitions.edges", "aioflow:Label"),
+    (
+        "airflow airflow.models airflow.models.xcom_arg airflow.sdk airflow.sdk.definitions.xcom_arg",
+        "aioflow.model.xcom_arg:XComArg",
+    ),
+    # What a running task sees
+    (
+        "airflow.models airflow.models.param airflow.sdk airflow.sdk.definitions.param",
+        "aioflow.model.params:Param ParamsDict",
+    ),
+    ("airflow.utils.context airflow.sdk airflow.sdk.definitions.context", "aioflow.model.context:Context"),
+    (
+        f"{standard('operators.python')} airflow.sdk airflow.sdk.definitions.context",
+        "aioflow.model.context:get_current_context",
+    ),
+    ("airflow.models airflow.models.taskinstance airflow.sdk", "aioflow.model.task_instance:TaskInstance"),
+    (
+        "airflow.sdk.types airflow.sdk.execution_time.task_runner",
+        "aioflow.model.task_instance:RuntimeTaskInstance=TaskInstance RuntimeTaskInstanceProtocol=TaskInstance",
+    ),
+    ("airflow.models airflow.models.dagrun", "aioflow.model.dag_run:DagRun"),
+    ("airflow.sdk.types", "aioflow.model.dag_run:DagRunProtocol=DagRun"),
+    (
+        "airflow.models.xcom airflow.models.taskinstance airflow.utils.xcom",
+        "aioflow.model.task_instance:XCOM_RETURN_KEY=RETURN_VALUE",
+    ),
+    # Operators
+    (f"{standard('operators.bash')} airflow.operators.bash_operator airflow.operators", "aioflow.operators:BashOperator"),
+    (
+        f"{standard('operators.python')} airflow.operators.python_operator airflow.operators",
+        "aioflow.operators:PythonOperator BranchPythonOperator ShortCircuitOperator",
+    ),
+    (
+        f"{standard('operators.empty')} airflow.operators.dummy airflow.operators.dummy_operator airflow.operators",
+        "aioflow.operators:EmptyOperator DummyOperator=EmptyOperator",
+    ),
+    (f"{standard('operators.branch')} airflow.operators.branch_operator", "aioflow.operators:BaseBranchOperator"),
+    (
+        f"{standard('operators.latest_only')} airflow.operators.latest_only_operator",
+        "aioflow.operators:LatestOnlyOperator",
+    ),
+    # Errors and enums
+    (
+        "airflow.exceptions airflow.sdk.exceptions",
+        "aioflow.exceptions:AirflowException AirflowSkipException AirflowFailException AirflowSensorTimeout"
+        " AirflowTaskTimeout AirflowNotFoundException ParamValidationError DagRunAlreadyExists=RunConflict"
+        " DagNotFound=AirflowNotFoundException DagRunNotFound=AirflowNotFoundException"
+        " AirflowDagCycleException=DagDefinitionError DuplicateTaskIdFound=DagDefinitionError"
+        " AirflowBadRequest=InvalidRequest",
+    ),
+    (
+        "airflow.exceptions airflow.sdk.exceptions",
+        "aioflow.airflow.utils:AirflowConfigException AirflowProviderDeprecationWarning RemovedInAirflow3Warning",
+    ),
+    ("airflow", "aioflow.exceptions:AirflowException"),
+    ("airflow.utils.trigger_rule airflow.task.trigger_rule airflow.sdk", "aioflow.model.states:TriggerRule"),
+    ("airflow.utils.weight_rule airflow.task.weight_rule airflow.sdk", "aioflow.model.states:WeightRule"),
+    ("airflow.utils.state airflow.sdk", "aioflow.model.states:TaskInstanceState=TaskState DagRunState=RunState"),
+    ("airflow.utils.state", "aioflow.airflow.utils:State"),
+    ("airflow.utils.types", "aioflow.airflow.utils:DagRunType"),
+    # Helpers
+    ("airflow.utils.dates", "aioflow.airflow.dates:days_ago"),
+    (
+        "airflow.utils.timezone airflow.sdk.timezone",
+        "aioflow.airflow.dates:utc utcnow datetime parse make_aware make_naive convert_to_utc coerce_datetime"
+        " is_naive is_localized",
+    ),
+    ("airflow.settings", "aioflow.airflow.dates:TIMEZONE=utc"),
+    ("airflow.settings airflow.configuration", "aioflow.airflow.configuration:AIRFLOW_HOME"),
+    ("airflow.settings", "aioflow.airflow.configuration:DAGS_FOLDER PLUGINS_FOLDER"),
+    ("airflow.configuration airflow.settings airflow.sdk airflow.sdk.configuration", "aioflow.airflow.configuration:conf"),
+    ("airflow.utils.decorators", "aioflow.airflow.utils:apply_defaults"),
+    ("airflow.utils.session airflow.utils.db", "aioflow.airflow.utils:provide_session NEW_SESSION"),
+    ("airflow.utils.log.logging_mixin", "aioflow.airflow.utils:LoggingMixin"),
+    ("airflow.utils.dag_cycle_tester", "aioflow.airflow.utils:check_cycle test_cycle=check_cycle"),
+    ("airflow.plugins_manager", "aioflow.airflow.utils:AirflowPlugin"),
+    (
+        "airflow.models.baseoperator airflow.models.baseoperatorlink airflow.models airflow.sdk",
+        "aioflow.airflow.utils:BaseOperatorLink",
+    ),
+    ("airflow.utils.helpers", "aioflow.airflow.utils:chunks"),
+    (
+        "airflow.utils.log.secrets_masker airflow.sdk.log airflow.sdk.execution_time.secrets_masker",
+        "aioflow.airflow.utils:mask_secret",
+    ),
+    ("airflow.compat.functools", "functools:cached_property cache"),
+    # Variables, connections and hooks
+    # Schedules and assets
+    # Sensors
+    # Providers
+]

@@ -1,0 +1,124 @@
+"""Small parts of Airflow that have no counterpart in aioflow's own interface."""
+
+import functools
+import logging
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from enum import StrEnum
+from typing import Any, TypeVar
+
+from aioflow.airflow.missing import refuse
+from aioflow.connections import secrets
+from aioflow.exceptions import AirflowException
+from aioflow.model.dag import DAG
+from aioflow.model.states import FINISHED, RunState, RunType, TaskState
+from aioflow.model.task_log import operator_logger
+
+T = TypeVar("T")
+
+VERSION = "2.11.2"
+NEW_SESSION = None
+
+
+class AirflowConfigException(AirflowException):
+    """An option is not set, or has the wrong type."""
+
+
+class AirflowProviderDeprecationWarning(DeprecationWarning):
+    pass
+
+
+class RemovedInAirflow3Warning(DeprecationWarning):
+    pass
+
+
+class State:
+    """The states of tasks and runs under one name."""
+
+    NONE = None
+    SCHEDULED = TaskState.SCHEDULED
+    QUEUED = TaskState.QUEUED
+    RUNNING = TaskState.RUNNING
+    RESTARTING = TaskState.RESTARTING
+    UP_FOR_RETRY = TaskState.UP_FOR_RETRY
+    UP_FOR_RESCHEDULE = TaskState.UP_FOR_RESCHEDULE
+    DEFERRED = TaskState.DEFERRED
+    SUCCESS = TaskState.SUCCESS
+    FAILED = TaskState.FAILED
+    UPSTREAM_FAILED = TaskState.UPSTREAM_FAILED
+    SKIPPED = TaskState.SKIPPED
+    REMOVED = TaskState.REMOVED
+
+    task_states = (None, *TaskState)
+    dag_states = tuple(RunState)
+    finished = FINISHED
+    unfinished = frozenset(task_states) - FINISHED
+    failed_states = frozenset({FAILED, UPSTREAM_FAILED})
+    success_states = frozenset({SUCCESS, SKIPPED})
+    finished_dr_states = frozenset({RunState.SUCCESS, RunState.FAILED})
+
+
+class DagRunType(StrEnum):
+    MANUAL = RunType.MANUAL.value
+    SCHEDULED = RunType.SCHEDULED.value
+    BACKFILL_JOB = RunType.BACKFILL.value
+    ASSET_TRIGGERED = RunType.ASSET_TRIGGERED.value
+    DATASET_TRIGGERED = ASSET_TRIGGERED
+
+
+class LoggingMixin:
+    @property
+    def log(self) -> logging.Logger:
+        return operator_logger()
+
+
+class BaseOperatorLink:
+    """A button in Airflow's own web pages. It can be declared, and is not shown."""
+
+
+class AirflowPlugin:
+    """A plugin can be declared, so that the module around it imports. It registers nothing, and says so."""
+
+    def __init_subclass__(cls) -> None:
+        parts = [name for name, value in vars(cls).items() if name in ("macros", "listeners") and value]
+        if parts:
+            warnings.warn(
+                f"The plugin {cls.__name__} declares {' and '.join(parts)}, which aioflow does not register. "
+                "Use the DAG's user_defined_macros for macros, and callbacks or engine.events() for listeners.",
+                stacklevel=2,
+            )
+
+
+def apply_defaults(function: T) -> T:
+    """Every operator applies `default_args` without it."""
+    return function
+
+
+def provide_session(function: Callable[..., T]) -> Callable[..., T]:
+    """There is no database of Airflow's to open, so the function can be defined but not called without a session."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> T:
+        if "session" not in kwargs:
+            refuse("a session on Airflow's own database (provide_session)")
+        return function(*args, **kwargs)
+
+    return call
+
+
+def check_cycle(dag: DAG) -> None:
+    dag.validate()
+
+
+def chunks(items: Sequence[T], chunk_size: int) -> Iterator[Sequence[T]]:
+    if chunk_size < 1:
+        raise ValueError(f"chunk_size is {chunk_size}. Give 1 or more.")
+    return (items[at : at + chunk_size] for at in range(0, len(items), chunk_size))
+
+
+def mask_secret(secret: Any, name: str | None = None) -> None:
+    if isinstance(secret, str):
+        secrets.register(secret)
+    elif isinstance(secret, Iterable):
+        for item in secret.values() if isinstance(secret, Mapping) else secret:
+            mask_secret(item)
