@@ -1,13 +1,17 @@
 """`ti`: one try of one task, as its own code sees it."""
 
 import logging
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, NamedTuple
+from uuid import UUID, uuid5
 
 from aioflow.exceptions import UnstorableValue
 from aioflow.model import codec
 from aioflow.model.context import Context
+from aioflow.model.dag_run import DagRun, moment, moment_if_set, task_url
 from aioflow.model.host import Host, RunData
+from aioflow.model.pending import Pending, force, settle
 from aioflow.model.task_log import try_logger
 from aioflow.model.waits import Wait
 
@@ -15,6 +19,17 @@ if TYPE_CHECKING:
     from aioflow.model.operator import BaseOperator
 
 RETURN_VALUE = "return_value"
+_IDEMPOTENCY_NAMESPACE = UUID("6f1c7a52-93de-4b0c-8a37-5d2e41b9c0f4")
+_NOT_GIVEN: Any = object()
+_TASK_ATTRIBUTES = frozenset({"pool", "pool_slots", "queue", "priority_weight", "executor_config", "task_display_name"})
+
+
+class TaskInstanceKey(NamedTuple):
+    dag_id: str
+    task_id: str
+    run_id: str
+    try_number: int = 1
+    map_index: int = -1
 
 
 class TaskInstance:
@@ -32,6 +47,12 @@ class TaskInstance:
     """Why the engine is stopping this attempt."""
     handle: Any = None
     """The runner's own record of the attempt."""
+    context_values: dict[str, Any] | None = None
+    """What the context has worked out or been given. It lives here so that `ti` and its context form no cycle."""
+    unfinished_line = ""
+    """Printed text that still waits for its newline."""
+    test_mode = False
+    _dag_run: DagRun | None = None
 
     def __init__(
         self, task: "BaseOperator", run: RunData, host: Host, map_index: int, try_number: int, started_at: float
@@ -43,6 +64,10 @@ class TaskInstance:
         self.try_number = try_number
         self.started_at = started_at
         self.pushed: dict[str, str] = {}
+
+    def __repr__(self) -> str:
+        index = f" map_index={self.map_index}" if self.map_index >= 0 else ""
+        return f"<TaskInstance: {self.dag_id}.{self.task_id} {self.run_id}{index} [{self.state}]>"
 
     @property
     def context(self) -> Context:
@@ -61,18 +86,208 @@ class TaskInstance:
         return self.run.run_id
 
     @property
+    def key(self) -> TaskInstanceKey:
+        return TaskInstanceKey(self.dag_id, self.task_id, self.run_id, self.try_number, self.map_index)
+
+    @property
+    def idempotency_key(self) -> str:
+        """A UUID that every attempt at this task instance shares, and no other instance has."""
+        return str(
+            uuid5(_IDEMPOTENCY_NAMESPACE, codec.to_json([self.dag_id, self.run_id, self.task_id, self.map_index]))
+        )
+
+    @property
+    def dag_run(self) -> DagRun:
+        if self._dag_run is None:
+            self._dag_run = DagRun(self.run, self.host, self.task.dag)
+        return self._dag_run
+
+    @property
+    def max_tries(self) -> int:
+        """The number of the last try that is followed by a retry."""
+        return int(self.task.retries or 0) + self.free_tries
+
+    @property
+    def logical_date(self) -> datetime:
+        return moment(self.run.logical_date)
+
+    execution_date = logical_date
+
+    @property
+    def start_date(self) -> datetime | None:
+        return moment_if_set(self.started_at)
+
+    @property
+    def end_date(self) -> datetime | None:
+        return moment_if_set(self.ended_at)
+
+    @property
+    def duration(self) -> float | None:
+        return self.ended_at - self.started_at if self.ended_at and self.started_at else None
+
+    @property
+    def operator(self) -> str:
+        return type(self.task).__name__
+
+    operator_name = operator
+
+    @property
+    def is_mapped(self) -> bool:
+        return self.task.expansion is not None
+
+    @property
+    def hostname(self) -> str:
+        import socket
+
+        return socket.gethostname()
+
+    @property
+    def log_url(self) -> str:
+        return task_url(self.host, self.run, self.task_id, self.map_index)
+
+    # Tasks are marked on the page that shows their log.
+    mark_success_url = log_url
+
+    @property
     def log(self) -> logging.Logger:
         return try_logger(self)
+
+    def get_dagrun(self) -> DagRun:
+        return self.dag_run
+
+    def get_template_context(self) -> Context:
+        return self.context
+
+    def get_previous_dagrun(self, state: str | None = None) -> Any:
+        return self.dag_run.get_previous_dagrun(state)
+
+    def current_state(self) -> str:
+        return self.state
+
+    def is_eligible_to_retry(self) -> bool:
+        return self.try_number <= self.max_tries
 
     def note(self, name: str, value: Any) -> None:
         """Store plain JSON with the try's outcome. The engine acts on `skip`, a list of task ids to skip."""
         self.notes = {**(self.notes or {}), name: value}
 
     def xcom_push(self, key: str, value: Any) -> None:
+        if not isinstance(key, str):
+            raise UnstorableValue(f"An XCom key must be text, but task {self.task_id!r} gave {key!r}.")
         try:
-            self.pushed[key] = codec.encode(value, self.task.dag.dialect.xcom_keys_become_text)
+            self.pushed[key] = codec.encode(force(value), self.task.dag.dialect.xcom_keys_become_text)
         except UnstorableValue as error:
             raise UnstorableValue(f"XCom {key!r} of task {self.task_id!r}: {error}") from None
 
-    def xcom_pull(self, task_ids: str | Iterable[str] | None = None, key: str = RETURN_VALUE) -> Any:
-        raise NotImplementedError
+    def xcom_pull(
+        self,
+        task_ids: str | Iterable[str] | None = None,
+        dag_id: str | None = None,
+        key: str | None = RETURN_VALUE,
+        include_prior_dates: bool = False,
+        *,
+        map_indexes: int | Iterable[int] | None = _NOT_GIVEN,
+        default: Any = None,
+        run_id: str | None = None,
+    ) -> Any:
+        """Read what tasks pushed. Await the result in async code if it names another DAG, run or date."""
+        key = RETURN_VALUE if key is None else key
+        if task_ids is not None and not isinstance(task_ids, str):
+            task_ids = list(task_ids)
+        if isinstance(map_indexes, Iterable):
+            map_indexes = list(map_indexes)
+        if include_prior_dates or dag_id not in (None, self.dag_id) or run_id not in (None, self.run_id):
+            where = {"dag_id": dag_id or self.dag_id, "key": key, "include_prior_dates": include_prior_dates}
+            where |= {"logical_date": self.run.logical_date} if run_id is None else {"run_id": run_id}
+            return settle(
+                Pending(f"XCom {key!r}", self.host, lambda: self._pull_stored(task_ids, map_indexes, default, where))
+            )
+        if task_ids is None:
+            text = self.pushed.get(key)
+            if text is None and self.task.dag.dialect.bare_pull_reads_any_task:
+                text = self.run.latest_xcom(key)
+            return default if text is None else codec.decode(text)
+        if isinstance(task_ids, str) and not isinstance(map_indexes, list):
+            texts = self._texts(task_ids, key, map_indexes)
+            if not texts or texts[0] is None:
+                return default
+            return self._values(texts, default) if self._reads_all(task_ids, map_indexes) else codec.decode(texts[0])
+        names = [task_ids] if isinstance(task_ids, str) else task_ids
+        return self._values([text for name in names for text in self._texts(name, key, map_indexes)], default)
+
+    def _reads_all(self, task_id: str, indexes: Any) -> bool:
+        """Whether a pull gets every instance of a mapped task. Within one mapping, each index follows its own chain."""
+        other = self.task.dag.task_dict.get(task_id)
+        if other is None or other.expansion is None:
+            return False
+        if indexes is _NOT_GIVEN:
+            return self.map_index < 0 or not (task_id == self.task_id or other.expansion is self.task.expansion)
+        return indexes is None
+
+    def _texts(self, task_id: str, key: str, indexes: Any) -> Sequence[str | None]:
+        if self._reads_all(task_id, indexes):
+            return self.run.mapped_xcoms(task_id, key)
+        own = self.pushed.get(key) if task_id == self.task_id else None
+        return [
+            own if own and index == self.map_index else self.run.xcom(task_id, key, index)
+            for index in self._indexes(self.dag_id, task_id, indexes)
+        ]
+
+    def _indexes(self, dag_id: str, task_id: str, asked: Any) -> list[int]:
+        if asked is not _NOT_GIVEN and asked is not None:
+            return asked if isinstance(asked, list) else [asked]
+        other = self.task.dag.task_dict.get(task_id) if dag_id == self.dag_id else None
+        return [-1 if other is None or other.expansion is None else self.map_index]
+
+    def _values(self, texts: Sequence[str | None], default: Any) -> list[Any]:
+        gaps = self.task.dag.dialect.pull_keeps_gaps
+        return [default if text is None else codec.decode(text) for text in texts if gaps or text is not None]
+
+    async def _pull_stored(self, task_ids: Any, indexes: Any, default: Any, where: dict[str, Any]) -> Any:
+        if task_ids is None and not self.task.dag.dialect.bare_pull_reads_any_task:
+            task_ids = self.task_id
+        this_run = where["dag_id"] == self.dag_id and where.get("run_id", self.run_id) == self.run_id
+        texts = []
+        for task_id in task_ids if isinstance(task_ids, list) else [task_ids]:
+            for index in self._indexes(where["dag_id"], task_id, indexes):
+                own = this_run and task_id in (None, self.task_id) and index == self.map_index
+                text = self.pushed.get(where["key"]) if own else None
+                texts.append(text or await self.host.request("xcom", task_id=task_id, map_index=index, **where))
+        if isinstance(task_ids, list) or isinstance(indexes, list):
+            return self._values(texts, default)
+        return default if texts[0] is None else codec.decode(texts[0])
+
+
+for _name in _TASK_ATTRIBUTES:
+    setattr(TaskInstance, _name, property(lambda ti, name=_name: getattr(ti.task, name)))  # type: ignore[misc]
+
+
+class MappedResults(Sequence[Any]):
+    """The results of a mapped task, each decoded when it is read."""
+
+    __slots__ = ("_texts",)
+
+    def __init__(self, texts: list[str]) -> None:
+        self._texts = texts
+
+    def __len__(self) -> int:
+        return len(self._texts)
+
+    def __getitem__(self, index: Any) -> Any:
+        found = self._texts[index]
+        return [codec.decode(text) for text in found] if isinstance(index, slice) else codec.decode(found)
+
+    def __iter__(self) -> Any:
+        return map(codec.decode, self._texts)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, list | MappedResults) and list(self) == list(other)
+
+    def __repr__(self) -> str:
+        return repr(list(self))
+
+
+def mapped_results(ti: TaskInstance, task_id: str, key: str = RETURN_VALUE) -> Sequence[Any]:
+    """What the instances of a mapped task pushed, in order of index and with no gaps."""
+    results = MappedResults(ti.run.mapped_xcoms(task_id, key))
+    return results if ti.task.dag.dialect.mapped_results_are_lazy else list(results)

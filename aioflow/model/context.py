@@ -1,0 +1,283 @@
+"""The context of an attempt. Each key is worked out when it is first read."""
+
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+
+from aioflow.exceptions import AirflowException
+from aioflow.model.dag_run import moment, note_conf_read, previous_run, read_conf
+from aioflow.model.host import running
+from aioflow.model.params import resolve_params
+from aioflow.model.pending import Pending, settle
+from aioflow.model.states import RunType
+
+if TYPE_CHECKING:
+    from aioflow.model.task_instance import TaskInstance
+
+Source = Callable[["TaskInstance"], Any]
+_DELETED: Any = object()
+_DAY = 86400
+
+
+class _Lookup:
+    """`var.value`, `var.json` and `conn`: any attribute or item is a name to look up."""
+
+    def __init__(self, kind: str, find: Callable[[str], Any]) -> None:
+        self.__kind = kind
+        self.__find = find
+
+    def __getitem__(self, name: str) -> Any:
+        try:
+            return self.__find(name)
+        except LookupError as error:
+            # Jinja would turn a LookupError into a message that does not say how to add the value.
+            raise AirflowException(*error.args) from None
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name in ("resolve_for", "template_fields"):
+            raise AttributeError(name)
+        return self[name]
+
+    def get(self, name: str, default: Any = _DELETED, default_conn: Any = _DELETED) -> Any:
+        default = default_conn if default is _DELETED else default
+        try:
+            return self.__find(name)
+        except LookupError:
+            if default is not _DELETED:
+                return default
+        return None if self.__kind == "connection" else self[name]
+
+    def __repr__(self) -> str:
+        return f"<{self.__kind}s>"
+
+
+def _variable(name: str, as_json: bool = False) -> Any:
+    from aioflow.connections.variable import Variable
+
+    return Variable.get(name, deserialize_json=as_json)
+
+
+def _connection(conn_id: str) -> Any:
+    from aioflow.connections.connection import get_connection
+
+    return get_connection(conn_id)
+
+
+_VALUES = _Lookup("variable", _variable)
+_JSON = _Lookup("JSON variable", lambda name: _variable(name, True))
+_CONNECTIONS = _Lookup("connection", _connection)
+
+
+class _Settings:
+    """Airflow 2's `conf`: its configuration, which here is the `AIRFLOW__SECTION__KEY` environment variables."""
+
+    def get(self, section: str, key: str, fallback: Any = _DELETED) -> Any:
+        import os
+
+        name = f"AIRFLOW__{section}__{key}".upper()
+        value = os.environ.get(name, fallback)
+        if value is _DELETED:
+            raise AirflowException(f"There is no airflow.cfg. Set {name}, or read a run's conf as dag_run.conf.")
+        return value
+
+
+def _macros(ti: "TaskInstance") -> Any:
+    from aioflow.model import macros
+
+    return macros
+
+
+def _iso(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat()
+
+
+def _days(name: str, when: Callable[["TaskInstance"], float]) -> dict[str, Source]:
+    return {name: lambda ti: _iso(when(ti))[:10], f"{name}_nodash": lambda ti: _iso(when(ti))[:10].replace("-", "")}
+
+
+def _ts_nodash(ti: "TaskInstance") -> str:
+    return _iso(ti.run.logical_date).replace("-", "").replace(":", "")
+
+
+def _on_schedule(ti: "TaskInstance") -> bool:
+    return ti.run.run_type in (RunType.SCHEDULED, RunType.BACKFILL)
+
+
+def _next_date(ti: "TaskInstance") -> float:
+    return ti.run.interval_end if _on_schedule(ti) else ti.run.logical_date
+
+
+def _previous_date(ti: "TaskInstance") -> float:
+    from aioflow.model.schedule import manual_interval
+
+    return manual_interval(ti.task.dag, ti.run.logical_date)[0] if _on_schedule(ti) else ti.run.logical_date
+
+
+def _last_success(name: str, attribute: str) -> dict[str, Source]:
+    def source(ti: "TaskInstance") -> Pending:
+        host, run = ti.host, ti.run
+
+        async def read() -> Any:
+            return getattr(await previous_run(host, run, "success"), attribute, None)
+
+        return Pending(name, host, read)
+
+    return {name: source}
+
+
+def _expanded_count(ti: "TaskInstance") -> int | None:
+    expansion = ti.task.expansion
+    return None if expansion is None else expansion.length(ti.run)
+
+
+# Never stored: these are instant, and the first two would tie `ti` into a reference cycle.
+_LIVE: dict[str, Source] = {
+    "ti": lambda ti: ti,
+    "task_instance": lambda ti: ti,
+    "task": lambda ti: ti.task,
+    "dag": lambda ti: ti.task.dag,
+    "dag_run": lambda ti: ti.dag_run,
+    "run_id": lambda ti: ti.run.run_id,
+    "try_number": lambda ti: ti.try_number,
+    "test_mode": lambda ti: ti.test_mode,
+    "map_index_template": lambda ti: ti.task.map_index_template,
+    "templates_dict": lambda ti: getattr(ti.task, "templates_dict", None),
+    "task_reschedule_count": lambda ti: 0 if ti.wait is None else max(ti.wait.checks, 1),
+    "conn": lambda ti: _CONNECTIONS,
+}
+_FROM_STORE: dict[str, Source] = {
+    **_last_success("prev_data_interval_start_success", "data_interval_start"),
+    **_last_success("prev_data_interval_end_success", "data_interval_end"),
+    **_last_success("prev_start_date_success", "start_date"),
+    **_last_success("prev_end_date_success", "end_date"),
+}
+_CURRENT: dict[str, Source] = {
+    **_LIVE,
+    **_FROM_STORE,
+    **_days("ds", lambda ti: ti.run.logical_date),
+    "ts": lambda ti: _iso(ti.run.logical_date),
+    "ts_nodash": lambda ti: _ts_nodash(ti)[:15],
+    "ts_nodash_with_tz": _ts_nodash,
+    "logical_date": lambda ti: moment(ti.run.logical_date),
+    "data_interval_start": lambda ti: moment(ti.run.interval_start),
+    "data_interval_end": lambda ti: moment(ti.run.interval_end),
+    "task_instance_key_str": lambda ti: f"{ti.dag_id}__{ti.task_id}__{_ts_nodash(ti)[:8]}",
+    "idempotency_key": lambda ti: ti.idempotency_key,
+    "params": lambda ti: resolve_params(ti.task, read_conf(ti.run)),
+    "macros": _macros,
+    "var": lambda ti: {"value": _VALUES, "json": _JSON},
+    "expanded_ti_count": _expanded_count,
+    "inlets": lambda ti: list(ti.task.inlets or ()),
+    "outlets": lambda ti: list(ti.task.outlets or ()),
+}
+_WITH_LEGACY: dict[str, Source] = {
+    **_CURRENT,
+    **_days("yesterday_ds", lambda ti: ti.run.logical_date - _DAY),
+    **_days("tomorrow_ds", lambda ti: ti.run.logical_date + _DAY),
+    **_days("prev_ds", _previous_date),
+    **_days("next_ds", _next_date),
+    **_last_success("prev_execution_date_success", "logical_date"),
+    "execution_date": _CURRENT["logical_date"],
+    "prev_execution_date": lambda ti: moment(_previous_date(ti)),
+    "next_execution_date": lambda ti: moment(_next_date(ti)),
+    "conf": lambda ti: _Settings(),
+}
+
+CONTEXT_KEYS = frozenset({*_WITH_LEGACY, "exception", "reason"})
+STORE_KEYS = frozenset({*_FROM_STORE, "prev_execution_date_success"})
+"""The keys that cost a read of the store."""
+
+
+class Context(MutableMapping[str, Any]):
+    """A view of one attempt. Every view of an attempt shares its values, and what is written to them."""
+
+    __slots__ = ("_ti",)
+
+    def __init__(self, ti: "TaskInstance") -> None:
+        self._ti = ti
+
+    def __getitem__(self, key: str) -> Any:
+        return settle(self.peek(key))
+
+    def peek(self, key: str) -> Any:
+        """A key's value, or a `Pending` in its place if it needs the store."""
+        ti = self._ti
+        if key == "params":
+            note_conf_read()
+        values = ti.context_values
+        if values is not None and key in values:
+            if values[key] is _DELETED:
+                raise KeyError(key)
+            return values[key]
+        value = self._sources()[key](ti)
+        if key not in _LIVE:
+            self[key] = value
+        return value
+
+    def as_keywords(self) -> dict[str, Any]:
+        """Every key, for a function that takes `**context`. Nothing is read from the store until it is used."""
+        return {key: self.peek(key) for key in self}
+
+    async def fetch(self, keys: Iterable[str]) -> None:
+        """Read now those of these keys that need the store, so that async code finds plain values."""
+        for key in STORE_KEYS.intersection(keys):
+            if key in self and type(value := self.peek(key)) is Pending:
+                await value
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if self._ti.context_values is None:
+            self._ti.context_values = {}
+        self._ti.context_values[key] = value
+
+    def __delitem__(self, key: str) -> None:
+        if key not in self:
+            raise KeyError(key)
+        self[key] = _DELETED
+
+    def __contains__(self, key: Any) -> bool:
+        values = self._ti.context_values
+        return values[key] is not _DELETED if values and key in values else key in self._sources()
+
+    def __iter__(self) -> Iterator[str]:
+        keys = self._sources() | (self._ti.context_values or {})
+        return (key for key, value in keys.items() if value is not _DELETED)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __repr__(self) -> str:
+        return repr(self.as_keywords())
+
+    def copy(self) -> dict[str, Any]:
+        return self.as_keywords()
+
+    __copy__ = copy
+
+    def _sources(self) -> dict[str, Source]:
+        return _WITH_LEGACY if self._ti.task.dag.dialect.legacy_context else _CURRENT
+
+
+def get_current_context() -> Context:
+    ti = running.get()
+    if ti is None:
+        raise AirflowException(
+            "get_current_context() works only while a task runs. Call it inside the task's function, "
+            "and pass what you need to any thread that you start."
+        )
+    return ti.context
+
+
+def context_variables(ti: "TaskInstance") -> dict[str, str]:
+    """The `AIRFLOW_CTX_*` environment variables, for commands and worker processes."""
+    email = ti.task.email
+    values = {
+        "DAG_ID": ti.dag_id,
+        "TASK_ID": ti.task_id,
+        "DAG_RUN_ID": ti.run_id,
+        "TRY_NUMBER": str(ti.try_number),
+        "LOGICAL_DATE": _iso(ti.run.logical_date),
+        "EXECUTION_DATE": _iso(ti.run.logical_date) if ti.task.dag.dialect.legacy_context else "",
+        "DAG_OWNER": ti.task.owner,
+        "DAG_EMAIL": email if isinstance(email, str) else ",".join(email or ()),
+    }
+    return {f"AIRFLOW_CTX_{name}": str(value) for name, value in values.items() if value}

@@ -1,0 +1,199 @@
+"""`dag_run`: a run as its tasks and callbacks see it."""
+
+from collections.abc import Iterable, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
+
+from aioflow.model import codec
+from aioflow.model.host import Host, RunData
+from aioflow.model.pending import Pending, settle
+from aioflow.model.states import RunType
+
+if TYPE_CHECKING:
+    import pendulum
+
+    from aioflow.model.dag import DAG
+
+# The guard compares this before and after a call, to learn whether the result may hold text from `conf`.
+conf_reads: ContextVar[int] = ContextVar("aioflow_conf_reads", default=0)
+
+
+def note_conf_read() -> None:
+    conf_reads.set(conf_reads.get() + 1)
+
+
+def moment(seconds: float) -> "pendulum.DateTime":
+    import pendulum
+
+    at = datetime.fromtimestamp(seconds, UTC)
+    return pendulum.DateTime(at.year, at.month, at.day, at.hour, at.minute, at.second, at.microsecond, pendulum.UTC)
+
+
+def moment_if_set(seconds: float | None) -> "pendulum.DateTime | None":
+    return moment(seconds) if seconds else None
+
+
+def run_url(host: Host, dag_id: str, run_id: str) -> str:
+    return f"{host.base_url.rstrip('/')}/#/dags/{quote(dag_id, safe='')}/runs/{quote(run_id, safe='')}"
+
+
+def task_url(host: Host, run: RunData, task_id: str, map_index: int) -> str:
+    return f"{run_url(host, run.dag_id, run.run_id)}/tasks/{quote(task_id, safe='')}?map_index={map_index}"
+
+
+@dataclass(frozen=True, slots=True)
+class PastRun:
+    """An earlier run of the same DAG."""
+
+    dag_id: str
+    run_id: str
+    logical_date: datetime
+    data_interval_start: datetime
+    data_interval_end: datetime
+    start_date: datetime | None
+    end_date: datetime | None
+
+    @property
+    def execution_date(self) -> datetime:
+        return self.logical_date
+
+
+async def previous_run(host: Host, run: RunData, state: str | None) -> PastRun | None:
+    found = await host.request("previous_run", dag_id=run.dag_id, before=run.logical_date, state=state)
+    return found and PastRun(
+        run.dag_id,
+        found["run_id"],
+        moment(found["logical_date"]),
+        moment(found["interval_start"]),
+        moment(found["interval_end"]),
+        moment_if_set(found["started_at"]),
+        moment_if_set(found["ended_at"]),
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class TaskSummary:
+    """Another task instance of the same run, as it was when it was asked for."""
+
+    dag_id: str
+    run_id: str
+    task_id: str
+    map_index: int
+    state: str | None
+    try_number: int
+    start_date: datetime | None
+    end_date: datetime | None
+    log_url: str
+
+    @property
+    def duration(self) -> float | None:
+        return (self.end_date - self.start_date).total_seconds() if self.start_date and self.end_date else None
+
+    def current_state(self) -> str | None:
+        return self.state
+
+
+class DagRun:
+    def __init__(self, run: RunData, host: Host, dag: "DAG") -> None:
+        self._run = run
+        self._host = host
+        self._conf: dict[str, Any] | None = None
+        self.dag = dag
+        self.dag_id = run.dag_id
+        self.run_id = run.run_id
+
+    def __repr__(self) -> str:
+        return f"<DagRun {self.dag_id} {self.run_id}>"
+
+    @property
+    def conf(self) -> dict[str, Any]:
+        note_conf_read()
+        if self._conf is None:
+            self._conf = read_conf(self._run)
+        return self._conf
+
+    @property
+    def run_type(self) -> RunType:
+        return RunType(self._run.run_type)
+
+    @property
+    def external_trigger(self) -> bool:
+        return self._run.run_type == RunType.MANUAL
+
+    @property
+    def is_backfill(self) -> bool:
+        return self._run.run_type == RunType.BACKFILL
+
+    @property
+    def state(self) -> str:
+        return self._run.state
+
+    @property
+    def logical_date(self) -> "pendulum.DateTime":
+        return moment(self._run.logical_date)
+
+    execution_date = logical_date
+
+    @property
+    def data_interval_start(self) -> "pendulum.DateTime":
+        return moment(self._run.interval_start)
+
+    @property
+    def data_interval_end(self) -> "pendulum.DateTime":
+        return moment(self._run.interval_end)
+
+    @property
+    def run_after(self) -> "pendulum.DateTime":
+        return moment(self._run.run_after)
+
+    @property
+    def start_date(self) -> "pendulum.DateTime | None":
+        return moment_if_set(self._run.started_at)
+
+    @property
+    def end_date(self) -> "pendulum.DateTime | None":
+        """When the last task ended, once the run is over."""
+        if self.state not in ("success", "failed"):
+            return None
+        return moment(max((row[5] for row in self._run.task_states()), default=0) or self._host.now())
+
+    @property
+    def url(self) -> str:
+        return run_url(self._host, self.dag_id, self.run_id)
+
+    def get_state(self) -> str:
+        return self.state
+
+    def get_dag(self) -> "DAG":
+        return self.dag
+
+    def get_task_instances(self, state: str | Iterable[str | None] | None = None) -> list[TaskSummary]:
+        wanted = {state} if isinstance(state, str) else set(state or ())
+        return [self._summary(*row) for row in self._run.task_states() if not wanted or row[2] in wanted]
+
+    def get_task_instance(self, task_id: str, *, map_index: int = -1) -> TaskSummary | None:
+        rows = (row for row in self._run.task_states() if row[0] == task_id and row[1] == map_index)
+        return next((self._summary(*row) for row in rows), None)
+
+    def get_previous_dagrun(self, state: str | None = None) -> Any:
+        """The latest run with an earlier logical date, or None. Await it in async code."""
+        return settle(Pending("The previous run", self._host, lambda: previous_run(self._host, self._run, state)))
+
+    def _summary(
+        self, task_id: str, map_index: int, state: str | None, try_number: int, started_at: float, ended_at: float
+    ) -> TaskSummary:
+        start, end = moment_if_set(started_at), moment_if_set(ended_at)
+        url = task_url(self._host, self._run, task_id, map_index)
+        return TaskSummary(self.dag_id, self.run_id, task_id, map_index, state, try_number, start, end, url)
+
+
+def has_conf(run: RunData) -> bool:
+    return run.conf not in ("", "{}", "null")
+
+
+def read_conf(run: RunData) -> dict[str, Any]:
+    conf: Mapping[str, Any] = codec.decode(run.conf) if has_conf(run) else {}
+    return dict(conf)

@@ -1,0 +1,62 @@
+"""`macros` in templates, and the date filters."""
+
+import json
+import time
+import uuid
+from collections.abc import Callable
+from datetime import date, datetime, timedelta
+from random import random
+from typing import Any
+
+__all__ = [
+    "datetime",
+    "datetime_diff_for_humans",
+    "ds_add",
+    "ds_format",
+    "json",
+    "random",
+    "time",
+    "timedelta",
+    "uuid",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "dateutil":
+        raise AttributeError(f"There is no macros.{name}. Add your own with DAG(user_defined_macros=...).")
+    import dateutil.parser
+    import dateutil.relativedelta
+    import dateutil.rrule
+    import dateutil.tz
+
+    return dateutil
+
+
+def ds_add(ds: str, days: int) -> str:
+    """Move a YYYY-MM-DD date by a number of days."""
+    return (datetime.strptime(str(ds), "%Y-%m-%d") + timedelta(days)).date().isoformat() if days else str(ds)
+
+
+def ds_format(ds: str, input_format: str, output_format: str) -> str:
+    return datetime.strptime(str(ds), input_format).strftime(output_format)
+
+
+def datetime_diff_for_humans(dt: datetime, since: datetime | None = None) -> str:
+    import pendulum
+
+    return pendulum.instance(dt).diff_for_humans(since and pendulum.instance(since))
+
+
+def _formatter(pattern: str) -> Callable[[date | None], str | None]:
+    return lambda value: None if value is None else value.strftime(pattern)
+
+
+DATE_FILTERS: dict[str, Callable[[Any], str | None]] = {
+    "ds": _formatter("%Y-%m-%d"),
+    "ds_nodash": _formatter("%Y%m%d"),
+    "ts": lambda value: None if value is None else value.isoformat(),
+    "ts_nodash": _formatter("%Y%m%dT%H%M%S"),
+    "ts_nodash_with_tz": lambda value: (
+        None if value is None else value.isoformat().replace("-", "", 2).replace(":", "")
+    ),
+}

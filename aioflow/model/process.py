@@ -1,0 +1,305 @@
+"""Child processes whose whole tree ends with them: on exit, on cancellation, and when this process is killed."""
+
+import asyncio
+import marshal
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Self
+from weakref import WeakSet
+
+from aioflow.model import reaper
+from aioflow.model.reaper import NUMBER
+
+Path = str | os.PathLike[str]
+GRACE = 3.0
+"""Seconds between SIGTERM and SIGKILL."""
+LONGEST_LINE = 32 * 2**20
+"""Output that goes on for longer without a newline is passed on in pieces."""
+
+
+class _Reaper:
+    """This process's link to its reaper, which is started by the first command and ends when the link closes."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.link: socket.socket | None = None
+        self.pid = 0
+        self.lifelines: WeakSet[socket.socket] = WeakSet()
+
+    def submit(self, descriptors: list[int]) -> None:
+        with self.lock:
+            if self.link is not None:
+                with suppress(ConnectionError):
+                    socket.send_fds(self.link, [b"+"], descriptors)
+                    return
+                self.link.close()
+                with suppress(ChildProcessError):
+                    os.waitpid(self.pid, os.WNOHANG)
+            socket.send_fds(self._start(), [b"+"], descriptors)
+
+    def is_behind(self) -> bool:
+        """Whether so many commands wait to be started that submitting another might block."""
+        if self.link is None:
+            return False
+        poll = select.poll()
+        poll.register(self.link, select.POLLOUT)
+        return not poll.poll(0)
+
+    def _start(self) -> socket.socket:
+        self.link = None
+        ours, theirs = self.socket_pair()
+        with theirs:
+            self.pid = os.posix_spawn(
+                sys.executable,
+                [sys.executable, "-I", "-S", reaper.__file__],
+                os.environ,
+                file_actions=[
+                    (os.POSIX_SPAWN_DUP2, theirs.fileno(), 0),
+                    (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_RDWR, 0),
+                    (os.POSIX_SPAWN_DUP2, 1, 2),
+                ],
+                setsid=True,
+            )
+        self.link = ours
+        return ours
+
+    def socket_pair(self) -> tuple[socket.socket, socket.socket]:
+        ours, theirs = socket.socketpair()
+        # The host may have set a default timeout.
+        ours.setblocking(True)
+        theirs.setblocking(True)
+        self.lifelines.add(ours)
+        return ours, theirs
+
+    def forget(self) -> None:
+        """A forked copy of this process must not keep its parent's commands alive."""
+        for lifeline in list(self.lifelines):
+            lifeline.close()
+        self.lock, self.link, self.pid = threading.Lock(), None, 0
+
+
+_reaper = _Reaper()
+os.register_at_fork(after_in_child=_reaper.forget)
+
+
+class Child:
+    """A command and all that it starts. Closing it, or the end of this process, kills whatever is left.
+
+    `stdin`, `stdout` and `stderr` are descriptors, and default to the null device. Those in `pass_fds` keep their
+    numbers. The caller still owns them all, and may close them at once.
+    """
+
+    def __init__(
+        self,
+        argv: Sequence[Path],
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+        stdin: int | None = None,
+        stdout: int | None = None,
+        stderr: int | None = None,
+        pass_fds: Sequence[int] = (),
+        grace: float = GRACE,
+    ) -> None:
+        self._program, self._cwd = os.fspath(argv[0]), os.path.abspath(cwd or ".")
+        self._said = b""
+        env = os.environ if env is None else env
+        arguments = [os.fsencode(argument) for argument in argv]
+        variables = {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
+        if any(b"\0" in text for text in (*arguments, *variables.values())):
+            raise ValueError("A command and its environment cannot hold a NUL character. Pass such data in a file.")
+        if any(not name or b"=" in name or b"\0" in name for name in variables):
+            raise ValueError("The name of an environment variable cannot be empty, or hold '=' or NUL.")
+        path = os.fsencode(env.get("PATH") or os.environ.get("PATH", os.defpath))
+        request = marshal.dumps((arguments, variables, os.fsencode(self._cwd), path, [0, 1, 2, *pass_fds], grace))
+        self._link, theirs = _reaper.socket_pair()
+        try:
+            with theirs, open(os.devnull, "r+b", buffering=0) as null:
+                streams = [null.fileno() if fd is None else fd for fd in (stdin, stdout, stderr)]
+                _reaper.submit([theirs.fileno(), *streams, *pass_fds])
+            self._link.sendall(NUMBER.pack(len(request)) + request)
+        except BaseException:
+            self._link.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    @property
+    def pid(self) -> int:
+        """Blocks until the command has started, and raises `OSError` if it could not."""
+        while len(self._said) < NUMBER.size:
+            self._listen()
+        pid: int = NUMBER.unpack_from(self._said)[0]
+        if pid < 0:
+            raise OSError(-pid, os.strerror(-pid), self._program if os.path.isdir(self._cwd) else self._cwd)
+        return pid
+
+    def terminate(self) -> None:
+        """Send the tree SIGTERM now, and SIGKILL after the grace time."""
+        with suppress(OSError):
+            self._link.send(b"-")
+
+    def kill(self) -> None:
+        with suppress(OSError):
+            self._link.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        self._link.close()
+
+    def wait(self) -> int:
+        """Block until the whole tree is gone. The status is the command's, negative if a signal ended it."""
+        while self.pid and len(self._said) < 2 * NUMBER.size:
+            self._listen()
+        status: int = NUMBER.unpack_from(self._said, NUMBER.size)[0]
+        return status
+
+    async def ended(self) -> int:
+        """`wait`, for the loop."""
+        loop = asyncio.get_running_loop()
+        readable = asyncio.Event()
+        fd = self._link.fileno()
+        loop.add_reader(fd, readable.set)
+        try:
+            while len(self._said) < NUMBER.size or (self.pid and len(self._said) < 2 * NUMBER.size):
+                await readable.wait()
+                readable.clear()
+                with suppress(BlockingIOError):
+                    self._listen(socket.MSG_DONTWAIT)
+        finally:
+            loop.remove_reader(fd)
+        return self.wait()
+
+    def _listen(self, flags: int = 0) -> None:
+        try:
+            data = self._link.recv(2 * NUMBER.size, flags)
+        except ConnectionError:
+            data = b""
+        if not data:
+            if not self._said:
+                raise OSError(f"{self._program} was not started: the process that starts commands was killed.")
+            # The keeper itself was killed. The command's process group is all that can still be found.
+            reaper.send_signal([-self.pid], signal.SIGKILL)
+            data = NUMBER.pack(-signal.SIGKILL)
+        self._said += data
+
+
+class _Lines:
+    """Reads a pipe on the loop, and passes on each line without its newline."""
+
+    def __init__(self, fd: int, on_line: Callable[[str], object], encoding: str) -> None:
+        self._fd = fd
+        self._on_line = on_line
+        self._encoding = encoding
+        self._unfinished = bytearray()
+
+    def read(self) -> int:
+        try:
+            data = os.read(self._fd, 2**14)
+        except BlockingIOError:
+            return 0
+        if not data:
+            asyncio.get_running_loop().remove_reader(self._fd)
+        whole, newline, rest = data.rpartition(b"\n")
+        self._unfinished += whole
+        if newline or len(self._unfinished) > LONGEST_LINE:
+            self._pass_on()
+        self._unfinished += rest
+        return len(data)
+
+    def finish(self) -> None:
+        # Bounded by what a pipe can hold, in case a process beyond our reach is still writing.
+        for _ in range(64):
+            if not self.read():
+                break
+        if self._unfinished:
+            self._pass_on()
+
+    def _pass_on(self) -> None:
+        text = self._unfinished.decode(self._encoding, errors="replace")
+        self._unfinished.clear()
+        for line in text.split("\n"):
+            self._on_line(line.removesuffix("\r"))
+
+
+async def run_process(
+    argv: Sequence[Path],
+    *,
+    env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+    on_line: Callable[[str], object],
+    encoding: str = "utf-8",
+    grace: float = GRACE,
+) -> int:
+    """Run a command, give `on_line` each line of its stdout and stderr, and return its exit status.
+
+    When this returns or is cancelled, every process that the command started is gone.
+    """
+    "".encode(encoding)
+    while _reaper.is_behind():
+        await asyncio.sleep(0.005)
+    loop = asyncio.get_running_loop()
+    reader, writer = os.pipe()
+    try:
+        try:
+            child = Child(argv, env=env, cwd=cwd, stdout=writer, stderr=writer, grace=grace)
+        finally:
+            os.close(writer)
+        with child:
+            os.set_blocking(reader, False)
+            lines = _Lines(reader, on_line, encoding)
+            failures: list[Exception] = []
+
+            def read() -> None:
+                try:
+                    lines.read()
+                except Exception as error:
+                    failures.append(error)
+                    child.kill()
+
+            loop.add_reader(reader, read)
+            try:
+                status = await child.ended()
+            except asyncio.CancelledError:
+                child.terminate()
+                # A second cancellation ends this wait, and closing the child then kills at once.
+                with suppress(OSError):
+                    await child.ended()
+                raise
+            finally:
+                loop.remove_reader(reader)
+                lines.finish()
+            if failures:
+                raise failures[0]
+            return status
+    finally:
+        os.close(reader)
+
+
+def adopt_orphans() -> None:
+    """For a worker process: become the parent of whatever its tasks leave behind, so that `end_strays` finds it."""
+    reaper.subreaper_switch()()
+
+
+def end_strays() -> None:
+    """For a worker process, after an attempt: kill every process that the task started and left running."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return
+    while killed := [pid for pid in reaper.descendants(_reaper.pid) if reaper.send_signal([pid], signal.SIGKILL)]:
+        reaped = False
+        for pid in killed:
+            with suppress(ChildProcessError):
+                reaped = bool(os.waitpid(pid, 0))
+        if not reaped:
+            return

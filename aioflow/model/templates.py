@@ -1,0 +1,188 @@
+"""Filling in a task's template fields. Jinja is loaded only for text that has its markers."""
+
+import copy
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from aioflow.exceptions import DagDefinitionError
+from aioflow.model import codec
+
+if TYPE_CHECKING:
+    from aioflow.model.operator import BaseOperator
+    from aioflow.model.task_instance import TaskInstance
+
+LONGEST_SHOWN_FIELD = 4096
+_INERT = frozenset({type(None), bool, int, float, bytes})
+
+
+class LiteralValue:
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def resolve_for(self, ti: "TaskInstance") -> Any:
+        return self.value
+
+    def __repr__(self) -> str:
+        return f"literal({self.value!r})"
+
+
+def literal(value: Any) -> Any:
+    """Keep a value in a template field from being rendered, or taken for the name of a file."""
+    return LiteralValue(value)
+
+
+class Rendering:
+    """One pass over a task's fields. Containers and nested objects are rebuilt, so the declared task never changes."""
+
+    field = ""
+    names: Mapping[str, Any] | None = None
+    """Further names for templates, which hide those of the context."""
+    used_jinja = False
+    fields_from_conf: frozenset[str] = frozenset()
+    _open: tuple[int, ...] = ()
+    ti: "TaskInstance"
+    task: "BaseOperator"
+
+    def value(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is tuple or kind is list:
+            items = []
+            for item in value:
+                items.append(self.value(item))
+            return items if kind is list else tuple(items)
+        if kind is dict:
+            return {key: self.value(item) for key, item in value.items()} if value else {}
+        if kind in _INERT:
+            return value
+        if isinstance(value, str):
+            return self._text(value)
+        if hasattr(kind, "resolve_for"):
+            return value.resolve_for(self.ti)
+        return self._other(value)
+
+    def _text(self, text: str) -> Any:
+        task = self.task
+        dag = task.dag
+        is_file = bool(task.template_ext) and text.lower().endswith(tuple(map(str.lower, task.template_ext)))
+        if is_file or dag.jinja_environment_kwargs or ("{" in text and ("{{" in text or "{%" in text or "{#" in text)):
+            from aioflow.model.jinja import render
+
+            self.used_jinja = True
+            return render(self, text, is_file)
+        # This is all that Jinja would do to such text.
+        if "\r" in text:
+            text = text.replace("\r\n", "\n").replace("\r", "\n")
+        if text.endswith("\n"):
+            text = text[:-1]
+        return _as_native(text) if dag.render_template_as_native_obj else text
+
+    def _other(self, value: Any) -> Any:
+        if isinstance(value, tuple) and hasattr(value, "_fields"):
+            return type(value)(*map(self.value, value))
+        if type(value) in (set, frozenset):
+            return type(value)(map(self.value, value))
+        if isinstance(value, dict):
+            value = copy.copy(value)
+            value.update(self.value(dict(value)))
+            return value
+        if isinstance(value, list):
+            value = copy.copy(value)
+            value[:] = map(self.value, value)
+            return value
+        fields = getattr(value, "template_fields", None)
+        if not isinstance(fields, list | tuple | set | str) or isinstance(value, type) or id(value) in self._open:
+            return value
+        outer, self._open = self._open, (*self._open, id(value))
+        value = copy.copy(value)
+        for name in [fields] if isinstance(fields, str) else fields:
+            # This also works on a frozen dataclass.
+            object.__setattr__(value, name, self.value(_field(value, name)))
+        self._open = outer
+        return value
+
+
+def _as_native(text: str) -> Any:
+    import ast
+
+    try:
+        return ast.literal_eval(ast.parse(text, mode="eval"))
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return text
+
+
+def _field(owner: Any, name: str) -> Any:
+    try:
+        return getattr(owner, name)
+    except AttributeError:
+        raise DagDefinitionError(
+            f"{type(owner).__name__} lists {name!r} in template_fields but has no such attribute. "
+            f"Set self.{name} in its constructor."
+        ) from None
+
+
+def render_fields(task: "BaseOperator", ti: "TaskInstance") -> None:
+    """Replace each of the task's template fields with its rendered value."""
+    rendering = Rendering()
+    rendering.ti = ti
+    rendering.task = task
+    fields = task.template_fields
+    if type(fields) is str:
+        fields = (fields,)
+    for name in fields:
+        value = _field(task, name)
+        if value is not None:
+            rendering.field = name
+            setattr(task, name, rendering.value(value))
+    if rendering.used_jinja:
+        ti.note("rendered", {name: shown(getattr(task, name)) for name in fields})
+
+
+def render_value(
+    value: Any,
+    ti: "TaskInstance",
+    *,
+    task: "BaseOperator | None" = None,
+    field: str = "",
+    names: Mapping[str, Any] | None = None,
+) -> Any:
+    """Render one value as if it were in that field of the task, guard included."""
+    rendering = Rendering()
+    rendering.ti = ti
+    rendering.task = ti.task if task is None else task
+    rendering.field = field
+    rendering.names = names
+    return rendering.value(value)
+
+
+def shown(value: Any) -> Any:
+    """A rendered field as plain JSON of bounded size, with secrets masked before anything is cut."""
+    from aioflow.connections.secrets import mask
+
+    room = LONGEST_SHOWN_FIELD
+
+    def cut(item: Any) -> Any:
+        nonlocal room
+        room -= 4
+        if isinstance(item, Mapping):
+            pairs = {}
+            for key, member in item.items():
+                if room <= 0:
+                    return {**pairs, "...": "..."}
+                name = str(cut(key))
+                pairs[name] = cut(member)
+            return pairs
+        if isinstance(item, list | tuple | set | frozenset):
+            members: list[Any] = []
+            for member in item:
+                if room <= 0:
+                    return [*members, "..."]
+                members.append(cut(member))
+            return members
+        item = codec.plain(item)
+        if not isinstance(item, str):
+            return cut(item) if isinstance(item, dict) else item
+        item, left = mask(item), max(room, 0)
+        room -= len(item)
+        return item if len(item) <= left else f"{item[:left]}... ({len(item)} characters)"
+
+    return cut(value)
