@@ -1,0 +1,308 @@
+"""What differs between databases. Each is reached through one blocking DB-API library."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
+from datetime import date, datetime
+from decimal import Decimal
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from aioflow.connections.connection import Connection
+from aioflow.connections.services import flag, load, require
+from aioflow.exceptions import InvalidRequest
+
+CONNECT_TIMEOUT = 10
+# Extras that aioflow or Airflow's own pages read. The rest go to the driver, which refuses what it does not know.
+OWN_EXTRAS = frozenset({"pool_size", "cursor", "client", "sqlalchemy_scheme", "sqlalchemy_query"})
+
+_NAME_PART = re.compile(r'"((?:[^"]|"")+)"(?=\.|\Z)|`((?:[^`]|``)+)`(?=\.|\Z)|\[((?:[^\]]|\]\])+)\](?=\.|\Z)|([^.]+)')
+_PLAIN_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_$]*")
+
+
+class Driver:
+    placeholder = "%s"
+    max_parameters = 10_000
+    quotes = '""'
+    splits_statements = False
+    """The library takes one statement at a time, so scripts are split unless the caller says otherwise."""
+    keeps_connections = True
+    url_scheme = ""
+
+    def connect(self, connection: Connection) -> Any:
+        raise NotImplementedError(f"Define get_conn() in the hook for the connection {connection.conn_id!r}.")
+
+    def interrupt(self, conn: Any, connection: Connection) -> None:
+        """Stop the query that another thread is running on `conn`, if there is one."""
+        if hasattr(conn, "cancel"):
+            conn.cancel()
+
+    def ping(self, conn: Any) -> None:
+        """Raise if a connection that has been idle no longer works."""
+        with closing(conn.cursor()) as cursor:
+            cursor.execute("SELECT 1")
+            cursor.fetchall()
+
+    def reset(self, conn: Any) -> bool:
+        """Forget a task's temporary tables, settings and locks. False if only closing the connection does that."""
+        return False
+
+    def is_outage(self, error: Exception, conn: Any) -> bool:
+        """Whether the server is down or the connection lost. `conn` is None if connecting failed."""
+        return isinstance(error, ConnectionError | TimeoutError)
+
+    def set_autocommit(self, conn: Any, on: bool) -> None:
+        if callable(getattr(conn, "autocommit", None)):
+            conn.autocommit(on)
+        elif hasattr(conn, "autocommit"):
+            conn.autocommit = on
+
+    def execute(self, cursor: Any, sql: str, parameters: Any) -> None:
+        # With no parameters the drivers leave `%` alone.
+        if not parameters:
+            cursor.execute(sql)
+        elif isinstance(parameters, Mapping):
+            cursor.execute(sql, {name: self.adapt(value) for name, value in parameters.items()})
+        elif isinstance(parameters, str):
+            raise InvalidRequest("`parameters` is text. Give a list or a dict, with the templates in its values.")
+        else:
+            cursor.execute(sql, tuple(map(self.adapt, parameters)))
+
+    def finish(self, cursor: Any) -> None:
+        """Wait for the rest of a script whose first result has been read, so that its errors are seen."""
+
+    def execute_many(self, cursor: Any, sql: str, rows: Sequence[Sequence[Any]]) -> None:
+        cursor.executemany(sql, [tuple(map(self.adapt, row)) for row in rows])
+
+    def adapt(self, value: Any) -> Any:
+        """Drivers look values up by exact type, and so miss those of pendulum, pandas and NumPy."""
+        if isinstance(value, datetime):
+            return None if value != value else datetime.combine(value.date(), value.time(), value.tzinfo)
+        if isinstance(value, date):
+            return date(value.year, value.month, value.day)
+        if isinstance(value, dict):
+            return json.dumps(value)
+        return value.tolist() if type(value).__module__ == "numpy" else value
+
+    def quote(self, name: str) -> str:
+        """A name, or several joined by dots, as SQL that means what the bare name would. Quoted parts are exact."""
+        parts = []
+        for match in _NAME_PART.finditer(name):
+            if match[4] is None:
+                closer = match[0][-1]
+                parts.append(self.quote_exactly(match[0][1:-1].replace(closer * 2, closer)))
+            else:
+                parts.append(
+                    self.quote_plain(match[4]) if _PLAIN_NAME.fullmatch(match[4]) else self.quote_exactly(match[4])
+                )
+        if not parts or "\0" in name:
+            raise InvalidRequest(f"{name!r} cannot be the name of a table or a column.")
+        return ".".join(parts)
+
+    def quote_exactly(self, name: str) -> str:
+        opener, closer = self.quotes
+        return opener + name.replace(closer, closer * 2) + closer
+
+    def quote_plain(self, name: str) -> str:
+        """Quotes make letter case count in many databases, so by default a plain name gets none."""
+        return name
+
+    def options(self, connection: Connection) -> dict[str, Any]:
+        return {name: flag(value) for name, value in connection.extra_dejson.items() if name not in OWN_EXTRAS}
+
+    def url(self, connection: Connection) -> str:
+        """The database as SQLAlchemy names it."""
+        extra = connection.extra_dejson
+        scheme = extra.get("sqlalchemy_scheme") or self.url_scheme or connection.conn_type
+        host = connection.host or ""
+        url = f"{scheme}://"
+        if connection.login:
+            url += quote(connection.login, safe="")
+            url += f":{quote(connection.password, safe='')}@" if connection.password else "@"
+        url += f"[{host}]" if ":" in host else quote(host, safe="")
+        url += f":{connection.port}" if connection.port else ""
+        url += f"/{quote(connection.schema or '', safe='')}"
+        query = {name: value for name, value in extra.items() if name not in OWN_EXTRAS and not isinstance(value, dict)}
+        query.update(extra.get("sqlalchemy_query", {}))
+        return f"{url}?{urlencode(query)}" if query else url
+
+
+class SqliteDriver(Driver):
+    placeholder = "?"
+    # SQLite takes an unknown name in double quotes for a string.
+    quotes = "``"
+    splits_statements = True
+    # Opening is cheap, and a connection that is kept would not notice that its file was replaced.
+    keeps_connections = False
+    quote_plain = Driver.quote_exactly
+
+    def path(self, connection: Connection) -> str:
+        host, rest = connection.host or "", connection.schema or ""
+        if not host and not rest:
+            raise InvalidRequest(f"Connection {connection.conn_id!r} names no file. Write sqlite:///path/to/file.db.")
+        return f"{host}/{rest.lstrip('/')}" if rest else host
+
+    def connect(self, connection: Connection) -> Any:
+        import sqlite3
+
+        options = self.options(connection)
+        timeout = float(options.pop("timeout", 30))
+        uri = f"file:{quote(self.path(connection))}?{urlencode(options)}"
+        return sqlite3.connect(uri, uri=True, timeout=timeout, check_same_thread=False)
+
+    def interrupt(self, conn: Any, connection: Connection) -> None:
+        conn.interrupt()
+
+    def is_outage(self, error: Exception, conn: Any) -> bool:
+        return getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY")
+
+    def set_autocommit(self, conn: Any, on: bool) -> None:
+        conn.isolation_level = None if on else ""
+
+    def adapt(self, value: Any) -> Any:
+        value = super().adapt(value)
+        return str(value) if isinstance(value, date | Decimal) else value
+
+    def url(self, connection: Connection) -> str:
+        return f"sqlite:///{self.path(connection)}"
+
+
+class PostgresDriver(Driver):
+    url_scheme = "postgresql"
+    _CURSORS = {"dictcursor": "DictCursor", "realdictcursor": "RealDictCursor", "namedtuplecursor": "NamedTupleCursor"}
+    _PASSING = re.compile(r"starting up|shutting down|recovery|too many|connection slots|not yet accepting")
+
+    def connect(self, connection: Connection) -> Any:
+        psycopg2 = require("psycopg2", "PostgreSQL", "postgres")
+        options = {"connect_timeout": CONNECT_TIMEOUT, "keepalives_idle": 60, **self.options(connection)}
+        if cursor := connection.extra_dejson.get("cursor"):
+            if cursor.lower() not in self._CURSORS:
+                raise InvalidRequest(f"{cursor!r} is not a kind of cursor. Use one of {', '.join(self._CURSORS)}.")
+            options["cursor_factory"] = load(f"psycopg2.extras:{self._CURSORS[cursor.lower()]}")
+        address = _address(connection, host="host", port="port", login="user", password="password", schema="dbname")
+        conn = psycopg2.connect(**{**options, **address})
+        conn.autocommit = True
+        # A server on Windows refuses the setting.
+        with suppress(psycopg2.DataError):
+            self.ping(conn)
+        conn.autocommit = False
+        return conn
+
+    def interrupt(self, conn: Any, connection: Connection) -> None:
+        conn.cancel()
+
+    def ping(self, conn: Any) -> None:
+        # With this setting the server also stops a query whose client was killed.
+        with conn.cursor() as cursor:
+            cursor.execute(
+                "SET client_connection_check_interval = 1000" if conn.server_version >= 140000 else "SELECT 1"
+            )
+
+    def reset(self, conn: Any) -> bool:
+        conn.autocommit = True
+        with conn.cursor() as cursor:
+            cursor.execute("DISCARD ALL")
+        return True
+
+    def is_outage(self, error: Exception, conn: Any) -> bool:
+        if conn is not None:
+            return bool(conn.closed)
+        # A failure to connect carries no code. What the server itself refuses is marked FATAL.
+        refused = "FATAL" in str(error) or "no password" in str(error)
+        return type(error).__name__ == "OperationalError" and (not refused or bool(self._PASSING.search(str(error))))
+
+    def execute_many(self, cursor: Any, sql: str, rows: Sequence[Sequence[Any]]) -> None:
+        load("psycopg2.extras:execute_batch")(cursor, sql, [tuple(map(self.adapt, row)) for row in rows])
+
+    def quote_plain(self, name: str) -> str:
+        return self.quote_exactly(name.lower())
+
+
+class MySqlDriver(Driver):
+    url_scheme = "mysql+pymysql"
+    quotes = "``"
+    quote_plain = Driver.quote_exactly
+    _CURSORS = {"sscursor": "SSCursor", "dictcursor": "DictCursor", "ssdictcursor": "SSDictCursor"}
+    # Too many connections, shutting down, killed, refused, gone away and lost.
+    _OUTAGES = (1040, 1053, 1927, 2002, 2003, 2006, 2013)
+
+    def connect(self, connection: Connection) -> Any:
+        pymysql = require("pymysql", "MySQL", "mysql")
+        options = {"charset": "utf8mb4", "connect_timeout": CONNECT_TIMEOUT, **self.options(connection)}
+        options.update({name: float(value) for name, value in options.items() if name.endswith("_timeout")})
+        if isinstance(options.get("ssl"), str):
+            options["ssl"] = json.loads(options["ssl"])
+        if cursor := connection.extra_dejson.get("cursor"):
+            if cursor.lower() not in self._CURSORS:
+                raise InvalidRequest(f"{cursor!r} is not a kind of cursor. Use one of {', '.join(self._CURSORS)}.")
+            options["cursorclass"] = getattr(pymysql.cursors, self._CURSORS[cursor.lower()])
+        address = _address(connection, host="host", port="port", login="user", password="password", schema="database")
+        # PyMySQL would send a password as Latin-1, and the server's own client sends UTF-8.
+        address["password"] = address.get("password", "").encode()
+        return pymysql.connect(**{"client_flag": pymysql.constants.CLIENT.MULTI_STATEMENTS, **options, **address})
+
+    def interrupt(self, conn: Any, connection: Connection) -> None:
+        with closing(self.connect(connection)) as other, other.cursor() as cursor:
+            cursor.execute("KILL QUERY %s", (conn.thread_id(),))
+
+    def finish(self, cursor: Any) -> None:
+        while cursor.nextset():
+            pass
+
+    def is_outage(self, error: Exception, conn: Any) -> bool:
+        return bool(error.args) and error.args[0] in self._OUTAGES
+
+
+class MsSqlDriver(Driver):
+    url_scheme = "mssql+pymssql"
+    quotes = "[]"
+    max_parameters = 2000
+    quote_plain = Driver.quote_exactly
+    finish = MySqlDriver.finish
+    # FreeTDS's numbers for a failed read, write and connect, a closed socket and a dead connection.
+    _OUTAGE = re.compile(r"message (20004|20006|20009|20017|20047)\b")
+
+    def connect(self, connection: Connection) -> Any:
+        pymssql = require("pymssql", "SQL Server", "mssql")
+        options = {"login_timeout": CONNECT_TIMEOUT, **self.options(connection)}
+        options.update({name: int(value) for name, value in options.items() if name.endswith("timeout")})
+        address = _address(connection, host="server", port="port", login="user", password="password", schema="database")
+        return pymssql.connect(**{**options, **address})
+
+    def interrupt(self, conn: Any, connection: Connection) -> None:
+        conn._conn.cancel()
+
+    def is_outage(self, error: Exception, conn: Any) -> bool:
+        return bool(self._OUTAGE.search(str(error))) and "Login failed" not in str(error)
+
+
+def _address(connection: Connection, **names: str) -> dict[str, Any]:
+    """The connection's fields that are set, under the names that a driver gives them."""
+    return {argument: value for field, argument in names.items() if (value := getattr(connection, field))}
+
+
+DRIVERS = {
+    "sqlite": f"{__name__}:SqliteDriver",
+    "postgres": f"{__name__}:PostgresDriver",
+    "mysql": f"{__name__}:MySqlDriver",
+    "mariadb": f"{__name__}:MySqlDriver",
+    "mssql": f"{__name__}:MsSqlDriver",
+    "snowflake": "aioflow.hooks.snowflake:SnowflakeDriver",
+}
+
+
+def database_type(connection: Connection) -> str:
+    """The connection's type, without the library that a SQLAlchemy URL may add to it."""
+    name = (connection.conn_type or "").partition("+")[0].replace("postgresql", "postgres")
+    if name not in DRIVERS:
+        raise InvalidRequest(
+            f"Connection {connection.conn_id!r} has the type {connection.conn_type!r}, which is not a database "
+            f"that aioflow knows. Use one of {', '.join(DRIVERS)}."
+        )
+    return name
+
+
+def driver_for(connection: Connection) -> Driver:
+    driver: Driver = load(DRIVERS[database_type(connection)])()
+    return driver

@@ -1,0 +1,196 @@
+"""Kept-alive HTTP connections, with a cap per host, a deadline and a size cap."""
+
+import asyncio
+import ipaddress
+import os
+import socket
+import ssl
+import time
+import urllib.request
+import zlib
+from collections import OrderedDict
+from dataclasses import dataclass
+from weakref import WeakValueDictionary
+
+import httpx
+
+from aioflow.connections.http_response import HttpError, HttpTooLarge, HttpUnreachable, Response, describe
+from aioflow.exceptions import InvalidRequest
+
+PER_HOST = 32
+MAX_ACTIVE = 512
+MAX_IDLE = 128
+_ONE_CONNECTION = httpx.Limits(max_connections=1, keepalive_expiry=90)
+
+Origin = tuple[str, str, int | None]
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """What two requests to one origin must have in common to use the same socket."""
+
+    credential: str
+    verify: bool | str
+    cert: str | tuple[str, str] | None
+    proxy: str | None
+    trust_env: bool
+    keep_alive: tuple[int, int, int] | None
+
+
+def origin_of(url: httpx.URL) -> Origin:
+    return url.scheme, url.host, url.port
+
+
+class HttpPool:
+    """Each socket has an httpx transport to itself, which is dropped after any error.
+
+    httpx's own pool takes time quadratic in its size, and loses a slot when a request is cancelled.
+    Its client is left out too, since that shares cookies and logs URLs with their passwords.
+    """
+
+    def __init__(self) -> None:
+        self._per_host = _per_host_setting()
+        self._active = asyncio.Semaphore(max(MAX_ACTIVE, self._per_host))
+        self._hosts: WeakValueDictionary[Origin, asyncio.Semaphore] = WeakValueDictionary()
+        self._idle: OrderedDict[tuple[Origin, Route], list[httpx.AsyncHTTPTransport]] = OrderedDict()
+        self._idle_count = 0
+        self._tls: dict[object, ssl.SSLContext] = {}
+        self._proxies = urllib.request.getproxies_environment()
+
+    async def send(self, request: httpx.Request, route: Route, timeout: float | None, max_bytes: int) -> Response:
+        """The deadline starts when the request's turn comes, so a long queue fails nobody."""
+        origin = origin_of(request.url)
+        host = self._hosts.get(origin) or self._hosts.setdefault(origin, asyncio.Semaphore(self._per_host))
+        async with host, self._active:
+            transport = self._take((origin, route)) or self._open(request.url, route)
+            try:
+                response = await _exchange(transport, request, timeout, max_bytes)
+            except BaseException:
+                await transport.aclose()
+                raise
+            self._idle.setdefault((origin, route), []).append(transport)
+            self._idle.move_to_end((origin, route))
+            self._idle_count += 1
+        await self._trim(max(MAX_IDLE, self._per_host))
+        return response
+
+    async def aclose(self) -> None:
+        await self._trim(0)
+
+    def _take(self, key: tuple[Origin, Route]) -> httpx.AsyncHTTPTransport | None:
+        idle = self._idle.get(key)
+        if idle is None:
+            return None
+        if len(idle) == 1:
+            del self._idle[key]
+        self._idle_count -= 1
+        return idle.pop()
+
+    async def _trim(self, size: int) -> None:
+        while self._idle_count > size and (oldest := self._take(next(iter(self._idle)))):
+            await oldest.aclose()
+
+    def _open(self, url: httpx.URL, route: Route) -> httpx.AsyncHTTPTransport:
+        key = (route.verify, route.cert, route.trust_env) if url.scheme == "https" else None
+        if key not in self._tls:
+            # Loading certificates takes tens of milliseconds, so it is done once, and only for HTTPS.
+            self._tls[key] = _tls_context(route) if key else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        proxy = route.proxy or (self._proxy_from_environment(url) if route.trust_env else None)
+        if proxy and "://" not in proxy:
+            proxy = f"http://{proxy}"
+        return httpx.AsyncHTTPTransport(
+            verify=self._tls[key], limits=_ONE_CONNECTION, proxy=proxy, socket_options=_socket_options(route)
+        )
+
+    def _proxy_from_environment(self, url: httpx.URL) -> str | None:
+        proxy = self._proxies.get(url.scheme) or self._proxies.get("all")
+        if not proxy or _is_loopback(url.host) or urllib.request.proxy_bypass(url.netloc.decode()):
+            return None
+        return proxy
+
+
+def _per_host_setting() -> int:
+    value = os.environ.get("AIOFLOW_HTTP_PER_HOST", str(PER_HOST))
+    if not value.strip().isdecimal() or int(value) < 1:
+        raise InvalidRequest(f"AIOFLOW_HTTP_PER_HOST is {value!r}. Set it to a whole number above 0.")
+    return int(value)
+
+
+def _socket_options(route: Route) -> list[tuple[int, int, int]]:
+    if route.keep_alive is None:
+        return []
+    names = ("TCP_KEEPIDLE", "TCP_KEEPCNT", "TCP_KEEPINTVL")
+    timing = zip(names, route.keep_alive, strict=True)
+    return [
+        (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+        *((socket.IPPROTO_TCP, getattr(socket, name), value) for name, value in timing if hasattr(socket, name)),
+    ]
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _tls_context(route: Route) -> ssl.SSLContext:
+    try:
+        if isinstance(route.verify, bool):
+            context = httpx.create_ssl_context(verify=route.verify, trust_env=route.trust_env)
+        elif os.path.isdir(route.verify):
+            context = ssl.create_default_context(capath=route.verify)
+        else:
+            context = ssl.create_default_context(cafile=route.verify)
+        if route.cert:
+            context.load_cert_chain(*((route.cert, None) if isinstance(route.cert, str) else route.cert))
+    except OSError as error:
+        raise InvalidRequest(f"Cannot load verify={route.verify!r} or cert={route.cert!r}: {error}") from None
+    return context
+
+
+async def _exchange(
+    transport: httpx.AsyncHTTPTransport, request: httpx.Request, timeout: float | None, max_bytes: int
+) -> Response:
+    started = time.monotonic()
+    try:
+        async with asyncio.timeout(timeout):
+            raw = await transport.handle_async_request(request)
+            raw.request = request
+            content = await _read_body(raw, max_bytes)
+    except TimeoutError:
+        raise HttpUnreachable(f"{describe(request)} was not answered in full within {timeout} s.") from None
+    except httpx.LocalProtocolError:
+        # Its message repeats the header, which may be a credential.
+        raise HttpError(f"{describe(request)} was not sent: a header holds a line break or is malformed.") from None
+    except (httpx.TransportError, ssl.SSLError) as error:
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            raise HttpError(f"{describe(request)} failed: {error}. Set `verify` to its CA's certificate.") from None
+        raise HttpUnreachable(f"{describe(request)} failed: {type(error).__name__}: {error}") from None
+    except zlib.error as error:
+        raise HttpError(f"{describe(request)} sent a body that cannot be decompressed: {error}") from None
+    return Response(raw, content, time.monotonic() - started)
+
+
+async def _read_body(raw: httpx.Response, max_bytes: int) -> bytes:
+    coding = raw.headers.get("content-encoding", "").lower()
+    if coding in ("br", "zstd"):
+        raise HttpError(f"{describe(raw.request)} sent {coding} data. Leave out the Accept-Encoding header.")
+    # httpx inflates a whole chunk at once, which a small body can turn into hundreds of megabytes.
+    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32) if coding in ("gzip", "x-gzip", "deflate") else None
+    body = bytearray()
+    async for chunk in raw.aiter_raw():
+        while chunk:
+            if inflater is None:
+                body += chunk
+                chunk = b""
+            else:
+                if inflater.eof:  # A gzip body may be several files, end to end.
+                    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
+                body += inflater.decompress(chunk, max_bytes + 1 - len(body))
+                chunk = inflater.unused_data
+            if len(body) > max_bytes:
+                raise HttpTooLarge(f"{describe(raw.request)} sent over {max_bytes:,} bytes. Raise `max_bytes`.")
+    if inflater is not None and body and not inflater.eof:
+        raise zlib.error("it is cut short")
+    return bytes(body)

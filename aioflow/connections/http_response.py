@@ -1,0 +1,125 @@
+"""An HTTP response with the face that the `requests` library gives one, and the errors of a request."""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from aioflow.connections import secrets
+from aioflow.exceptions import AirflowException
+
+if TYPE_CHECKING:
+    import httpx
+
+
+class HttpError(AirflowException):
+    """A request failed."""
+
+
+class HttpUnreachable(HttpError):
+    """The connection was refused or dropped, or the deadline passed. Asking later may work."""
+
+
+class HttpTooLarge(HttpError):
+    """The body is over the size cap."""
+
+
+class HttpStatusError(HttpError):
+    """The status is 400 or more. As in Airflow, the message starts with the code."""
+
+    def __init__(self, response: "Response") -> None:
+        super().__init__(f"{response.status_code}:{response.reason} from {describe(response.request)}")
+        self.response = response
+
+
+def describe(request: "httpx.Request") -> str:
+    """The request without its query, where tokens that nobody has registered may be."""
+    return secrets.mask(f"{request.method} {str(request.url).partition('?')[0]}")
+
+
+class Response:
+    """It is read whole, so any number of sensors can look at the same one."""
+
+    def __init__(self, raw: "httpx.Response", content: bytes, seconds: float) -> None:
+        self._raw = raw
+        self.status_code = raw.status_code
+        self.headers = raw.headers
+        self.request = raw.request
+        self.content = content
+        self.encoding = raw.encoding or "utf-8"
+        self.elapsed = timedelta(seconds=seconds)
+        self.history: list[Response] = []
+
+    @property
+    def ok(self) -> bool:
+        return self.status_code < 400
+
+    @property
+    def reason(self) -> str:
+        return self._raw.reason_phrase
+
+    @property
+    def url(self) -> str:
+        return str(self.request.url)
+
+    @property
+    def text(self) -> str:
+        return self.content.decode(self.encoding, "replace")
+
+    @property
+    def cookies(self) -> "httpx.Cookies":
+        return self._raw.cookies
+
+    @property
+    def links(self) -> dict[str | None, dict[str, str]]:
+        return self._raw.links
+
+    @property
+    def is_redirect(self) -> bool:
+        return self._raw.has_redirect_location
+
+    @property
+    def retry_after(self) -> float | None:
+        """The seconds that a `Retry-After` header asks for."""
+        from email.utils import parsedate_to_datetime
+
+        value = self.headers.get("retry-after", "").strip()
+        if value.isdecimal():
+            return float(value)
+        with suppress(ValueError):
+            return max(0.0, parsedate_to_datetime(value).timestamp() - time.time())
+        return None
+
+    def json(self, **options: Any) -> Any:
+        # Given bytes, `json` tells the Unicode encodings apart and skips a byte order mark.
+        return json.loads(self.content if self.encoding.lower().startswith("utf") else self.text, **options)
+
+    def raise_for_status(self) -> None:
+        if not self.ok:
+            raise HttpStatusError(self)
+
+    def iter_content(self, chunk_size: int | None = None, decode_unicode: bool = False) -> Iterator[Any]:
+        body = self.text if decode_unicode else self.content
+        size = chunk_size or len(body) or 1
+        return (body[start : start + size] for start in range(0, len(body), size))
+
+    def iter_lines(self, chunk_size: int | None = None, decode_unicode: bool = False) -> Iterator[Any]:
+        lines = self.content.splitlines()
+        return (line.decode(self.encoding, "replace") if decode_unicode else line for line in lines)
+
+    def close(self) -> None:
+        """The connection went back to its pool when the body was read."""
+
+    def __enter__(self) -> "Response":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        return f"<Response [{self.status_code}]>"

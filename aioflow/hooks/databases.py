@@ -1,0 +1,169 @@
+"""Hooks for PostgreSQL, MySQL, SQLite and SQL Server."""
+
+import os
+from typing import Any
+
+from aioflow.connections.drivers import MsSqlDriver, MySqlDriver, PostgresDriver, SqliteDriver
+from aioflow.connections.sql import Session
+from aioflow.exceptions import InvalidRequest
+from aioflow.hooks.sql import DbApiHook
+from aioflow.model.host import dual
+
+FilePath = str | os.PathLike[str]
+
+
+class SqliteHook(DbApiHook):
+    conn_name_attr = "sqlite_conn_id"
+    default_conn_name = "sqlite_default"
+    conn_type = "sqlite"
+    driver = SqliteDriver()
+
+
+class PostgresHook(DbApiHook):
+    """`get_conn` gives a psycopg2 connection."""
+
+    conn_name_attr = "postgres_conn_id"
+    default_conn_name = "postgres_default"
+    conn_type = "postgres"
+    driver = PostgresDriver()
+
+    def __init__(self, *args: str, options: str | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._extras = {"options": options}
+
+    @dual
+    async def copy_expert(self, sql: str, filename: FilePath) -> None:
+        """Run a `COPY` that reads the file as its STDIN, or writes it as its STDOUT."""
+        await self._copy(sql, filename)
+
+    @dual
+    async def bulk_load(self, table: str, tmp_file: FilePath) -> None:
+        """Load a file of tab-separated values."""
+        await self._copy(f"COPY {self.driver.quote(table)} FROM STDIN", tmp_file)
+
+    @dual
+    async def bulk_dump(self, table: str, tmp_file: FilePath) -> None:
+        await self._copy(f"COPY {self.driver.quote(table)} TO STDOUT", tmp_file)
+
+    async def _copy(self, sql: str, filename: FilePath) -> None:
+        def work(session: Session, cursor: Any) -> None:
+            with _CopyFile(filename) as file:
+                cursor.copy_expert(sql, file)
+            self.log.info("Copied %s rows", cursor.rowcount)
+
+        self.log.info("Running %s with %s", sql, filename)
+        await self.in_transaction(work)
+
+    def _insert_statement(
+        self, cursor: Any, table: str, columns: list[str], values: str, replace: bool, keys: list[str]
+    ) -> str:
+        insert = super()._insert_statement(cursor, table, columns, values, False, [])
+        if not replace:
+            return insert
+        with cursor.connection.cursor(cursor_factory=_plain_cursor()) as plain:
+            plain.execute(
+                "SELECT attname, attnum = ANY(indkey) FROM pg_attribute"
+                " LEFT JOIN pg_index ON indrelid = attrelid AND indisprimary"
+                " WHERE attrelid = %s::regclass AND attnum > 0 AND NOT attisdropped ORDER BY attnum",
+                (table,),
+            )
+            found = {self.driver.quote_exactly(name): is_key for name, is_key in plain}
+        keys = keys or [name for name, is_key in found.items() if is_key]
+        if not keys:
+            raise InvalidRequest(f"{table} has no primary key to replace rows by. Name a unique one in replace_index.")
+        filled = columns or list(found)[: values.count("\0")]
+        updates = ", ".join(f"{name} = excluded.{name}" for name in filled if name not in keys)
+        return f"{insert} ON CONFLICT ({', '.join(keys)}) DO {f'UPDATE SET {updates}' if updates else 'NOTHING'}"
+
+
+def _plain_cursor() -> Any:
+    from psycopg2.extensions import cursor
+
+    return cursor
+
+
+class _CopyFile:
+    """Opens the file when `COPY` shows its direction, so a load never makes or empties one."""
+
+    def __init__(self, path: FilePath) -> None:
+        self._path = path
+        self._file: Any = None
+
+    def read(self, size: int = -1) -> Any:
+        if self._file is None:
+            self._file = open(self._path, "rb")  # noqa: SIM115
+            # The server would take a byte order mark for part of the first value.
+            return self._file.read(size).removeprefix(b"\xef\xbb\xbf")
+        return self._file.read(size)
+
+    def write(self, data: bytes) -> None:
+        self._file = self._file or open(self._path, "wb")  # noqa: SIM115
+        self._file.write(data)
+
+    def __enter__(self) -> "_CopyFile":
+        return self
+
+    def __exit__(self, error_type: object, *error: object) -> None:
+        if self._file is not None:
+            self._file.close()
+        elif error_type is None:
+            # Nothing was read, so this was a dump of no rows.
+            open(self._path, "wb").close()
+
+
+class MySqlHook(DbApiHook):
+    """For MySQL and MariaDB. `get_conn` gives a PyMySQL connection."""
+
+    conn_name_attr = "mysql_conn_id"
+    default_conn_name = "mysql_default"
+    conn_type = "mysql"
+    driver = MySqlDriver()
+
+    def __init__(
+        self, *args: str, local_infile: bool | None = None, init_command: str | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self._extras = {"local_infile": local_infile, "init_command": init_command}
+
+    @dual
+    async def bulk_load(self, table: str, tmp_file: FilePath) -> None:
+        """Load a file of tab-separated values."""
+        if not self.driver.options(self.connection).get("local_infile"):
+            raise InvalidRequest("bulk_load lets the server ask for local files. Allow that with local_infile=True.")
+        name = self.driver.quote(table).replace("%", "%%")
+        await self._run(f"LOAD DATA LOCAL INFILE %s INTO TABLE {name}", parameters=[os.fspath(tmp_file)])
+
+    @dual
+    async def bulk_dump(self, table: str, tmp_file: FilePath) -> None:
+        """Write tab-separated values to a new file on the server's host."""
+        name = self.driver.quote(table).replace("%", "%%")
+        await self._run(f"SELECT * INTO OUTFILE %s FROM {name}", parameters=[os.fspath(tmp_file)])
+
+
+class MsSqlHook(DbApiHook):
+    """`get_conn` gives a pymssql connection."""
+
+    conn_name_attr = "mssql_conn_id"
+    default_conn_name = "mssql_default"
+    conn_type = "mssql"
+    driver = MsSqlDriver()
+
+    def __init__(self, *args: str, sqlalchemy_scheme: str | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._extras = {"sqlalchemy_scheme": sqlalchemy_scheme}
+
+    def _insert_statement(
+        self, cursor: Any, table: str, columns: list[str], values: str, replace: bool, keys: list[str]
+    ) -> str:
+        if not replace:
+            return super()._insert_statement(cursor, table, columns, values, False, [])
+        if not columns or not keys:
+            raise InvalidRequest("To replace rows on SQL Server, give target_fields, and the key in replace_index.")
+        listed = ", ".join(columns)
+        same = " AND ".join(f"old.{name} = new.{name}" for name in keys)
+        updates = ", ".join(f"{name} = new.{name}" for name in columns if name not in keys)
+        return (
+            f"MERGE INTO {table} WITH (HOLDLOCK) AS old USING (VALUES ({values})) AS new ({listed}) ON {same}"
+            + (f" WHEN MATCHED THEN UPDATE SET {updates}" if updates else "")
+            + f" WHEN NOT MATCHED THEN INSERT ({listed}) VALUES ({', '.join(f'new.{name}' for name in columns)});"
+        )

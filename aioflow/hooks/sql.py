@@ -1,0 +1,298 @@
+"""What all database hooks share. Their methods are awaited in `async def` code and block elsewhere."""
+
+import copy
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from itertools import islice
+from typing import Any, TypeVar
+
+from aioflow.connections.connection import Connection
+from aioflow.connections.drivers import Driver, database_type
+from aioflow.connections.services import load, require
+from aioflow.connections.sql import Session, in_session
+from aioflow.exceptions import InvalidRequest
+from aioflow.hooks.base import BaseHook
+from aioflow.model.host import dual
+
+T = TypeVar("T")
+Sql = str | Iterable[str]
+
+HOOKS = {
+    "sqlite": "aioflow.hooks.databases:SqliteHook",
+    "postgres": "aioflow.hooks.databases:PostgresHook",
+    "mysql": "aioflow.hooks.databases:MySqlHook",
+    "mariadb": "aioflow.hooks.databases:MySqlHook",
+    "mssql": "aioflow.hooks.databases:MsSqlHook",
+    "snowflake": "aioflow.hooks.snowflake:SnowflakeHook",
+}
+
+
+def fetch_all_handler(cursor: Any) -> list[Any] | None:
+    return None if cursor.description is None else list(cursor.fetchall())
+
+
+def fetch_one_handler(cursor: Any) -> Any:
+    return None if cursor.description is None else cursor.fetchone()
+
+
+def hook_class_for(connection: Connection) -> type["DbApiHook"]:
+    hook_class: type[DbApiHook] = load(HOOKS[database_type(connection)])
+    return hook_class
+
+
+class DbApiHook(BaseHook):
+    """A subclass sets `driver`, or defines `get_conn`."""
+
+    conn_name_attr = "conn_id"
+    default_conn_name = "default_conn_id"
+    driver = Driver()
+    log_sql = True
+    database: str | None = None
+    descriptions: Sequence[Any] = ()
+    """The cursor's `description` for each result that the last `run` returned."""
+    _connection: Connection | None = None
+    _extras: Mapping[str, Any] = {}
+
+    def __init__(
+        self,
+        *args: str,
+        schema: str | None = None,
+        database: str | None = None,
+        log_sql: bool = True,
+        connection: Connection | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__()
+        named = [kwargs.pop(name) for name in (self.conn_name_attr, "conn_id") if name in kwargs]
+        if kwargs or len(args) > 1:
+            raise TypeError(f"{type(self).__name__} does not take the argument {min(kwargs, default=args[-1:])!r}.")
+        setattr(self, self.conn_name_attr, next(iter((*args, *named)), self.default_conn_name))
+        self.database = database or schema
+        self.log_sql = log_sql
+        self._connection = connection
+
+    def get_conn_id(self) -> str:
+        return str(getattr(self, self.conn_name_attr))
+
+    @property
+    def connection(self) -> Connection:
+        """The connection as it is now, with this hook's arguments applied."""
+        connection = copy.copy(self._connection or self.get_connection(self.get_conn_id()))
+        connection.schema = self.database or connection.schema
+        if given := {name: value for name, value in self._extras.items() if value is not None}:
+            connection.extra = json.dumps({**connection.extra_dejson, **given})
+        connection.register_secrets()
+        return connection
+
+    @connection.setter
+    def connection(self, connection: Connection) -> None:
+        self._connection = connection
+
+    @property
+    def placeholder(self) -> str:
+        return self.driver.placeholder
+
+    @property
+    def last_description(self) -> Any:
+        return self.descriptions[-1] if self.descriptions else None
+
+    def get_conn(self) -> Any:
+        """A new blocking DB-API connection, which the caller closes."""
+        return self.driver.connect(self.connection)
+
+    def get_cursor(self) -> Any:
+        return self.get_conn().cursor()
+
+    def set_autocommit(self, conn: Any, autocommit: bool) -> None:
+        self.driver.set_autocommit(conn, autocommit)
+
+    def get_uri(self) -> str:
+        return self.driver.url(self.connection)
+
+    @property
+    def sqlalchemy_url(self) -> Any:
+        return require("sqlalchemy", "sqlalchemy_url", "sqlalchemy").make_url(self.get_uri())
+
+    def get_sqlalchemy_engine(self, engine_kwargs: Mapping[str, Any] | None = None) -> Any:
+        options = dict(engine_kwargs or {})
+        url = self.sqlalchemy_url
+        if "sqlalchemy_scheme" not in self.connection.extra_dejson:
+            # SQLAlchemy's default library for this scheme depends on its version.
+            url = url.set(drivername="postgresql+psycopg2") if url.drivername == "postgresql" else url
+            if "connect_args" not in options:
+                options.setdefault("creator", self.get_conn)
+        return load("sqlalchemy:create_engine")(url, **options)
+
+    async def in_session(self, work: Callable[[Session], T]) -> T:
+        """Run blocking `work` on a pooled connection. Cancelling this stops its query on the server."""
+        inherited = getattr(self.get_conn, "__func__", None) is DbApiHook.get_conn
+        return await in_session(self.driver, self.connection, work, None if inherited else self.get_conn)
+
+    async def in_transaction(self, work: Callable[[Session, Any], T], autocommit: bool = False) -> T:
+        """Like `in_session`, but `work` also gets a cursor, and what it did is committed if it returns."""
+
+        def transaction(session: Session) -> T:
+            self.set_autocommit(session.conn, autocommit)
+            with closing(session.conn.cursor()) as cursor:
+                result = work(session, cursor)
+            session.check()
+            session.conn.commit()
+            return result
+
+        return await self.in_session(transaction)
+
+    @dual
+    async def run(
+        self,
+        sql: Sql,
+        autocommit: bool = False,
+        parameters: Any = None,
+        handler: Callable[[Any], Any] | None = None,
+        split_statements: bool | None = None,
+        return_last: bool = True,
+    ) -> Any:
+        """Run statements in one transaction. `handler` reads each one's cursor, and its results are returned."""
+        return await self._run(sql, autocommit, parameters, handler, split_statements, return_last)
+
+    @dual
+    async def get_records(self, sql: Sql, parameters: Any = None) -> Any:
+        return await self._run(sql, parameters=parameters, handler=fetch_all_handler)
+
+    @dual
+    async def get_first(self, sql: Sql, parameters: Any = None) -> Any:
+        return await self._run(sql, parameters=parameters, handler=fetch_one_handler)
+
+    async def _run(
+        self,
+        sql: Sql,
+        autocommit: bool = False,
+        parameters: Any = None,
+        handler: Callable[[Any], Any] | None = None,
+        split_statements: bool | None = None,
+        return_last: bool = True,
+    ) -> Any:
+        split = self.driver.splits_statements if split_statements is None else split_statements
+        single = isinstance(sql, str) and (return_last or not split)
+
+        def work(session: Session, cursor: Any) -> list[tuple[Any, Any]]:
+            script = (self.split_sql_string(sql) if split else [sql]) if isinstance(sql, str) else sql
+            statements = [statement for statement in script if statement.strip()]
+            if not statements:
+                raise InvalidRequest("There is no SQL to run: `sql` is empty.")
+            results = []
+            for statement in statements:
+                session.check()
+                if self.log_sql:
+                    self.log.info("Running %s", statement)
+                self.driver.execute(cursor, statement, parameters)
+                if self.log_sql and getattr(cursor, "rowcount", -1) not in (-1, None):
+                    self.log.info("Rows: %s", cursor.rowcount)
+                if handler is not None:
+                    description = cursor.description
+                    results.append((handler(cursor), description))
+                self.driver.finish(cursor)
+            return results[-1:] if single else results
+
+        results = await self.in_transaction(work, autocommit)
+        self.descriptions = [description for _, description in results]
+        if handler is None:
+            return None
+        return results[0][0] if single else [result for result, _ in results]
+
+    @staticmethod
+    def split_sql_string(sql: str) -> list[str]:
+        from sqlparse.engine import FilterStack
+
+        statements = FilterStack().run(sql.removeprefix("\ufeff"))  # type: ignore[no-untyped-call]
+        # Drivers refuse a statement that is only a comment or a semicolon.
+        return [str(each).strip() for each in statements if str(each.token_first(skip_cm=True) or ";") != ";"]
+
+    @dual
+    async def get_df(self, sql: str, parameters: Any = None, *, df_type: str = "pandas", **kwargs: Any) -> Any:
+        if "chunksize" in kwargs:
+            raise InvalidRequest("get_df returns one frame. For several, use get_df_by_chunks.")
+        return await self.in_transaction(lambda session, _: _read_frame(session.conn, sql, parameters, df_type, kwargs))
+
+    def get_pandas_df(self, sql: str, parameters: Any = None, **kwargs: Any) -> Any:
+        return self.get_df(sql, parameters, df_type="pandas", **kwargs)
+
+    def get_df_by_chunks(
+        self, sql: str, parameters: Any = None, *, chunksize: int, df_type: str = "pandas", **kwargs: Any
+    ) -> Iterator[Any]:
+        """A blocking iterator of frames, on a connection of its own."""
+        size = {"chunksize": chunksize} if df_type == "pandas" else {"iter_batches": True, "batch_size": chunksize}
+        with closing(self.get_conn()) as conn:
+            yield from _read_frame(conn, sql, parameters, df_type, {**size, **kwargs})
+
+    get_pandas_df_by_chunks = get_df_by_chunks
+
+    @dual
+    async def insert_rows(
+        self,
+        table: str,
+        rows: Iterable[Iterable[Any]],
+        target_fields: Iterable[str] | None = None,
+        commit_every: int = 1000,
+        replace: bool = False,
+        *,
+        replace_index: str | Sequence[str] | None = None,
+        autocommit: bool = False,
+        executemany: bool = True,
+        fast_executemany: bool = True,
+    ) -> None:
+        """Insert in batches, whatever the last two arguments say. `commit_every=0` makes it one transaction."""
+        columns = [self.driver.quote(name) for name in target_fields or ()]
+        names = [replace_index] if isinstance(replace_index, str) else replace_index or ()
+        keys = [self.driver.quote(name) for name in names]
+
+        def work(session: Session, cursor: Any) -> int:
+            remaining, done, statement = map(_cells, rows), 0, ""
+            while batch := list(islice(remaining, commit_every or 1000)):
+                session.check()
+                # NUL is in no name, so it can stand for the placeholders while the names' `%` are doubled.
+                statement = statement or self._insert_statement(
+                    cursor, self.driver.quote(table), columns, ", ".join("\0" * len(batch[0])), replace, keys
+                )
+                escaped = statement.replace("%", "%%") if "%" in self.placeholder else statement
+                self.driver.execute_many(cursor, escaped.replace("\0", self.placeholder), batch)
+                done += len(batch)
+                if commit_every:
+                    session.check()
+                    session.conn.commit()
+            return done
+
+        self.log.info("Inserted %s rows into %s", await self.in_transaction(work, autocommit), table)
+
+    def _insert_statement(
+        self, cursor: Any, table: str, columns: list[str], values: str, replace: bool, keys: list[str]
+    ) -> str:
+        """All names arrive quoted."""
+        if keys:
+            raise InvalidRequest(f"{type(self).__name__} replaces by the table's own keys. Leave out replace_index.")
+        listed = f" ({', '.join(columns)})" if columns else ""
+        return f"{'REPLACE' if replace else 'INSERT'} INTO {table}{listed} VALUES ({values})"
+
+    @dual
+    async def test_connection(self) -> tuple[bool, str]:
+        try:
+            await self._run("SELECT 1", handler=fetch_one_handler)
+        except Exception as error:
+            return False, str(error).strip()
+        return True, "The database answered."
+
+
+def _cells(row: Iterable[Any]) -> tuple[Any, ...]:
+    if isinstance(row, str | bytes | Mapping):
+        raise InvalidRequest(f"A row is a {type(row).__name__}. Give each row as a tuple or a list of its values.")
+    return tuple(row)
+
+
+def _read_frame(conn: Any, sql: str, parameters: Any, df_type: str, options: Mapping[str, Any]) -> Any:
+    if df_type == "pandas":
+        return require("pandas", "A pandas frame", "pandas").read_sql_query(sql, conn, params=parameters, **options)
+    if df_type != "polars":
+        raise InvalidRequest(f"df_type is {df_type!r}. Use 'pandas' or 'polars'.")
+    if parameters:
+        options = {"execute_options": {"parameters": parameters}, **options}
+    return require("polars", "A polars frame", "polars").read_database(sql, conn, **options)
