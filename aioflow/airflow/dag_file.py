@@ -51,6 +51,8 @@ class DagFile:
     warnings: list[Problem] = field(default_factory=list)
     reads: dict[tuple[str, str], str | None] = field(default_factory=dict, repr=False)
     """The variables and connections that it read from the store."""
+    fatal: bool = False
+    """It hung or ended its trial process, so it was not run in this one."""
 
 
 class _Reads:

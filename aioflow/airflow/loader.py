@@ -65,7 +65,7 @@ class Folder:
         self._load_all = self._single or not safe_mode
         self._files: dict[str, DagFile] = {}
         self._dags: dict[str, DAG] = {}
-        self._contents: dict[str, bytes | None] = {}
+        self._seen: set[str] = set()
 
     def refresh(self) -> Changes:
         """Load the files that are new or changed, or whose siblings or variables changed. This blocks."""
@@ -75,15 +75,15 @@ class Folder:
             namespace = Namespace.of(self._folder)
             namespace.drop_changed()
             contents = {file: read_or_none(file) for file in found}
-            # The error of a broken file may lie in a sibling that was absent, or that it never finished importing.
-            anything_changed = contents != self._contents
-            self._contents = dict(contents)
+            # A new file may be the sibling that a broken one lacked.
+            any_new = not self._seen.issuperset(found)
+            self._seen = set(found)
             wanted = [
                 file
                 for file, source in contents.items()
                 if os.path.lexists(file) and (self._load_all or source is None or may_hold_dags(source))
             ]
-            stale = [file for file in wanted if self._is_stale(file, namespace, contents, anything_changed)]
+            stale = [file for file in wanted if self._is_stale(file, namespace, contents, any_new)]
             gone = sorted(self._files.keys() - set(wanted))
             for file in gone:
                 del self._files[file]
@@ -93,7 +93,7 @@ class Folder:
         return changes
 
     def _is_stale(
-        self, file: str, namespace: Namespace, contents: dict[str, bytes | None], anything_changed: bool
+        self, file: str, namespace: Namespace, contents: dict[str, bytes | None], any_new: bool
     ) -> bool:
         loaded = self._files.get(file)
         if loaded is None:
@@ -108,7 +108,7 @@ class Folder:
                 contents[needed] = read_or_none(needed)
             if contents[needed] != source:
                 return True
-        return anything_changed and bool(loaded.errors)
+        return any_new and bool(loaded.errors) and not loaded.fatal
 
     def _load(self, files: list[str], contents: dict[str, bytes | None]) -> None:
         origins = [

@@ -126,6 +126,9 @@ class Namespace:
         self.sources[file] = source
         self.imports[file] = set()
         self._modules.setdefault(file, set()).add(name)
+        if loading.get() is self and file != self.running:
+            # Noted now, in case the import fails.
+            self.imports[self.running].add(file)
         return source
 
     def _import(
@@ -313,3 +316,8 @@ def latest_folder() -> str | None:
     """The folder that is being loaded, or else the newest one."""
     namespace = loading.get() or next(reversed(_namespaces.values()), None)
     return None if namespace is None else namespace.folder
+
+
+def host_path() -> list[str]:
+    """`sys.path` without what DAG files have added to it."""
+    return [entry for entry in sys.path if entry not in _added_to_path]

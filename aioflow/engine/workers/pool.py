@@ -1,0 +1,334 @@
+"""Which worker takes which attempt, and when workers begin and end."""
+
+import asyncio
+import contextlib
+import functools
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from aioflow.airflow.dag_file import Origin
+from aioflow.engine.workers.locate import ModuleOrigin, origin_of
+from aioflow.engine.workers.process import Process, WorkerDied
+from aioflow.engine.workers.remote import Job, PackedError, answer, unpack_outcome
+from aioflow.exceptions import AirflowException, EngineStopped
+from aioflow.model.attempt import Outcome, outcome_of, summarise
+from aioflow.model.dag import DAG
+from aioflow.model.host import Host
+from aioflow.model.operator import BaseOperator
+from aioflow.model.task_instance import TaskInstance
+
+DEFAULT_SIZE = 64
+IDLE_SECONDS = 60.0
+"""An idle worker, or the parent of a file that has none, lives between one and two times this long."""
+LOAD_SECONDS = 120.0
+ON_KILL_SECONDS = 10.0
+UNWIND_SECONDS = 0.5
+_MOST_IDLE_PARENTS = 16
+
+
+@dataclass(eq=False)
+class _Family:
+    """The processes that have one version of one file loaded."""
+
+    origin: Origin | ModuleOrigin
+    parent: "asyncio.Task[Process | None] | None" = None
+    """Gives the process to fork from, or None if each worker must load the file itself."""
+    idle: list[Process] = field(default_factory=list)
+    """The most recently used is last."""
+    fewest_idle: int = 0
+    """Since the last sweep. So many were not needed."""
+    busy: int = 0
+    used: bool = True
+    outdated: bool = False
+
+
+class Workers:
+    """At most `size` attempts run at once. An attempt that only waits, in `Host.idle`, is not counted."""
+
+    def __init__(self, host: Host, size: int | None = None, airflow_version: int | str | None = None) -> None:
+        """`airflow_version` is not needed here: each DAG remembers the one that it was loaded with."""
+        self._host = host
+        self._size = size or DEFAULT_SIZE
+        self._free = self._size
+        self._queue: deque[asyncio.Future[None]] = deque()
+        self._root: Process | None = None
+        self._families: dict[Origin | ModuleOrigin, _Family] = {}
+        """The most recently used is last."""
+        self._sweep_timer: asyncio.TimerHandle | None = None
+        self._closed = False
+
+    @staticmethod
+    def can_run(dag: DAG) -> bool:
+        """Whether a worker can find the DAG: it came from the loader, or a module holds it."""
+        return origin_of(dag) is not None
+
+    def warm(self, dags: Iterable[DAG]) -> None:
+        """Start what these DAGs' tasks will need, without waiting for it."""
+        origins = {origin_of(dag) for dag in dags if any(map(_needs_worker, dag.task_dict.values()))}
+        wanted = [origin for origin in origins if origin is not None]
+        if wanted and not self._closed:
+            self._live_root()
+            # Of a folder's many files, few run soon.
+            if len(wanted) == 1:
+                self._parent_of(self._family(wanted[0]))
+
+    def forget(self, files: Iterable[str]) -> None:
+        """End the workers that hold these files, each when its attempt is over."""
+        names = set(map(str, files))
+        for family in [family for family in self._families.values() if family.origin.file in names]:
+            self._dissolve(family)
+
+    async def aclose(self) -> None:
+        self._closed = True
+        if self._sweep_timer is not None:
+            self._sweep_timer.cancel()
+        loads = [family.parent for family in self._families.values() if family.parent is not None]
+        if self._root is not None:
+            self._root.kill()
+            await asyncio.shield(self._root.ended)
+        await asyncio.gather(*loads, return_exceptions=True)
+
+    async def run(self, ti: TaskInstance, on_start: Callable[[], object] | None = None) -> Outcome:
+        """Run the attempt. `on_start` is called once a worker has it, which is when its time should begin to count.
+
+        To stop it, set `ti.stopping` and cancel this. The outcome is then a failure, and no process of it is left.
+        """
+        try:
+            await self._acquire()
+            try:
+                return await self._run_in_family(ti, on_start)
+            finally:
+                self._release()
+        except asyncio.CancelledError as error:
+            if ti.stopping is None:
+                raise
+            return outcome_of(ti, error.with_traceback(None))
+        except Exception as error:
+            return outcome_of(ti, error.with_traceback(None))
+
+    async def _acquire(self) -> None:
+        if self._free > 0:
+            self._free -= 1
+            return
+        turn = asyncio.get_running_loop().create_future()
+        self._queue.append(turn)
+        try:
+            await turn
+        except asyncio.CancelledError:
+            if not turn.cancelled():
+                self._release()
+            raise
+
+    def _release(self) -> None:
+        self._free += 1
+        while self._free > 0 and self._queue:
+            turn = self._queue.popleft()
+            if not turn.done():
+                self._free -= 1
+                turn.set_result(None)
+
+    async def _run_in_family(self, ti: TaskInstance, on_start: Callable[[], object] | None) -> Outcome:
+        origin = origin_of(ti.task.dag)
+        if origin is None:
+            raise AirflowException(
+                f"Task {ti.task_id!r} is to run in a worker process, but a worker cannot find the DAG {ti.dag_id!r}. "
+                "Bind the DAG to a name at the top level of a module (a main script also needs "
+                "`if __name__ == \"__main__\":`), or use runner='thread'."
+            )
+        job = Job.of(ti)
+        family = self._family(origin)
+        family.busy += 1
+        try:
+            worker = await self._worker_of(family)
+            reusable = False
+            try:
+                if on_start is not None:
+                    on_start()
+                outcome, reusable = await self._attempt(worker, ti, job)
+                return outcome
+            finally:
+                if reusable and not family.outdated:
+                    family.idle.append(worker)
+                else:
+                    worker.kill()
+                    await _wait_out(worker.ended, ON_KILL_SECONDS)
+        finally:
+            family.busy -= 1
+            family.used = True
+            if family.outdated:
+                self._dissolve(family)
+
+    async def _attempt(self, worker: Process, ti: TaskInstance, job: Job) -> tuple[Outcome, bool]:
+        waits: list[contextlib.ExitStack] = []
+
+        def on_idle(waiting: bool) -> None:
+            if waiting:
+                waits.append(contextlib.ExitStack())
+                waits[-1].enter_context(ti.host.idle(ti))
+                waits[-1].callback(self._take_back)
+                self._release()
+            elif waits:
+                waits.pop().close()
+
+        worker.on_output = functools.partial(ti.host.write_log, ti)
+        worker.on_call = functools.partial(answer, ti)
+        worker.on_idle = on_idle
+        reply = worker.ask("run", job)
+        try:
+            packed, reusable = await asyncio.shield(reply)
+            outcome = unpack_outcome(packed)
+            ti.pushed, ti.notes = outcome.xcom, outcome.notes
+            return outcome, reusable
+        except asyncio.CancelledError as cancelled:
+            cause = ti.stopping or cancelled
+            worker.send("stop", PackedError.of(cause), UNWIND_SECONDS)
+            has_on_kill = type(ti.task).on_kill is not BaseOperator.on_kill
+            await _wait_out(reply, UNWIND_SECONDS + (ON_KILL_SECONDS if has_on_kill else UNWIND_SECONDS))
+            if not reply.done():
+                reply.cancel()
+            elif reply.exception() is None and ti.stopping is not None:
+                outcome = unpack_outcome(reply.result()[0])
+                ti.pushed, ti.notes = outcome.xcom, outcome.notes
+                if outcome.state == "failed" and outcome.error == summarise(cause):
+                    # The worker has logged the cause, with the line that the task had reached.
+                    outcome.exception = cause
+                    return outcome, False
+            raise
+        finally:
+            worker.forget_calls()
+            worker.on_output = worker.on_idle = None
+            worker.on_call = _no_attempt
+            while waits:
+                waits.pop().close()
+
+    def _take_back(self) -> None:
+        self._free -= 1
+
+    def _family(self, origin: Origin | ModuleOrigin) -> _Family:
+        family = self._families[origin] = self._families.pop(origin, None) or _Family(origin)
+        if self._sweep_timer is None:
+            self._sweep_timer = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._sweep)
+        return family
+
+    def _live_root(self) -> Process:
+        if self._closed:
+            raise EngineStopped("The engine is stopping, so no worker process is started.")
+        if self._root is None or self._root.ended.done():
+            self._root = Process.start_root(self._host)
+        return self._root
+
+    async def _worker_of(self, family: _Family) -> Process:
+        while family.idle:
+            worker = family.idle.pop()
+            family.fewest_idle = min(family.fewest_idle, len(family.idle))
+            if not worker.ended.done():
+                return worker
+        self._make_room()
+        parent = await asyncio.shield(self._parent_of(family))
+        if family.idle:
+            return await self._worker_of(family)
+        worker = self._live_root().fork() if parent is None else parent.fork()
+        try:
+            if parent is None:
+                await _load(worker, family.origin)
+        except BaseException:
+            worker.kill()
+            raise
+        return worker
+
+    def _parent_of(self, family: _Family) -> "asyncio.Task[Process | None]":
+        known = family.parent
+        if known is None or (known.done() and not _usable(known)):
+            known = family.parent = asyncio.create_task(self._start_parent(family))
+            # Warming awaits no result. The first attempt loads again, and meets the error itself.
+            known.add_done_callback(_usable)
+        return known
+
+    async def _start_parent(self, family: _Family) -> Process | None:
+        process = self._live_root().fork()
+        try:
+            forkable = await _load(process, family.origin)
+        except BaseException:
+            process.kill()
+            raise
+        if forkable:
+            return process
+        family.idle.append(process)
+        return None
+
+    def _make_room(self) -> None:
+        """Before one more process starts, end those of other files that have been idle longest."""
+        resting = [family for family in self._families.values() if not family.busy]
+        for family in resting[:-_MOST_IDLE_PARENTS]:
+            self._dissolve(family)
+        if sum(len(family.idle) + family.busy for family in self._families.values()) > self._size:
+            for family in self._families.values():
+                if family.idle:
+                    family.idle.pop(0).kill()
+                    break
+
+    def _sweep(self) -> None:
+        for family in list(self._families.values()):
+            if not family.used and not family.busy:
+                self._dissolve(family)
+            for worker in family.idle[: family.fewest_idle]:
+                worker.kill()
+            del family.idle[: family.fewest_idle]
+            family.fewest_idle, family.used = len(family.idle), False
+        self._sweep_timer = None
+        if self._families:
+            self._sweep_timer = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._sweep)
+
+    def _dissolve(self, family: _Family) -> None:
+        family.outdated = True
+        if self._families.get(family.origin) is family:
+            del self._families[family.origin]
+        while family.idle:
+            family.idle.pop().kill()
+        parent = family.parent
+        if parent is None or family.busy:
+            return
+        if not parent.done():
+            parent.cancel()
+        elif _usable(parent) and (process := parent.result()) is not None:
+            process.kill()
+
+
+def _needs_worker(task: BaseOperator) -> bool:
+    if task.runner is not None:
+        return bool(task.runner == "process")
+    return task.dag.dialect.def_runner == "process" and not task.runs_async and not task.is_noop
+
+
+def _usable(parent: "asyncio.Task[Process | None]") -> bool:
+    if parent.cancelled() or parent.exception() is not None:
+        return False
+    process = parent.result()
+    return process is None or not process.ended.done()
+
+
+def _no_attempt(name: str, args: object) -> None:
+    raise AirflowException("The try is over, so it can no longer reach the engine.")
+
+
+async def _load(process: Process, origin: Origin | ModuleOrigin) -> bool:
+    """Have the process load the file, and tell whether it can then be forked."""
+    try:
+        error, forkable = await asyncio.wait_for(process.ask("load", origin), LOAD_SECONDS)
+    except TimeoutError:
+        error = f"It took more than {LOAD_SECONDS:g} seconds."
+    except WorkerDied as death:
+        error = str(death)
+    if error:
+        raise AirflowException(f"A worker process could not load {origin.file}:\n{error}")
+    return bool(forkable)
+
+
+async def _wait_out(future: "asyncio.Future[object] | asyncio.Future[str]", seconds: float) -> None:
+    """Wait for a process that is being stopped. A further cancellation asks for nothing new."""
+    loop = asyncio.get_running_loop()
+    deadline = loop.time() + seconds
+    while not future.done() and (left := deadline - loop.time()) > 0:
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.wait([future], timeout=left)
