@@ -123,6 +123,42 @@ ROWS: list[tuple[str, str]] = [
     ("airflow.compat.functools", "functools:cached_property cache"),
     # Variables, connections and hooks
     # Schedules and assets
+    ("airflow.timetables.base airflow.sdk", "aioflow.timetables:Timetable DagRunInfo DataInterval TimeRestriction"),
+    (
+        "airflow.timetables.interval airflow.sdk airflow.sdk.definitions.timetables.interval",
+        "aioflow.timetables:CronDataIntervalTimetable DeltaDataIntervalTimetable",
+    ),
+    (
+        "airflow.timetables.trigger airflow.sdk airflow.sdk.definitions.timetables.trigger",
+        "aioflow.timetables:CronTriggerTimetable DeltaTriggerTimetable MultipleCronTriggerTimetable",
+    ),
+    (
+        "airflow.timetables.events airflow.sdk airflow.sdk.definitions.timetables.events",
+        "aioflow.timetables:EventsTimetable",
+    ),
+    (
+        "airflow.timetables.simple airflow.sdk.definitions.timetables.simple",
+        "aioflow.timetables:NullTimetable OnceTimetable ContinuousTimetable AssetTriggeredTimetable"
+        " DatasetTriggeredTimetable=AssetTriggeredTimetable",
+    ),
+    (
+        "airflow.timetables.assets airflow.timetables.datasets airflow.sdk airflow.sdk.definitions.timetables.assets",
+        "aioflow.timetables:AssetOrTimeSchedule DatasetOrTimeSchedule=AssetOrTimeSchedule",
+    ),
+    ("airflow.exceptions", "aioflow.exceptions:AirflowTimetableInvalid=DagDefinitionError"),
+    ("airflow.utils.dates", "aioflow.model.cron:cron_presets=PRESETS"),
+    ("airflow", "aioflow.model.assets:Asset Dataset"),
+    (
+        "airflow.datasets airflow.sdk.definitions.asset",
+        "aioflow.model.assets:Dataset DatasetAlias=AssetAlias DatasetAll=AssetAll DatasetAny=AssetAny",
+    ),
+    ("airflow.sdk airflow.sdk.definitions.asset", "aioflow.model.assets:Asset AssetAlias AssetAll AssetAny"),
+    ("airflow.datasets.metadata airflow.sdk airflow.sdk.definitions.asset.metadata", "aioflow.model.assets:Metadata"),
+    ("airflow.sdk airflow.sdk.definitions.asset.decorators", "aioflow.airflow.dag:asset=sdk_asset"),
+    (
+        f"{standard('operators.trigger_dagrun')} airflow.operators.dagrun_operator",
+        "aioflow.operators:TriggerDagRunOperator",
+    ),
     # Sensors
     # Providers
 ]

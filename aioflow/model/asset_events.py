@@ -152,13 +152,11 @@ class Outlet:
 
 
 def outlet_events(ti: "TaskInstance") -> Mapping[Any, Outlet]:
-    if ti.outlet_events is None:
-        ti.outlet_events = _ByAsset({ref: Outlet(ref) for ref in _refs(ti.task.outlets)}, "outlets")
-    return ti.outlet_events
+    return _ByAsset({ref: Outlet(ref) for ref in _refs(ti.task.outlets)}, "outlets")
 
 
-def inlet_events(ti: "TaskInstance") -> Mapping[Any, list[AssetEvent]]:
-    return ti.inlet_events or _ByAsset({}, "inlets")
+def no_inlet_events(ti: "TaskInstance") -> Mapping[Any, list[AssetEvent]]:
+    return _ByAsset({}, "inlets")
 
 
 def triggering_events(ti: "TaskInstance", by_uri: bool = False) -> TriggeringEvents:
@@ -171,7 +169,7 @@ async def load_inlets(ti: "TaskInstance") -> None:
     for ref in _refs(ti.task.inlets):
         records = await ti.host.request("asset_events", key=ref.key, limit=INLET_HISTORY)
         entries[ref] = list(map(AssetEvent.from_record, records))
-    ti.inlet_events = _ByAsset(entries, "inlets")
+    ti.context["inlet_events"] = _ByAsset(entries, "inlets")
 
 
 def take_metadata(ti: "TaskInstance", task: Generator[Any, None, Any] | AsyncGenerator[Any, None]) -> Any:
@@ -193,7 +191,7 @@ async def _take_async(ti: "TaskInstance", task: AsyncGenerator[Any, None]) -> No
 def _attach(ti: "TaskInstance", metadata: Any) -> None:
     if not isinstance(metadata, Metadata):
         raise AirflowException(f"Task {ti.task_id!r} yielded {metadata!r}. Yield only Metadata, and return the result.")
-    outlets = outlet_events(ti)
+    outlets = ti.context["outlet_events"]
     if metadata.alias is not None:
         outlets[metadata.alias].add(metadata.asset, metadata.extra)
     if metadata.alias is None or metadata.asset in outlets:
@@ -203,7 +201,7 @@ def _attach(ti: "TaskInstance", metadata: Any) -> None:
 def note_updates(ti: "TaskInstance") -> None:
     """Put the updates in the try's outcome, so that they are stored in the same commit as its success."""
     updates: dict[tuple[str, str], dict[str, Any]] = {}
-    for ref, outlet in outlet_events(ti).items():
+    for ref, outlet in ti.context["outlet_events"].items():
         aliased = isinstance(ref, AssetAlias)
         for asset, extra in outlet.added if aliased else [(_as_asset(ref), outlet.extra)]:
             update = update_of(asset, extra)

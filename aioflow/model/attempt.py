@@ -3,7 +3,7 @@
 import traceback
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
-from types import CoroutineType
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, TypeVar
 
 from aioflow.exceptions import (
@@ -12,7 +12,7 @@ from aioflow.exceptions import (
     AirflowSensorTimeout,
     AirflowSkipException,
 )
-from aioflow.model import codec
+from aioflow.model import asset_events, codec
 from aioflow.model.host import is_async, on_loop, running
 from aioflow.model.task_instance import RETURN_VALUE, TaskInstance
 from aioflow.model.waits import DEFERRAL, Park, Wait
@@ -38,6 +38,8 @@ async def run_attempt(ti: TaskInstance) -> Outcome:
     """Run the task, and let nothing that it raises escape. Off the loop this never suspends: use `drive`."""
     running.set(ti)
     try:
+        if ti.task.inlets:
+            await call(ti, asset_events.load_inlets, ti)
         task = ti.task = ti.task.prepare(ti)
         context = ti.context
         hooked = task.has_hooks
@@ -53,6 +55,8 @@ async def run_attempt(ti: TaskInstance) -> Outcome:
                 result = task.execute(context)
             if type(result) is CoroutineType:
                 result = await result if on_loop() else ti.host.block_on(result)
+            if task.outlets and isinstance(result, GeneratorType | AsyncGeneratorType):
+                result = await call(ti, asset_events.take_metadata, ti, result)
         except SystemExit as stop:
             if stop.code or not task.dag.dialect.exit_zero_succeeds:
                 raise
@@ -63,6 +67,8 @@ async def run_attempt(ti: TaskInstance) -> Outcome:
             _store_result(ti, result)
         if hooked:
             await call(ti, task.post_execute, context, result)
+        if task.outlets:
+            asset_events.note_updates(ti)
         outcome = Outcome("success", ti.pushed)
     except BaseException as error:
         outcome = outcome_of(ti, error)

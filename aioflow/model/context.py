@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 from aioflow.exceptions import AirflowException
+from aioflow.model import asset_events
 from aioflow.model.dag_run import moment, note_conf_read, previous_run, read_conf
 from aioflow.model.host import running
 from aioflow.model.params import resolve_params
@@ -169,6 +170,9 @@ _CURRENT: dict[str, Source] = {
     "expanded_ti_count": _expanded_count,
     "inlets": lambda ti: list(ti.task.inlets or ()),
     "outlets": lambda ti: list(ti.task.outlets or ()),
+    "inlet_events": asset_events.no_inlet_events,
+    "outlet_events": asset_events.outlet_events,
+    "triggering_asset_events": asset_events.triggering_events,
 }
 _WITH_LEGACY: dict[str, Source] = {
     **_CURRENT,
@@ -181,6 +185,7 @@ _WITH_LEGACY: dict[str, Source] = {
     "prev_execution_date": lambda ti: moment(_previous_date(ti)),
     "next_execution_date": lambda ti: moment(_next_date(ti)),
     "conf": lambda ti: _Settings(),
+    "triggering_dataset_events": lambda ti: asset_events.triggering_events(ti, by_uri=True),
 }
 
 CONTEXT_KEYS = frozenset({*_WITH_LEGACY, "exception", "reason"})
