@@ -24,7 +24,7 @@ _PLAIN_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_$]*")
 class Driver:
     placeholder = "%s"
     max_parameters = 10_000
-    quotes = '""'
+    quotes = ('"', '"')
     splits_statements = False
     """The library takes one statement at a time, so scripts are split unless the caller says otherwise."""
     keeps_connections = True
@@ -131,7 +131,7 @@ class Driver:
 class SqliteDriver(Driver):
     placeholder = "?"
     # SQLite takes an unknown name in double quotes for a string.
-    quotes = "``"
+    quotes = ("`", "`")
     splits_statements = True
     # Opening is cheap, and a connection that is kept would not notice that its file was replaced.
     keeps_connections = False
@@ -221,7 +221,7 @@ class PostgresDriver(Driver):
 
 class MySqlDriver(Driver):
     url_scheme = "mysql+pymysql"
-    quotes = "``"
+    quotes = ("`", "`")
     quote_plain = Driver.quote_exactly
     _CURSORS = {"sscursor": "SSCursor", "dictcursor": "DictCursor", "ssdictcursor": "SSDictCursor"}
     # Too many connections, shutting down, killed, refused, gone away and lost.
@@ -256,7 +256,7 @@ class MySqlDriver(Driver):
 
 class MsSqlDriver(Driver):
     url_scheme = "mssql+pymssql"
-    quotes = "[]"
+    quotes = ("[", "]")
     max_parameters = 2000
     quote_plain = Driver.quote_exactly
     finish = MySqlDriver.finish

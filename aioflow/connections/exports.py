@@ -33,7 +33,9 @@ def read_connections(data: bytes, file_format: str | None = None) -> list[Connec
         else:
             raise InvalidRequest(f"Connection {name!r} is neither a URI nor a set of fields.")
         if found[-1].password == "***":
-            raise InvalidRequest(f"Connection {name!r} has a masked password. Use `export`, not `list`, to make the file.")
+            raise InvalidRequest(
+                f"Connection {name!r} has a masked password. Use `export`, not `list`, to make the file."
+            )
     return found
 
 
@@ -191,5 +193,7 @@ def _parse_env(text: str, prefixes: tuple[str, ...]) -> dict[str, str]:
             pairs.append((binding.key, binding.value or ""))
     # A deployment's .env file holds other settings too, and marks ours with a prefix.
     if any(name.upper().startswith(("AIRFLOW_", "AIOFLOW_")) for name, _ in pairs):
-        pairs = [(name[len(p) :].lower(), value) for name, value in pairs for p in prefixes if name.upper().startswith(p)]
+        pairs = [
+            (name[len(p) :].lower(), value) for name, value in pairs for p in prefixes if name.upper().startswith(p)
+        ]
     return _unique(pairs)

@@ -149,7 +149,7 @@ async def request(
         if data:
             sent.setdefault("content-type", "application/x-www-form-urlencoded")
     body = {"data" if isinstance(data, Mapping) else "content": data}
-    encoded = {name: _header_value(value) for name, value in sent.items() if value is not None}
+    encoded = {name.encode(): _header_value(value) for name, value in sent.items() if value is not None}
     first = httpx.Request(method, target, headers=encoded, json=json, files=files, cookies=dict(cookies or {}), **body)
     first.read()
     credential = "" if connection is None else f"{connection.login}:{connection.password}:{connection.extra}"

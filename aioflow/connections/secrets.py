@@ -37,6 +37,8 @@ _COMMON = re.compile(
     r"airflow|aioflow|postgres(ql)?|mysql|root|admin|user|password|default|test|true|false|none|null", re.IGNORECASE
 )
 _INSIDE_WORD = re.compile(rb"(?<=[A-Za-z0-9])(?<!\\[nrt])(?<!%[0-9A-F]{2})[A-Za-z0-9]")
+# The characters that common libraries leave as they are when they percent-encode.
+_LEFT_IN_URLS = ("", "/", " +", "!$&'()*+,", "!$&'()*+,;=", "!$&'()*+,;=:", "!#$&'()*+,/:;=?@[]")
 _GRAM = 4
 _SHORT = 2 * _GRAM - 1
 
@@ -93,7 +95,7 @@ def register(secret: str | None) -> None:
 
 def _forms(secret: str) -> set[str]:
     data = _encode(secret)
-    encoded = {quote(data, safe=safe) for safe in ("", "/", "!$&'()*+,;=", "!$&'()*+,;=:", "!#$%&'()*+,/:;=?@[]")}
+    encoded = {quote(data, safe=safe + percent) for safe in _LEFT_IN_URLS for percent in ("", "%")}
     encoded.add(quote_plus(data))
     if len(secret.strip()) < _GRAM or _COMMON.fullmatch(secret):
         return {f":{form}@" for form in (secret, *encoded)}
@@ -147,6 +149,11 @@ def register_fields(value: Any, sensitive: bool = False) -> None:
         scheme, _, token = value.partition(" ")
         if scheme.lower() in ("bearer", "basic", "token"):
             register(token)
+
+
+def mask_secret(secret: Any, name: str | None = None) -> None:
+    """Airflow's call. A dict's fields, and a value that comes with a name, count only if the name is sensitive."""
+    register_fields(secret, not isinstance(secret, dict) and (name is None or is_sensitive(name)))
 
 
 def any_known() -> bool:

@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import threading
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 from functools import partial
@@ -138,10 +138,10 @@ class SqlPools:
     """A pool for each credential. When one changes, the old pool falls idle and is closed."""
 
     def __init__(self) -> None:
-        self._pools: dict[Hashable, _Pool] = {}
+        self._pools: dict[object, _Pool] = {}
 
     async def run(
-        self, kind: Hashable, size: int, session: Session, work: Callable[[Session], T], keep: Callable[[Any], bool]
+        self, kind: object, size: int, session: Session, work: Callable[[Session], T], keep: Callable[[Any], bool]
     ) -> T:
         key = (kind, session.connection.to_json())
         pool = self._pools.get(key) or self._pools.setdefault(key, _Pool(_pool_size(session.connection, size)))
@@ -161,7 +161,7 @@ class SqlPools:
         for key in list(self._pools):
             self._close(key)
 
-    def _close(self, key: Hashable) -> None:
+    def _close(self, key: object) -> None:
         pool = self._pools.pop(key)
         if pool.expiry is not None:
             pool.expiry.cancel()

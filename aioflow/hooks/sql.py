@@ -173,7 +173,7 @@ class DbApiHook(BaseHook):
         return_last: bool = True,
     ) -> Any:
         split = self.driver.splits_statements if split_statements is None else split_statements
-        single = isinstance(sql, str) and (return_last or not split)
+        single = self.returns_one_result(sql, split_statements, return_last)
 
         def work(session: Session, cursor: Any) -> list[tuple[Any, Any]]:
             script = (self.split_sql_string(sql) if split else [sql]) if isinstance(sql, str) else sql
@@ -199,6 +199,11 @@ class DbApiHook(BaseHook):
         if handler is None:
             return None
         return results[0][0] if single else [result for result, _ in results]
+
+    @staticmethod
+    def returns_one_result(sql: Sql, split_statements: bool | None, return_last: bool) -> bool:
+        """Whether `run` returns a result by itself, and not a list with one for each statement."""
+        return isinstance(sql, str) and (return_last or split_statements is False)
 
     @staticmethod
     def split_sql_string(sql: str) -> list[str]:

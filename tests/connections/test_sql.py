@@ -1,0 +1,258 @@
+import asyncio
+import json
+import subprocess
+import sys
+from contextlib import closing, suppress
+from decimal import Decimal
+
+import numpy
+import pendulum
+import psycopg2.extras
+import pymssql
+import pytest
+import sqlalchemy
+from support.servers import PASSWORD, free_port
+from support.tasks import in_task
+from support.tds import TdsServer
+
+from aioflow.connections import Connection, sql
+from aioflow.exceptions import InvalidRequest
+from aioflow.hooks.databases import MsSqlHook, MySqlHook, PostgresHook
+from aioflow.hooks.sql import DbApiHook, fetch_all_handler
+
+servers_only = pytest.mark.parametrize("db", ["postgres", "mariadb"], indirect=True)
+postgres_only = pytest.mark.parametrize("db", ["postgres"], indirect=True)
+
+
+async def until(condition):
+    while not await condition():
+        await asyncio.sleep(0.02)
+
+
+def slow_query(db, tag):
+    return f"SELECT {'pg_sleep' if db.conn_type == 'postgres' else 'sleep'}(600) AS {tag}"
+
+
+async def on_server(db, tag):
+    """The server's ids of the sessions that are running the slow query."""
+    postgres = "SELECT pid FROM pg_stat_activity WHERE state = 'active' AND query LIKE %s"
+    mysql = "SELECT id FROM information_schema.processlist WHERE info LIKE %s"
+    return await sql.fetch(db.connection, postgres if db.conn_type == "postgres" else mysql, [f"%(600) AS {tag}"])
+
+
+async def gone(db, tag):
+    return not await on_server(db, tag)
+
+
+def test_a_script_runs_and_parameters_stay_values(db, table):
+    db.run(f"CREATE TABLE {table} (n INT, s TEXT);\nINSERT INTO {table} VALUES (1, '5%; off');\n-- the end\n")
+    awkward = "it's \\ '); DROP TABLE x; -- 🙂"
+    db.run(f"INSERT INTO {table} VALUES ({db.placeholder}, {db.placeholder})", parameters=[2, awkward])
+    assert db.get_records(f"SELECT * FROM {table} ORDER BY n") == [(1, "5%; off"), (2, awkward)]
+    named = ":n" if db.placeholder == "?" else "%(n)s"
+    assert db.get_first(f"SELECT s FROM {table} WHERE n = {named}", {"n": 2}) == (awkward,)
+    assert db.get_first(f"SELECT s FROM {table} WHERE n = 9") is None
+    assert db.last_description[0][0] == "s"
+
+
+def test_run_returns_one_result_or_a_list_as_in_airflow(db):
+    script, both = "SELECT 1; SELECT 2; -- done", [[(1,)], [(2,)]]
+    assert db.run(script, handler=fetch_all_handler, split_statements=True) == [(2,)]
+    assert db.run(script, handler=fetch_all_handler, split_statements=True, return_last=False) == both
+    assert db.run(["SELECT 1", "SELECT 2"], handler=fetch_all_handler) == both
+    assert db.run("SELECT 1") is None
+    with pytest.raises(InvalidRequest, match="empty"):
+        db.run(" ")
+
+
+@pytest.mark.parametrize("join", [list, "; ".join])
+def test_a_later_failure_undoes_earlier_statements(db, table, join):
+    db.run(f"CREATE TABLE {table} (n INT)")
+    statements = [f"INSERT INTO {table} VALUES (1)", "INSERT INTO no_such_table VALUES (1)"]
+    with pytest.raises(Exception, match="no_such_table"):
+        db.run(join(statements))
+    assert db.get_records(f"SELECT n FROM {table}") == []
+    with pytest.raises(Exception, match="no_such_table"):
+        db.run(statements, autocommit=True)
+    assert db.get_records(f"SELECT n FROM {table}") == [(1,)]
+
+
+def test_insert_rows_quotes_names_takes_dataframe_values_and_replaces(db, table):
+    name, columns = f'{table} "`]%s; x', ["Order", "unit price", "at"]
+    key, price, at = map(db.driver.quote, columns)
+    db.run(f"CREATE TABLE {db.driver.quote(name)} ({key} INT PRIMARY KEY, {price} DECIMAL(9, 2), {at} TIMESTAMP)")
+    when = pendulum.naive(2024, 3, 1, 12)
+    db.insert_rows(name, ((numpy.int64(n), Decimal("1.5"), when) for n in range(25)), columns, commit_every=10)
+    db.insert_rows(name, [(0, 2.5, when), (25, 1, when)], replace=True)
+    count, total, latest = db.get_first(f"SELECT COUNT(*), SUM({price}), MAX({at}) FROM {db.driver.quote(name)}")
+    assert (count, total, str(latest)) == (26, 39.5, "2024-03-01 12:00:00")
+    with pytest.raises(InvalidRequest, match="A row is a dict"):
+        db.insert_rows(name, [{"Order": 1}])
+
+
+@pytest.mark.filterwarnings("ignore:pandas only supports")
+def test_frames_and_sqlalchemy(db):
+    query = f"SELECT 1 AS n UNION ALL SELECT {db.placeholder}"
+    assert db.get_pandas_df(query, [2])["n"].tolist() == [1, 2]
+    assert [len(frame) for frame in db.get_df_by_chunks(query, [2], chunksize=1)] == [1, 1]
+    assert db.get_df("SELECT 3 AS n", df_type="polars")["n"].to_list() == [3]
+    uri = db.get_uri().replace("postgresql:", "postgresql+psycopg2:")
+    for engine in (db.get_sqlalchemy_engine(), sqlalchemy.create_engine(uri)):
+        with engine.connect() as conn:
+            assert conn.scalar(sqlalchemy.text("SELECT 4")) == 4
+        engine.dispose()
+
+
+@postgres_only
+def test_postgres_gives_a_psycopg2_connection_and_copies_files(db, table, tmp_path):
+    with closing(db.get_conn()) as conn, conn, conn.cursor() as cursor:
+        cursor.execute(f"CREATE TABLE {table} (n INT, s TEXT)")
+        psycopg2.extras.execute_values(cursor, f"INSERT INTO {table} VALUES %s", [(1, "é")])
+    file = tmp_path / "rows"
+    file.write_bytes(b"\xef\xbb\xbf2,two\r\n" + b"3,three\r\n")
+    db.copy_expert(f"COPY {table} FROM STDIN CSV", file)
+    db.copy_expert(f"COPY (SELECT * FROM {table} WHERE n = 1) TO STDOUT", file)
+    assert file.read_text() == "1\té\n"
+    db.bulk_load(table.upper(), file)
+    assert db.get_first(f"SELECT SUM(n) FROM {table}") == (7,)
+    with pytest.raises(Exception, match="No such file"):
+        db.bulk_load(table, tmp_path / "absent")
+    db.copy_expert(f"COPY (SELECT * FROM {table} WHERE false) TO STDOUT", file)
+    assert [(each.name, each.read_text()) for each in tmp_path.iterdir()] == [("rows", "")]
+
+
+def test_mysql_loads_local_files_only_when_allowed(mariadb_url, table, tmp_path):
+    connection = Connection("db", uri=mariadb_url)
+    hook = MySqlHook(connection=connection, local_infile=True)
+    hook.run(f"CREATE TABLE {table} (n INT, s TEXT)")
+    (tmp_path / "it's").write_text("1\tone\n")
+    with pytest.raises(InvalidRequest, match="local_infile"):
+        MySqlHook(connection=connection).bulk_load(table, tmp_path / "it's")
+    hook.bulk_load(table, tmp_path / "it's")
+    assert hook.get_records(f"SELECT * FROM {table}") == [(1, "one")]
+
+
+def test_a_users_hook_needs_only_get_conn(postgres_url):
+    class Warehouse(DbApiHook):
+        def get_conn(self):
+            return psycopg2.connect(postgres_url, application_name="mine")
+
+    assert Warehouse(connection=Connection("w")).get_first("SHOW application_name") == ("mine",)
+
+
+@servers_only
+async def test_a_dead_server_is_an_outage_and_a_wrong_password_is_not(db):
+    dead = db.connection
+    dead.port = free_port()
+    with pytest.raises(sql.DatabaseUnreachable, match="'db'"):
+        await sql.fetch(dead, "SELECT 1")
+    wrong = db.connection
+    wrong.password = "not-" + PASSWORD
+    with pytest.raises(Exception, match=r"denied|authentication failed") as refused:
+        await sql.fetch(wrong, "SELECT 1")
+    assert not isinstance(refused.value, sql.DatabaseUnreachable)
+
+
+@in_task
+async def test_polling_sees_new_rows(home, db, table):
+    await db.run(f"CREATE TABLE {table} (n INT)")
+    for count in range(3):
+        assert len(await sql.fetch(db.connection, f"SELECT n FROM {table}", limit=5)) == count
+        await db.insert_rows(table, [(count,)])
+
+
+@servers_only
+@in_task
+async def test_polls_share_few_connections_and_outlive_their_loss(home, db):
+    postgres = db.conn_type == "postgres"
+    whoami = "SELECT pg_backend_pid()" if postgres else "SELECT CONNECTION_ID()"
+    ids = {rows[0][0] for rows in await asyncio.gather(*(sql.fetch(db.connection, whoami) for _ in range(40)))}
+    assert len(ids) <= sql.POLL_POOL_SIZE
+    for each in ids:
+        await db.run("SELECT pg_terminate_backend(%s, 60000)" if postgres else "KILL %s", parameters=[each])
+    assert (await sql.fetch(db.connection, whoami))[0][0] not in ids
+
+
+@postgres_only
+@in_task
+async def test_a_reused_connection_keeps_nothing_and_follows_a_changed_login(home, db, table, monkeypatch):
+    await db.run(f"CREATE ROLE {table} LOGIN PASSWORD 'another-pw'")
+    [before] = await db.get_first("SET search_path = leaked; CREATE TEMP TABLE kept (); SELECT pg_backend_pid()")
+    after = await db.get_first("SELECT pg_backend_pid(), current_setting('search_path'), to_regclass('kept')")
+    assert after == (before, '"$user", public', None)
+    monkeypatch.setenv(
+        "AIOFLOW_CONN_DB", json.dumps({**db.connection.to_dict(), "login": table, "password": "another-pw"})
+    )
+    assert await db.get_first("SELECT current_user") == (table,)
+
+
+@servers_only
+@in_task
+async def test_cancelling_stops_the_query_on_the_server_and_commits_nothing(home, db, table):
+    await db.run(f"CREATE TABLE {table} (n INT)")
+    insert = f"INSERT INTO {table} VALUES (1)"
+    work = asyncio.create_task(db.run([insert, slow_query(db, table), insert]))
+    await until(lambda: on_server(db, table))
+    work.cancel()
+    await asyncio.wait([work])
+    await until(lambda: gone(db, table))
+    assert work.cancelled() and await db.get_records(f"SELECT n FROM {table}") == []
+
+
+@in_task
+async def test_a_timeout_frees_the_only_connection(home, db, table):
+    endless = "WITH RECURSIVE r(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM r) SELECT COUNT(*) FROM r"
+    connection = db.connection
+    connection.extra = '{"pool_size": 1}'
+    with pytest.raises(TimeoutError, match="'db' was stopped"):
+        await sql.fetch(connection, endless if db.conn_type == "sqlite" else slow_query(db, table), timeout=0.2)
+    assert await sql.fetch(connection, "SELECT 1") == [(1,)]
+
+
+@postgres_only
+async def test_postgres_stops_the_query_of_a_killed_process(db, table):
+    code = f"from aioflow.hooks.databases import PostgresHook; PostgresHook('db').run({slow_query(db, table)!r})"
+    with subprocess.Popen([sys.executable, "-c", code]) as child:
+        try:
+            await until(lambda: on_server(db, table))
+        finally:
+            child.kill()
+    await until(lambda: gone(db, table))
+
+
+@postgres_only
+async def test_listening_resumes_after_a_lost_connection(db, table):
+    heard = asyncio.Queue()
+    listener = asyncio.create_task(sql.listen(db.connection, table, heard.put_nowait))
+    for payload in ("first", "second"):
+        assert await heard.get() == ""
+        await db.run("SELECT pg_notify(%s, %s)", parameters=[table, payload])
+        assert await heard.get() == payload
+        await db.run(f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE query = 'LISTEN \"{table}\"'")
+    listener.cancel()
+    with suppress(asyncio.CancelledError):
+        await listener
+
+
+async def test_sql_server_through_its_real_driver_and_a_stand_in():
+    with TdsServer() as server:
+        hook = MsSqlHook(connection=Connection("ms", uri=server.url))
+        assert await hook.get_records("SELECT %s", ["it's"]) == [(42,)]
+        assert "loader".encode("utf-16-le") in server.logins[0]
+        assert server.batches[-3:-1] == ["SELECT N'it''s'", "COMMIT TRAN"]
+        await hook.insert_rows("dbo.a]b", [(1, 2)], ["id", "n"], replace=True, replace_index="id")
+        assert any(batch.startswith("MERGE INTO [dbo].[a]]b]") and "VALUES (1, 2)" in batch for batch in server.batches)
+        with pytest.raises(pymssql.Error, match="thrown on purpose"):
+            await hook.run("THROW")
+        work = asyncio.create_task(hook.run("WAITFOR DELAY '01:00'"))
+        await asyncio.to_thread(server.waiting.wait)
+        work.cancel()
+        await asyncio.wait([work])
+        assert await asyncio.to_thread(server.cancelled.wait, 60)
+    with pytest.raises(sql.DatabaseUnreachable):
+        await hook.run("SELECT 1")
+
+
+def test_a_misspelt_hook_argument_is_refused():
+    with pytest.raises(TypeError, match="postgres_con_id"):
+        PostgresHook(postgres_con_id="db")
