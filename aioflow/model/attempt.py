@@ -14,7 +14,9 @@ from aioflow.exceptions import (
 )
 from aioflow.model import asset_events, codec
 from aioflow.model.host import is_async, on_loop, running
+from aioflow.model.pending import WouldBlock
 from aioflow.model.task_instance import RETURN_VALUE, TaskInstance
+from aioflow.model.task_log import finish_line
 from aioflow.model.waits import DEFERRAL, Park, Wait
 
 T = TypeVar("T")
@@ -40,7 +42,12 @@ async def run_attempt(ti: TaskInstance) -> Outcome:
     try:
         if ti.task.inlets:
             await call(ti, asset_events.load_inlets, ti)
-        task = ti.task = ti.task.prepare(ti)
+        declared = ti.task
+        try:
+            task = declared.prepare(ti)
+        except WouldBlock:
+            task = await ti.host.to_thread(declared.prepare, ti)
+        ti.task = task
         context = ti.context
         hooked = task.has_hooks
         if hooked and ti.wait is None:
@@ -74,6 +81,8 @@ async def run_attempt(ti: TaskInstance) -> Outcome:
         outcome = outcome_of(ti, error)
     if ti.task.map_index_template:
         ti.task.name_map_index(ti)
+    if ti.unfinished_line:
+        finish_line(ti)
     outcome.notes = ti.notes
     return outcome
 

@@ -20,7 +20,7 @@ _DELETED: Any = object()
 _DAY = 86400
 
 
-class _Lookup:
+class Lookup:
     """`var.value`, `var.json` and `conn`: any attribute or item is a name to look up."""
 
     def __init__(self, kind: str, find: Callable[[str], Any]) -> None:
@@ -64,9 +64,9 @@ def _connection(conn_id: str) -> Any:
     return get_connection(conn_id)
 
 
-_VALUES = _Lookup("variable", _variable)
-_JSON = _Lookup("JSON variable", lambda name: _variable(name, True))
-_CONNECTIONS = _Lookup("connection", _connection)
+_VALUES = Lookup("variable", _variable)
+_JSON = Lookup("JSON variable", lambda name: _variable(name, True))
+_CONNECTIONS = Lookup("connection", _connection)
 
 
 class _Settings:

@@ -285,21 +285,29 @@ async def run_process(
         os.close(reader)
 
 
+def describe_exit(status: int) -> str:
+    if status < 0:
+        return f"was ended by signal {-status} ({signal.strsignal(-status)})"
+    return f"exited with status {status}"
+
+
 def adopt_orphans() -> None:
     """For a worker process: become the parent of whatever its tasks leave behind, so that `end_strays` finds it."""
     reaper.subreaper_switch()()
 
 
-def end_strays() -> None:
-    """For a worker process, after an attempt: kill every process that the task started and left running."""
+def end_strays(*spare: int) -> bool:
+    """For a worker process: kill every process below it but those in `spare`, and tell whether there were any."""
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:
-        return
-    while killed := [pid for pid in reaper.descendants(_reaper.pid) if reaper.send_signal([pid], signal.SIGKILL)]:
-        reaped = False
+        return False
+    spare, found = (_reaper.pid, *spare), False
+    while killed := [pid for pid in reaper.descendants(*spare) if reaper.send_signal([pid], signal.SIGKILL)]:
+        found, reaped = True, False
         for pid in killed:
             with suppress(ChildProcessError):
                 reaped = bool(os.waitpid(pid, 0))
         if not reaped:
-            return
+            break
+    return found

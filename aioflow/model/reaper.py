@@ -32,11 +32,11 @@ def subreaper_switch() -> Callable[[], object]:
     return lambda: prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 
-def descendants(spare: int = 0) -> list[int]:
+def descendants(*spare: int) -> list[int]:
     """The processes below this one, parents first, without `spare` and what is below it."""
     children: dict[int, list[int]] = {}
     for name in os.listdir("/proc") if sys.platform == "linux" else ():
-        if name.isdigit() and int(name) != spare:
+        if name.isdigit() and int(name) not in spare:
             try:
                 with open(f"/proc/{name}/stat", "rb") as stat:
                     children.setdefault(int(stat.read().rpartition(b")")[2].split()[1]), []).append(int(name))

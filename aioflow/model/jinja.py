@@ -1,0 +1,230 @@
+"""Sandboxed Jinja, set up as a DAG asks. Environments and compiled templates are shared and cached."""
+
+import codecs
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from types import CoroutineType
+from typing import TYPE_CHECKING, Any
+
+import jinja2
+from jinja2.loaders import split_template_path
+from jinja2.nativetypes import NativeEnvironment
+from jinja2.sandbox import SandboxedEnvironment, is_internal_attribute
+
+from aioflow.exceptions import DagDefinitionError
+from aioflow.model.dag_run import conf_reads, has_conf
+from aioflow.model.guarded_jinja import GuardedEnvironment, TemplateGuard, active
+from aioflow.model.host import block_on, on_loop
+from aioflow.model.macros import DATE_FILTERS
+from aioflow.model.pending import WouldBlock, force
+from aioflow.model.quoting import LANGUAGES, SHELL, Language
+
+if TYPE_CHECKING:
+    from aioflow.model.dag import DAG
+    from aioflow.model.templates import Rendering
+
+LARGEST_FILE_ON_LOOP = 2**16
+
+
+class _Files(jinja2.BaseLoader):
+    def __init__(self, folders: tuple[str, ...]) -> None:
+        self.folders = folders
+
+    def find(self, name: str) -> str | None:
+        paths = (os.path.join(folder, *split_template_path(name)) for folder in self.folders)
+        return next(filter(os.path.isfile, paths), None)
+
+    def get_source(self, environment: jinja2.Environment, template: str) -> tuple[str, str, Callable[[], bool]]:
+        path = self.find(template)
+        if path is None:
+            raise jinja2.TemplateNotFound(
+                template,
+                f"There is no template file {template!r} in {', '.join(self.folders)}. "
+                "Add its folder to the DAG's template_searchpath. "
+                "If the text is not the name of a template, end it with a space or wrap it in literal().",
+            )
+        version = _version(path)
+        if version and version[0] > LARGEST_FILE_ON_LOOP and on_loop():
+            raise WouldBlock(f"{path} is too large to compile on the loop. Render it in a thread.")
+        with open(path, "rb") as file:
+            data = file.read()
+        try:
+            text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise DagDefinitionError(f"The template {path} is not UTF-8: {error}. Save it as UTF-8.") from None
+        return text, path, lambda: _version(path) == version
+
+
+def _version(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
+
+
+class _Scope(jinja2.runtime.Context):
+    def resolve_or_missing(self, key: str) -> Any:
+        return force(super().resolve_or_missing(key))
+
+
+class _Sandbox(SandboxedEnvironment):
+    context_class = _Scope
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        # As in Airflow, one leading underscore is allowed.
+        return not is_internal_attribute(obj, attr)
+
+    def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        result = super().call(context, function, *args, **kwargs)
+        if type(result) is CoroutineType:
+            if on_loop():
+                result.close()
+                raise WouldBlock(
+                    f"A template cannot wait for {result.__qualname__} on the loop. Render it in a thread."
+                )
+            return block_on(result)
+        return force(result)
+
+
+class _Native(NativeEnvironment, _Sandbox):
+    pass
+
+
+class _Guarded(GuardedEnvironment, _Sandbox):
+    pass
+
+
+class _GuardedNative(NativeEnvironment, _Guarded):
+    pass
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class _ById:
+    dag: "DAG"
+
+    def __hash__(self) -> int:
+        return id(self.dag)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ById) and other.dag is self.dag
+
+
+def environment_for(dag: "DAG", language: Language = SHELL, guarded: bool = False) -> jinja2.Environment:
+    """DAGs from one file that bring no macros, filters or options of their own share an environment."""
+    search = dag.template_searchpath or ()
+    return _environment(
+        dag.fileloc,
+        (search,) if isinstance(search, str | os.PathLike) else tuple(search),
+        bool(dag.render_template_as_native_obj),
+        dag.template_undefined or jinja2.StrictUndefined,
+        _ById(dag) if dag.user_defined_macros or dag.user_defined_filters or dag.jinja_environment_kwargs else None,
+        language,
+        guarded,
+    )
+
+
+@lru_cache(maxsize=2048)
+def _environment(
+    dag_file: str | None,
+    search: tuple[str, ...],
+    native: bool,
+    undefined: type[jinja2.Undefined],
+    custom: _ById | None,
+    language: Language,
+    guarded: bool,
+) -> jinja2.Environment:
+    home = os.path.dirname(os.path.abspath(dag_file)) if dag_file else os.getcwd()
+    # Airflow reads a relative folder from where it was started. The DAG's folder is the steadier guess, so try both.
+    folders = [home, *(os.path.abspath(os.path.join(base, folder)) for folder in search for base in ("", home))]
+    options = {"loader": _Files(tuple(dict.fromkeys(folders))), "undefined": undefined, "extensions": ["jinja2.ext.do"]}
+    kind = (_GuardedNative if native else _Guarded) if guarded else (_Native if native else _Sandbox)
+    environment = kind(**options | dict((custom and custom.dag.jinja_environment_kwargs) or {}))
+    environment.filters |= {**DATE_FILTERS, "quote": language.quote}
+    if custom:
+        environment.globals.update(custom.dag.user_defined_macros or {})
+        environment.filters.update(custom.dag.user_defined_filters or {})
+    if isinstance(environment, GuardedEnvironment):
+        environment.guard_filters(language)
+    return environment
+
+
+@lru_cache(maxsize=8192)
+def _compile(environment: jinja2.Environment, text: str) -> jinja2.Template:
+    try:
+        return environment.from_string(text)
+    except jinja2.TemplateSyntaxError as error:
+        if "${#" in text:
+            error.add_note("Jinja reads the {# of ${#name} as a comment. Put {% raw %} and {% endraw %} around it.")
+        raise
+
+
+class _Names(Mapping[str, Any]):
+    """What a template can name. Jinja's own `render` would copy the context, and so work out every key."""
+
+    def __init__(self, rendering: "Rendering", shared: Mapping[str, Any]) -> None:
+        self._own = rendering.names or {}
+        self._context = rendering.ti.context
+        self._shared = shared
+
+    def __getitem__(self, key: str) -> Any:
+        if key in self._own:
+            return self._own[key]
+        return self._context.peek(key) if key in self._context else self._shared[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._context or key in self._own or key in self._shared
+
+    def __iter__(self) -> Iterator[str]:
+        return iter({*self._own, *self._context, *self._shared})
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+def render(rendering: "Rendering", text: str, maybe_file: bool) -> Any:
+    task, ti = rendering.task, rendering.ti
+    kind = task.template_guards.get(rendering.field)
+    if kind is not None and kind not in LANGUAGES:
+        raise DagDefinitionError(f"template_guards has {kind!r} for {rendering.field}. Use {', '.join(LANGUAGES)}.")
+    language = LANGUAGES[kind or "shell"]
+    guarded = kind is not None and has_conf(ti.run) and not ti.host.trust_conf
+    environment = environment_for(task.dag, language, guarded)
+    reads = conf_reads.get()
+    try:
+        if not guarded:
+            return _fill(environment, rendering, text, maybe_file)
+        guard = TemplateGuard(language, rendering)
+        outer = active.set(guard)
+        try:
+            return guard.release(_fill(environment, rendering, text, maybe_file))
+        finally:
+            active.reset(outer)
+    except jinja2.TemplateError as error:
+        error.add_note(f"While rendering {rendering.field or 'a template'} of task {task.task_id!r}.")
+        raise
+    finally:
+        if reads != conf_reads.get():
+            rendering.fields_from_conf |= {rendering.field}
+
+
+def _fill(environment: jinja2.Environment, rendering: "Rendering", text: str, maybe_file: bool) -> Any:
+    # Airflow takes "REPORT.SQL" for text. It is a file here only if there is one.
+    is_file = maybe_file and (
+        text.endswith(tuple(rendering.task.template_ext))
+        or (isinstance(environment.loader, _Files) and ".." not in text and environment.loader.find(text) is not None)
+    )
+    template = environment.get_template(text) if is_file else _compile(environment, text)
+    scope = template.new_context(_Names(rendering, environment.globals), shared=True)  # type: ignore[arg-type]
+    try:
+        output = environment.concat(template.root_render_func(scope))  # type: ignore[attr-defined]
+    except WouldBlock:
+        raise
+    except Exception:
+        environment.handle_exception()
+    if isinstance(output, jinja2.Undefined):
+        # Native rendering hands it over unread. A strict one raises here.
+        return str(output)
+    return output

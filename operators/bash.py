@@ -1,0 +1,139 @@
+"""Running a shell command as a task."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import AsyncIterator, Callable, Container, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from aioflow.exceptions import AirflowException, AirflowSkipException
+from aioflow.model.attempt import call
+from aioflow.model.context import Context, context_variables
+from aioflow.model.host import Host, dual
+from aioflow.model.operator import BaseOperator
+from aioflow.model.process import describe_exit, run_process
+from aioflow.model.task_instance import TaskInstance
+from aioflow.model.task_log import write_lines
+from aioflow.model.templates import shown
+
+# Linux refuses a single argument of 128 KiB.
+_LONGEST_ARGUMENT = 100_000
+
+
+class BashOperator(BaseOperator):
+    """Run `bash_command`. The last line of its output is the task's result, and exit status 99 skips the task."""
+
+    template_fields: Sequence[str] = ("bash_command", "env", "cwd")
+    template_ext: Sequence[str] = (".sh", ".bash")
+    template_guards = {"bash_command": "shell"}
+    template_fields_renderers = {"bash_command": "bash", "env": "json"}
+
+    def __init__(
+        self,
+        *,
+        bash_command: Any,
+        env: Mapping[str, Any] | None = None,
+        append_env: bool = False,
+        output_encoding: str = "utf-8",
+        skip_on_exit_code: int | Container[int] | None = 99,
+        skip_exit_code: int | None = None,
+        cwd: Any = None,
+        output_processor: Callable[[str], Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.bash_command = bash_command
+        self.env = env
+        self.append_env = append_env
+        self.output_encoding = output_encoding
+        self.skip_on_exit_code = exit_codes(skip_on_exit_code if skip_exit_code is None else skip_exit_code)
+        self.cwd = cwd
+        self.output_processor = output_processor
+
+    def get_env(self, context: Context) -> dict[str, str]:
+        return command_environment(context["ti"], self.env, inherit=self.env is None or self.append_env)
+
+    @dual
+    async def execute(self, context: Context) -> Any:
+        ti: TaskInstance = context["ti"]
+        status, last_line = await run_bash(ti, self.bash_command, self.get_env(context), self.cwd, self.output_encoding)
+        check_exit("The command", status, self.skip_on_exit_code, last_line)
+        return last_line if self.output_processor is None else await call(ti, self.output_processor, last_line)
+
+
+def exit_codes(codes: int | Container[int] | None) -> Container[int]:
+    return [codes] if isinstance(codes, int) else codes or []
+
+
+def check_exit(what: str, status: int, skipping: Container[int], last_line: str) -> None:
+    if status in skipping:
+        raise AirflowSkipException(f"{what} {describe_exit(status)}.")
+    if status:
+        said = f" Its last line was: {shown(last_line)}" if last_line else ""
+        raise AirflowException(f"{what} {describe_exit(status)}.{said}")
+
+
+def command_environment(ti: TaskInstance, env: Mapping[str, Any] | None, inherit: bool) -> dict[str, str]:
+    if env is not None and not isinstance(env, Mapping):
+        raise AirflowException(
+            f"The environment of task {ti.task_id!r} is {type(env).__name__}, not a dict. "
+            "To make a dict with one template, set render_template_as_native_obj=True on the DAG."
+        )
+    # XCom and native rendering give numbers too.
+    given = {name: "" if value is None else str(value) for name, value in (env or {}).items()}
+    return {**(os.environ if inherit else {}), **given, **context_variables(ti)}
+
+
+@asynccontextmanager
+async def scratch_folder(host: Host) -> AsyncIterator[str]:
+    """A private folder that is removed afterwards, off the loop unless it is empty."""
+    folder = tempfile.TemporaryDirectory(prefix="aioflow-", ignore_cleanup_errors=True)
+    try:
+        yield folder.name
+    finally:
+        with suppress(OSError):
+            os.rmdir(folder.name)
+        if os.path.exists(folder.name):
+            await host.to_thread(folder.cleanup)
+        else:
+            folder.cleanup()
+
+
+async def run_logged(ti: TaskInstance, argv: Sequence[str], **options: Any) -> tuple[int, str]:
+    """Run a program with its output going to the try's log. Gives its status and its last line."""
+    last_line = ""
+
+    def on_line(line: str) -> None:
+        nonlocal last_line
+        last_line = line.rstrip()
+        write_lines(ti, last_line)
+
+    status = await run_process(argv, on_line=on_line, **options)
+    return status, last_line
+
+
+async def run_bash(
+    ti: TaskInstance, command: Any, env: Mapping[str, str], cwd: Any = None, encoding: str = "utf-8"
+) -> tuple[int, str]:
+    """Run a command in `cwd`, or else in an empty folder of its own. Gives its status and its last line."""
+    if not isinstance(command, str):
+        raise AirflowException(
+            f"The command of task {ti.task_id!r} is {type(command).__name__}, not text. "
+            "If native rendering turned it into that, wrap it in literal()."
+        )
+    if cwd is not None and not os.path.isdir(cwd):
+        raise AirflowException(f"The cwd of task {ti.task_id!r}, {cwd}, is not a folder. Create it, or leave cwd out.")
+    bash = shutil.which("bash")
+    if bash is None:
+        raise AirflowException("There is no bash on the PATH. Install it.")
+    write_lines(ti, f"Running: {command}")
+    async with AsyncExitStack() as folders:
+        cwd = cwd or await folders.enter_async_context(scratch_folder(ti.host))
+        argv = [bash, "-c", command]
+        if len(script := os.fsencode(command)) > _LONGEST_ARGUMENT:
+            path = Path(await folders.enter_async_context(scratch_folder(ti.host)), "command.sh")
+            path.write_bytes(script)
+            argv = [bash, str(path)]
+        return await run_logged(ti, argv, env=env, cwd=cwd, encoding=encoding)
