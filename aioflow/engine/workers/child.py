@@ -17,17 +17,18 @@ from aioflow.airflow import install
 from aioflow.airflow.dag_file import Origin, load_file
 from aioflow.connections import secrets
 from aioflow.connections.environment import register_environment
-from aioflow.engine.workers import offspring
 from aioflow.engine.workers.channel import Channel
 from aioflow.engine.workers.locate import ModuleOrigin, load_dags
 from aioflow.engine.workers.worker import Worker
 from aioflow.model.attempt import format_error
 from aioflow.model.dag import DAG
 from aioflow.model.host import ambient
+from aioflow.model.process import adopt_orphans, end_strays
+from aioflow.model.reaper import descendants, send_signal
 from aioflow.model.task_log import capture_output
 
 # Most tasks need these. Imported before the fork, they are paid for once.
-_SHARED_IMPORTS = ("pendulum", "aioflow.model.templates")
+_SHARED_IMPORTS = ("pendulum", "jinja2.sandbox")
 
 
 class Child:
@@ -51,8 +52,8 @@ class Child:
         except BaseException:
             traceback.print_exc()
         for pid in self._children:
-            offspring.kill_group(pid)
-        offspring.kill_adopted()
+            self._on_kill(pid)
+        end_strays()
         os._exit(0)
 
     def _next_message(self) -> tuple[Any, ...]:
@@ -101,7 +102,7 @@ class Child:
             self.channel.send("done", (format_error(error), False))
             return
         # Threads do not survive a fork, and forks must not share a connection that the file opened.
-        forkable = threading.active_count() == 1 and os.listdir("/dev/fd") == before and not offspring.has_children()
+        forkable = threading.active_count() == 1 and os.listdir("/dev/fd") == before and not descendants()
         self.channel.send("done", ("", forkable))
 
     def _on_trial(self, origin: Origin, timeout: float) -> None:
@@ -147,7 +148,7 @@ class Child:
 
     def _become_child(self, parent: int, channel: int, output: int) -> None:
         os.setsid()
-        offspring.adopt_orphans()
+        adopt_orphans()
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         os.dup2(output, 1)
@@ -160,7 +161,8 @@ class Child:
 
     def _on_kill(self, pid: int) -> None:
         if pid in self._children:
-            offspring.kill_group(pid)
+            # It may not have made its process group yet.
+            send_signal([pid, -pid], signal.SIGKILL)
 
     def _reap(self) -> None:
         ended = {}
@@ -169,17 +171,16 @@ class Child:
             if found:
                 ended[pid] = os.waitstatus_to_exitcode(status)
                 self._children.remove(pid)
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(pid, signal.SIGKILL)
+                send_signal([-pid], signal.SIGKILL)
         # The engine hears of an end only when all that the child started has gone too.
-        offspring.kill_adopted(spare=self._children)
+        end_strays(*self._children)
         for pid, code in ended.items():
             self.channel.send("exited", pid, code)
 
 
 def main(descriptor: int) -> NoReturn:
     child = Child(Channel(descriptor))
-    offspring.adopt_orphans()
+    adopt_orphans()
     faulthandler.enable(2)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)  # type: ignore[union-attr]

@@ -8,6 +8,7 @@ import contextlib
 import contextvars
 import pickle
 import threading
+import time
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
@@ -56,6 +57,7 @@ class Job(NamedTuple):
     resources: tuple[str, ...]
     trust_conf: bool
     base_url: str
+    now: float
 
     @staticmethod
     def of(ti: TaskInstance) -> "Job":
@@ -70,6 +72,7 @@ class Job(NamedTuple):
             tuple(host.resources),
             host.trust_conf,
             host.base_url,
+            host.now(),
         )
 
     @property
@@ -245,6 +248,7 @@ class RemoteHost:
         self.base_url = job.base_url
         self._link = link
         self._services = services
+        self._clock_offset = job.now - time.time()
 
     def variable(self, key: str) -> Any:
         return self._link.call("variable", key).result()
@@ -252,11 +256,13 @@ class RemoteHost:
     def connection(self, conn_id: str) -> Any:
         return self._link.call("connection", conn_id).result()
 
-    def now(self) -> Any:
-        return self._link.call("now").result()
+    def now(self) -> float:
+        """Each line of a log needs this, so the engine is asked only after a sleep, in which its clock may leap."""
+        return time.time() + self._clock_offset
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.wrap_future(self._link.call("sleep", seconds))
+        self._clock_offset = await asyncio.wrap_future(self._link.call("now")) - time.time()
 
     async def request(self, name: str, /, **arguments: Any) -> Any:
         return codec.decode(await asyncio.wrap_future(self._link.call("request", name, codec.encode(arguments))))

@@ -13,7 +13,6 @@ from queue import SimpleQueue
 from types import FrameType
 from typing import Any, NoReturn
 
-from aioflow.engine.workers import offspring
 from aioflow.engine.workers.channel import Channel
 from aioflow.engine.workers.remote import THREAD_PREFIX, Job, PackedError, Services, pack_outcome
 from aioflow.exceptions import AirflowException
@@ -21,6 +20,7 @@ from aioflow.model.attempt import Outcome, drive, outcome_of, run_attempt, run_c
 from aioflow.model.context import context_variables
 from aioflow.model.dag import DAG
 from aioflow.model.host import running
+from aioflow.model.process import end_strays
 from aioflow.model.task_instance import TaskInstance
 
 _STOP = signal.SIGUSR2
@@ -60,7 +60,7 @@ class Surroundings:
         except (OSError, ValueError):
             return False
         strays = (thread for thread in threading.enumerate() if thread not in self._threads)
-        return all(thread.name.startswith(THREAD_PREFIX) for thread in strays) and not offspring.has_children()
+        return all(thread.name.startswith(THREAD_PREFIX) for thread in strays) and not end_strays()
 
 
 class Worker:
@@ -139,7 +139,7 @@ class Worker:
                     # on_kill may call the engine, so this thread must stay free.
                     threading.Thread(target=self._stop, args=args, name=f"{THREAD_PREFIX} stop", daemon=True).start()
         finally:
-            offspring.kill_group(self._pid)
+            os.killpg(self._pid, signal.SIGKILL)
 
     def _reply(self, number: int, value: Any, error: PackedError | None) -> None:
         reply = self._calls.pop(number)
@@ -161,7 +161,7 @@ class Worker:
             with contextlib.suppress(ProcessLookupError):
                 signal.pthread_kill(threading.main_thread().ident or 0, _STOP)
             time.sleep(seconds_to_unwind)
-        offspring.kill_group(self._pid)
+        os.killpg(self._pid, signal.SIGKILL)
 
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
         """Raise the cause in the task, so that its `finally` blocks run and its log shows where it was."""
