@@ -10,6 +10,12 @@ def standard(module: str) -> str:
     return f"airflow.{module} airflow.providers.standard.{module}"
 
 
+def s3_operator(module: str) -> str:
+    """The Amazon provider's module of S3 operators, and the two older ones that this operator had to itself."""
+    provider = "airflow.providers.amazon.aws.operators"
+    return f"{provider}.s3 {provider}.{module} airflow.contrib.operators.{module}_operator"
+
+
 ROWS: list[tuple[str, str]] = [
     # DAGs
     ("airflow airflow.models airflow.models.dag", "aioflow.airflow.dag:DAG"),
@@ -161,4 +167,99 @@ ROWS: list[tuple[str, str]] = [
     ),
     # Sensors
     # Providers
+    (
+        "airflow.notifications.basenotifier airflow.sdk airflow.sdk.bases.notifier"
+        " airflow.providers.common.compat.notifier",
+        "aioflow.model.notifier:BaseNotifier",
+    ),
+    (
+        "airflow.operators.email airflow.operators.email_operator airflow.operators"
+        " airflow.providers.smtp.operators.smtp",
+        "aioflow.operators.email:EmailOperator",
+    ),
+    ("airflow.providers.smtp.notifications.smtp", "aioflow.operators.email:SmtpNotifier send_smtp_notification"),
+    ("airflow.providers.smtp.hooks.smtp", "aioflow.hooks.smtp:SmtpHook"),
+    ("airflow.utils.email", "aioflow.hooks.smtp:send_email send_email_smtp=send_email"),
+    (
+        "airflow.providers.slack.hooks.slack_webhook airflow.contrib.hooks.slack_webhook_hook",
+        "aioflow.hooks.slack:SlackWebhookHook",
+    ),
+    ("airflow.providers.slack.hooks.slack airflow.hooks.slack_hook", "aioflow.hooks.slack:SlackHook"),
+    (
+        "airflow.providers.slack.operators.slack_webhook airflow.contrib.operators.slack_webhook_operator",
+        "aioflow.operators.slack:SlackWebhookOperator",
+    ),
+    (
+        "airflow.providers.slack.operators.slack airflow.operators.slack_operator",
+        "aioflow.operators.slack:SlackAPIOperator SlackAPIPostOperator",
+    ),
+    (
+        "airflow.providers.slack.notifications.slack_webhook",
+        "aioflow.operators.slack:SlackWebhookNotifier send_slack_webhook_notification",
+    ),
+    (
+        "airflow.providers.slack.notifications.slack airflow.providers.slack.notifications.slack_notifier",
+        "aioflow.operators.slack:SlackNotifier send_slack_notification",
+    ),
+    ("airflow.providers.amazon.aws.hooks.base_aws", "aioflow.hooks.aws:AwsBaseHook AwsGenericHook=AwsBaseHook"),
+    ("airflow.contrib.hooks.aws_hook", "aioflow.hooks.aws:AwsHook=AwsBaseHook"),
+    ("airflow.providers.amazon.aws.hooks.s3 airflow.hooks.S3_hook", "aioflow.hooks.s3:S3Hook"),
+    (
+        "airflow.providers.amazon.aws.operators.s3 airflow.providers.amazon.aws.operators.s3_bucket",
+        "aioflow.operators.s3:S3CreateBucketOperator S3DeleteBucketOperator",
+    ),
+    (
+        "airflow.providers.amazon.aws.operators.s3 airflow.providers.amazon.aws.operators.s3_bucket_tagging",
+        "aioflow.operators.s3:S3GetBucketTaggingOperator S3PutBucketTaggingOperator S3DeleteBucketTaggingOperator",
+    ),
+    (
+        "airflow.providers.amazon.aws.operators.s3",
+        "aioflow.operators.s3:S3CreateObjectOperator S3ReadObjectOperator S3ListPrefixesOperator",
+    ),
+    (s3_operator("s3_copy_object"), "aioflow.operators.s3:S3CopyObjectOperator"),
+    (s3_operator("s3_delete_objects"), "aioflow.operators.s3:S3DeleteObjectsOperator"),
+    (s3_operator("s3_list"), "aioflow.operators.s3:S3ListOperator"),
+    (
+        f"{s3_operator('s3_file_transform')} airflow.operators.s3_file_transform_operator",
+        "aioflow.operators.s3:S3FileTransformOperator",
+    ),
+    ("airflow.providers.amazon.aws.transfers.local_to_s3", "aioflow.operators.s3:LocalFilesystemToS3Operator"),
+    (
+        "airflow.providers.amazon.aws.sensors.s3 airflow.providers.amazon.aws.sensors.s3_key"
+        " airflow.sensors.s3_key_sensor airflow.operators.sensors",
+        "aioflow.sensors.s3:S3KeySensor",
+    ),
+    (
+        "airflow.providers.snowflake.hooks.snowflake airflow.contrib.hooks.snowflake_hook",
+        "aioflow.hooks.snowflake:SnowflakeHook",
+    ),
+    (
+        "airflow.providers.snowflake.operators.snowflake airflow.contrib.operators.snowflake_operator",
+        "aioflow.operators.snowflake:SnowflakeOperator SnowflakeCheckOperator SnowflakeValueCheckOperator"
+        " SnowflakeIntervalCheckOperator",
+    ),
+    ("airflow.providers.snowflake.transfers.s3_to_snowflake", "aioflow.operators.snowflake:S3ToSnowflakeOperator"),
+    (
+        "airflow.providers.snowflake.transfers.copy_into_snowflake",
+        "aioflow.operators.snowflake:CopyFromExternalStageToSnowflakeOperator",
+    ),
+    (
+        "airflow.providers.apache.spark.hooks.spark_submit airflow.contrib.hooks.spark_submit_hook",
+        "aioflow.hooks.spark:SparkSubmitHook",
+    ),
+    (
+        "airflow.providers.apache.spark.operators.spark_submit airflow.contrib.operators.spark_submit_operator",
+        "aioflow.operators.spark:SparkSubmitOperator",
+    ),
+    ("airflow.providers.cncf.kubernetes.hooks.kubernetes", "aioflow.hooks.kubernetes:KubernetesHook"),
+    (
+        "airflow.providers.cncf.kubernetes.operators.pod airflow.providers.cncf.kubernetes.operators.kubernetes_pod"
+        " airflow.contrib.operators.kubernetes_pod_operator",
+        "aioflow.operators.kubernetes:KubernetesPodOperator",
+    ),
+    (
+        "airflow.providers.cncf.kubernetes.secret airflow.kubernetes.secret airflow.contrib.kubernetes.secret",
+        "aioflow.operators.kubernetes:Secret",
+    ),
+    ("airflow.providers.cncf.kubernetes.utils.pod_manager", "aioflow.operators.kubernetes:OnFinishAction"),
 ]

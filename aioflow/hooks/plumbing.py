@@ -1,0 +1,76 @@
+"""What hooks on other people's client libraries have in common."""
+
+import asyncio
+import functools
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, ParamSpec
+
+from aioflow.connections.connection import Connection, find_connection, get_connection
+from aioflow.exceptions import InvalidRequest
+from aioflow.model.host import current_host, on_loop
+
+P = ParamSpec("P")
+
+_SWITCHES = {"true": True, "t": True, "yes": True, "1": True, "false": False, "f": False, "no": False, "0": False}
+
+
+def threaded(function: Callable[P, Any]) -> Callable[P, Any]:
+    """Let one blocking method serve both kinds of caller: on a loop it is awaited, and runs in a thread."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> Any:
+        if not on_loop():
+            return function(*args, **kwargs)
+        host = current_host()
+        to_thread = asyncio.to_thread if host is None else host.to_thread
+        return to_thread(functools.partial(function, *args, **kwargs))
+
+    call.awaitable = True  # type: ignore[attr-defined]
+    return call
+
+
+def connection_or_default(conn_id: str | None, default_id: str) -> Connection:
+    """Only the default connection may be undefined: a misspelt id must not fall back to other credentials."""
+    if conn_id and conn_id != default_id:
+        return get_connection(conn_id)
+    return find_connection(conn_id) or Connection(conn_id)
+
+
+def extras(connection: Connection, kind: str) -> dict[str, Any]:
+    """The extras that have a value, without the prefix that Airflow's older forms put on their names."""
+    given = connection.extra_dejson.items()
+    return {name.removeprefix(f"extra__{kind}__"): value for name, value in given if value not in (None, "")}
+
+
+def switch(name: str, value: Any) -> bool:
+    """URIs and environment variables can only say "false", which Python takes for true."""
+    try:
+        return _SWITCHES[str(value).strip().lower()]
+    except KeyError:
+        raise InvalidRequest(f"The setting {name} is {value!r}. Use true or false.") from None
+
+
+class _Clients:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.made: dict[Hashable, tuple[Any, Callable[[], None]]] = {}
+
+    async def aclose(self) -> None:
+        while self.made:
+            _, (_, close) = self.made.popitem()
+            close()
+
+
+def shared_client(settings: Hashable, make: Callable[[], tuple[Any, Callable[[], None]]]) -> Any:
+    """The engine's one client for these settings. `make` gives a new one, and the function that closes it."""
+    host = current_host()
+    if host is None:
+        return make()[0]
+    clients = host.service(_Clients)
+    if settings not in clients.made:
+        # A client costs tens of milliseconds of CPU, so a burst of tasks must not each make one.
+        with clients.lock:
+            if settings not in clients.made:
+                clients.made[settings] = make()
+    return clients.made[settings][0]

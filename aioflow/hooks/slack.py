@@ -1,0 +1,157 @@
+"""Slack's incoming webhooks and Web API, on slack_sdk."""
+
+import json
+from typing import Any
+
+from aioflow.connections import secrets
+from aioflow.connections.connection import Connection
+from aioflow.connections.services import require
+from aioflow.exceptions import AirflowException, InvalidRequest
+from aioflow.hooks.base import BaseHook
+from aioflow.hooks.plumbing import extras, threaded
+
+
+class _SlackBase(BaseHook):
+    conn_type: str
+
+    def __init__(self, timeout: int | None, proxy: str | None, retry_handlers: list[Any] | None, more: Any) -> None:
+        super().__init__()
+        self.timeout = timeout
+        self.proxy = proxy
+        self.retry_handlers = retry_handlers
+        self.extra_client_args = more
+
+    @property
+    def client(self) -> Any:
+        return self.get_conn()
+
+    def _client_options(self, connection: Connection) -> dict[str, Any]:
+        extra = extras(connection, self.conn_type)
+        handlers = self.retry_handlers
+        if handlers is None:
+            retry = require("slack_sdk.http_retry", "Slack", "slack")
+            # Slack takes about one message a second, which a burst of failure alerts exceeds.
+            handlers = [retry.ConnectionErrorRetryHandler(), retry.RateLimitErrorRetryHandler(max_retry_count=3)]
+        return {
+            "timeout": int(self.timeout or extra.get("timeout", 30)),
+            "proxy": self.proxy or extra.get("proxy"),
+            "retry_handlers": handlers,
+            **self.extra_client_args,
+        }
+
+
+class SlackWebhookHook(_SlackBase):
+    conn_name_attr = "slack_webhook_conn_id"
+    default_conn_name = "slack_default"
+    conn_type = "slackwebhook"
+
+    def __init__(
+        self,
+        *,
+        slack_webhook_conn_id: str | None = None,
+        http_conn_id: str | None = None,
+        webhook_token: str | None = None,
+        timeout: int | None = None,
+        proxy: str | None = None,
+        retry_handlers: list[Any] | None = None,
+        **extra_client_args: Any,
+    ) -> None:
+        """`http_conn_id` and `webhook_token` are the older ways to name the webhook."""
+        super().__init__(timeout, proxy, retry_handlers, extra_client_args)
+        self.slack_webhook_conn_id = slack_webhook_conn_id or http_conn_id
+        self.webhook_token = webhook_token
+
+    def get_conn(self) -> Any:
+        """slack_sdk's blocking `WebhookClient`."""
+        if self.webhook_token and not self.slack_webhook_conn_id:
+            connection = Connection()
+        else:
+            connection = self.get_connection(self.slack_webhook_conn_id or self.default_conn_name)
+        webhook = require("slack_sdk.webhook", "Slack", "slack")
+        return webhook.WebhookClient(self._url(connection), **self._client_options(connection))
+
+    def _url(self, connection: Connection) -> str:
+        token = self.webhook_token or connection.password or extras(connection, self.conn_type).get("webhook_token")
+        token = (token or "").strip()
+        if not token:
+            raise InvalidRequest(
+                f"The connection {connection.conn_id!r} has no password. "
+                "Put the webhook's URL there, or the part of it after /services/."
+            )
+        secrets.register(token)
+        if "://" in token:
+            return token
+        base = connection.host or "hooks.slack.com/services"
+        if "://" not in base:
+            base = f"{connection.schema or 'https'}://{base}"
+        if connection.port:
+            scheme, _, host, *path = base.split("/")
+            base = "/".join([scheme, "", f"{host}:{connection.port}", *path])
+        return f"{base.rstrip('/')}/{token.lstrip('/')}"
+
+    @threaded
+    def send_dict(self, body: dict[str, Any] | str, *, headers: dict[str, str] | None = None) -> Any:
+        message = json.loads(body) if isinstance(body, str) else body
+        if not isinstance(message, dict):
+            raise InvalidRequest(f"A Slack message is a dict, but this is {type(message).__name__}.")
+        response = self.get_conn().send_dict(message, headers=headers)
+        # The client returns refusals like any other reply.
+        if response.status_code >= 300:
+            raise AirflowException(f"Slack refused the message: {response.status_code} {response.body[:500]}")
+        return response
+
+    def send(self, *, headers: dict[str, str] | None = None, **message: Any) -> Any:
+        """The keywords are Slack's fields: `text`, `blocks`, `attachments`, `unfurl_links` and so on."""
+        for name in ("blocks", "attachments"):
+            if isinstance(parts := message.get(name), list | tuple):
+                message[name] = [part.to_dict() if hasattr(part, "to_dict") else part for part in parts] or None
+        return self.send_dict(message, headers=headers)
+
+    def send_text(self, text: str, **options: Any) -> Any:
+        return self.send(text=text, **options)
+
+
+class SlackHook(_SlackBase):
+    conn_name_attr = "slack_conn_id"
+    default_conn_name = "slack_api_default"
+    conn_type = "slack"
+
+    def __init__(
+        self,
+        *,
+        slack_conn_id: str | None = None,
+        token: str | None = None,
+        base_url: str | None = None,
+        timeout: int | None = None,
+        proxy: str | None = None,
+        retry_handlers: list[Any] | None = None,
+        **extra_client_args: Any,
+    ) -> None:
+        super().__init__(timeout, proxy, retry_handlers, extra_client_args)
+        self.slack_conn_id = slack_conn_id or self.default_conn_name
+        self.token = token
+        self.base_url = base_url
+
+    def get_conn(self) -> Any:
+        """slack_sdk's blocking `WebClient`."""
+        connection = Connection(password=self.token) if self.token else self.get_connection(self.slack_conn_id)
+        if not connection.password:
+            raise InvalidRequest(f"The connection {self.slack_conn_id!r} has no password. Put the API token there.")
+        secrets.register(connection.password)
+        options = self._client_options(connection)
+        if base_url := self.base_url or extras(connection, self.conn_type).get("base_url"):
+            options["base_url"] = base_url.rstrip("/") + "/"
+        return require("slack_sdk", "Slack", "slack").WebClient(connection.password, **options)
+
+    @threaded
+    def call(self, api_method: str, **kwargs: Any) -> Any:
+        """Call a Web API method. A reply that is not `ok` raises slack_sdk's `SlackApiError`."""
+        return self.get_conn().api_call(api_method, **kwargs)
+
+    @threaded
+    def test_connection(self) -> tuple[bool, str]:
+        try:
+            self.call("auth.test")
+        except Exception as error:
+            return False, secrets.mask(str(error))
+        return True, "Connection successfully tested"

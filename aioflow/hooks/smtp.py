@@ -1,0 +1,297 @@
+"""Email over SMTP, on aiosmtplib."""
+
+import os
+import ssl
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from email.message import EmailMessage
+from pathlib import Path
+from typing import Any, Self
+
+from aioflow.connections import secrets
+from aioflow.connections.services import require
+from aioflow.exceptions import AirflowException, InvalidRequest
+from aioflow.hooks.base import BaseHook
+from aioflow.hooks.mail_message import Addresses, Files, build_message
+from aioflow.hooks.plumbing import connection_or_default, extras, switch, threaded
+from aioflow.model.attempt import summarise
+from aioflow.model.host import dual
+
+_STARTTLS_PORTS = (25, 587)
+_ALERT_SUBJECT = "aioflow alert: {{ ti.dag_id }}.{{ ti.task_id }} {{ ti.state }} in run {{ ti.run_id }}"
+_ALERT_BODY = """\
+<p>Task <b>{{ ti.task_id }}</b> of DAG <b>{{ ti.dag_id }}</b> is {{ ti.state }}.</p>
+<p>Run {{ ti.run_id }}{% if ti.map_index >= 0 %}, map index {{ ti.map_index }}{% endif %},
+try {{ try_number }} of {{ max_tries + 1 }}.</p>
+<pre>{{ exception }}</pre>
+<p><a href="{{ ti.log_url }}">Log</a></p>
+"""
+
+
+class SmtpNotConfigured(AirflowException):
+    """Neither a connection nor the environment names a mail server."""
+
+
+@dataclass(frozen=True, slots=True)
+class SmtpSettings:
+    host: str
+    port: int
+    login: str | None
+    password: str | None = field(repr=False)
+    implicit_tls: bool
+    starttls: bool
+    verify: bool
+    ca_file: str | None
+    timeout: float
+    retry_limit: int
+    from_email: str | None
+    subject_template: str | None
+    html_content_template: str | None
+
+
+def _option(section: str, name: str) -> str | None:
+    return os.environ.get(f"AIRFLOW__{section}__{name}".upper()) or None
+
+
+class SmtpHook(BaseHook):
+    conn_name_attr = "smtp_conn_id"
+    default_conn_name = "smtp_default"
+    conn_type = "smtp"
+
+    def __init__(self, smtp_conn_id: str | None = None, auth_type: str = "basic") -> None:
+        super().__init__()
+        self.smtp_conn_id = smtp_conn_id or _option("email", "email_conn_id") or self.default_conn_name
+        self.auth_type = auth_type
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        """Each message has a session of its own, so none is open."""
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        """Each message has a session of its own, so none is open."""
+
+    def get_conn(self) -> Self:
+        return self
+
+    @property
+    def from_email(self) -> str | None:
+        return self.settings().from_email
+
+    def settings(self) -> SmtpSettings:
+        """Each setting comes from the connection, else from Airflow's variable for it."""
+        connection = connection_or_default(self.smtp_conn_id, self.default_conn_name)
+        extra = extras(connection, "smtp")
+        if (auth_type := extra.get("auth_type", self.auth_type)) != "basic":
+            raise InvalidRequest(f"SMTP auth_type {auth_type!r} is not supported. Log in with a user and password.")
+        host = connection.host or _option("smtp", "smtp_host")
+        if not host:
+            raise SmtpNotConfigured(
+                f"No mail server is configured. Add the connection {self.smtp_conn_id!r}, "
+                "like smtp://user:password@host:587?from_email=me@example.com, or set AIRFLOW__SMTP__SMTP_HOST."
+            )
+
+        def enabled(disabler: str, variable: str, default: bool) -> bool:
+            if disabler in extra:
+                return not switch(disabler, extra[disabler])
+            return switch(f"AIRFLOW__SMTP__{variable}".upper(), _option("smtp", variable) or default)
+
+        port = connection.port or int(_option("smtp", "smtp_port") or 0)
+        # Airflow's connections default to TLS from the first byte, and its variables to STARTTLS.
+        implicit = port not in _STARTTLS_PORTS if connection.host else port == 465
+        implicit = enabled("disable_ssl", "smtp_ssl", implicit)
+        password = connection.password or _option("smtp", "smtp_password")
+        secrets.register(password)
+        context = extra.get("ssl_context") or _option("email", "ssl_context") or "default"
+        if context not in ("default", "none"):
+            raise InvalidRequest(f"The SMTP setting ssl_context is {context!r}. Use default or none.")
+        return SmtpSettings(
+            host=host,
+            port=port or (465 if implicit else 25),
+            login=connection.login or _option("smtp", "smtp_user"),
+            password=password,
+            implicit_tls=implicit,
+            starttls=not implicit and enabled("disable_tls", "smtp_starttls", True),
+            verify=context == "default",
+            ca_file=extra.get("ca_file"),
+            timeout=float(extra.get("timeout") or _option("smtp", "smtp_timeout") or 30),
+            retry_limit=int(extra.get("retry_limit", _option("smtp", "smtp_retry_limit") or 5)),
+            from_email=extra.get("from_email") or _option("email", "from_email") or _option("smtp", "smtp_mail_from"),
+            subject_template=extra.get("subject_template"),
+            html_content_template=extra.get("html_content_template"),
+        )
+
+    @dual
+    async def send_email_smtp(
+        self,
+        *,
+        to: Addresses,
+        subject: str | None = None,
+        html_content: str | None = None,
+        from_email: str | None = None,
+        files: Files = None,
+        dryrun: bool = False,
+        cc: Addresses = None,
+        bcc: Addresses = None,
+        mime_subtype: str = "mixed",
+        mime_charset: str = "utf-8",
+        custom_headers: Mapping[str, Any] | None = None,
+    ) -> None:
+        settings = self.settings()
+        sender = from_email or settings.from_email or ("@" in (settings.login or "") and settings.login)
+        if not sender:
+            raise InvalidRequest(
+                f"The email has no sender. Give from_email, add it to the extra of connection {self.smtp_conn_id!r}, "
+                "or set AIRFLOW__SMTP__SMTP_MAIL_FROM."
+            )
+        if subject is None or html_content is None:
+            raise InvalidRequest("An email needs a subject and html_content.")
+        message, envelope_sender, recipients = await threaded(build_message)(
+            sender=sender,
+            to=to,
+            subject=subject,
+            html=html_content,
+            files=files,
+            cc=cc,
+            bcc=bcc,
+            mime_subtype=mime_subtype,
+            mime_charset=mime_charset,
+            custom_headers=custom_headers,
+        )
+        if not dryrun:
+            await self._deliver(settings, message, envelope_sender, recipients)
+
+    @dual
+    async def test_connection(self) -> tuple[bool, str]:
+        try:
+            async with await self._connect(self.settings()) as client:
+                await client.noop()
+        except Exception as error:
+            return False, secrets.mask(str(error))
+        return True, "Connection successfully tested"
+
+    async def _deliver(self, settings: SmtpSettings, message: EmailMessage, sender: str, to: list[str]) -> None:
+        async with await self._connect(settings) as client:
+            refused, _ = await client.send_message(message, sender=sender, recipients=to)
+        # The others have their copy, and a retry would send them a second.
+        for address, reply in refused.items():
+            self.log.warning("The mail server refused %s: %s %s", address, reply.code, reply.message)
+        self.log.info("Sent an email to %s", ", ".join(address for address in to if address not in refused))
+
+    async def _connect(self, settings: SmtpSettings) -> Any:
+        aiosmtplib = require("aiosmtplib", "Sending email", "smtp")
+        context = await _tls_context(settings) if settings.implicit_tls or settings.starttls else None
+        failures = 0
+        while True:
+            client = aiosmtplib.SMTP(
+                hostname=settings.host,
+                port=settings.port,
+                username=settings.login if settings.password else None,
+                password=settings.password,
+                use_tls=settings.implicit_tls,
+                start_tls=settings.starttls,
+                tls_context=context,
+                timeout=settings.timeout,
+            )
+            try:
+                await client.connect()
+            except (aiosmtplib.SMTPException, OSError) as error:
+                client.close()
+                failures += 1
+                passing = isinstance(error, ConnectionError) and not isinstance(error.__cause__, ssl.SSLError)
+                if not passing or failures > settings.retry_limit:
+                    raise AirflowException(_explain(settings, error)) from None
+            else:
+                return client
+
+
+@threaded
+def _tls_context(settings: SmtpSettings) -> ssl.SSLContext:
+    context = ssl.create_default_context(cafile=settings.ca_file)
+    if not settings.verify:
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
+    return context
+
+
+def _explain(settings: SmtpSettings, error: Exception) -> str:
+    problem = f"No session with the mail server {settings.host}:{settings.port}: {error}"
+    if "CERTIFICATE_VERIFY_FAILED" in problem:
+        return f"{problem} To trust a private authority, name its certificate in the connection's extra ca_file."
+    if "WRONG_VERSION_NUMBER" in problem:
+        return f"{problem} The server does not begin with TLS. For STARTTLS, set the extra disable_ssl=true."
+    if "STARTTLS" in problem:
+        return f"{problem} To send unencrypted, set the extra disable_tls=true or AIRFLOW__SMTP__SMTP_STARTTLS=false."
+    return problem
+
+
+@dual
+async def send_email(
+    to: Addresses,
+    subject: str,
+    html_content: str,
+    files: Files = None,
+    dryrun: bool = False,
+    cc: Addresses = None,
+    bcc: Addresses = None,
+    mime_subtype: str = "mixed",
+    mime_charset: str = "utf-8",
+    conn_id: str | None = None,
+    custom_headers: Mapping[str, Any] | None = None,
+    from_email: str | None = None,
+) -> None:
+    await SmtpHook(conn_id).send_email_smtp(
+        to=to,
+        subject=subject,
+        html_content=html_content,
+        from_email=from_email,
+        files=files,
+        dryrun=dryrun,
+        cc=cc,
+        bcc=bcc,
+        mime_subtype=mime_subtype,
+        mime_charset=mime_charset,
+        custom_headers=custom_headers,
+    )
+
+
+async def send_alert(context: Mapping[str, Any]) -> None:
+    """Tell a task's `email` that it has failed or will be retried."""
+    ti = context["ti"]
+    hook = SmtpHook()
+    try:
+        hook.settings()
+    except SmtpNotConfigured as reason:
+        ti.log.warning("No alert was sent to %s. %s", ti.task.email, reason)
+        return
+    subject, body = await render_alert(context)
+    await hook.send_email_smtp(to=ti.task.email, subject=subject, html_content=body)
+
+
+@threaded
+def render_alert(context: Mapping[str, Any]) -> tuple[str, str]:
+    """The subject and body that describe the state of the context's task."""
+    from jinja2.sandbox import SandboxedEnvironment
+    from markupsafe import Markup
+
+    ti, error = context["ti"], context.get("exception")
+    cause = secrets.mask(summarise(error) if isinstance(error, BaseException) else str(error or ""))
+    values = {
+        **context,
+        "exception": cause,
+        "exception_html": Markup("<br>").join(cause.splitlines()),
+        "try_number": ti.try_number,
+        "max_tries": ti.max_tries,
+    }
+
+    def render(option: str, default: str, html: bool) -> str:
+        path = _option("email", option)
+        source = Path(path).read_text("utf-8-sig") if path else default
+        return secrets.mask(SandboxedEnvironment(autoescape=html).from_string(source).render(values))
+
+    subject = " ".join(render("subject_template", _ALERT_SUBJECT, False).split())
+    return subject, render("html_content_template", _ALERT_BODY, True)

@@ -1,0 +1,172 @@
+"""Snowflake, on its own Python connector."""
+
+import base64
+import io
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from aioflow.connections.connection import Connection
+from aioflow.connections.drivers import OWN_EXTRAS, Driver
+from aioflow.connections.services import flag, require
+from aioflow.exceptions import InvalidRequest
+from aioflow.hooks.plumbing import extras
+from aioflow.hooks.sql import DbApiHook, Sql
+
+_NUMBERS = ("port", "login_timeout", "network_timeout", "socket_timeout")
+_NEEDS_TOKEN_SERVICE = ("refresh_token", "grant_type", "token_endpoint", "azure_conn_id")
+
+
+def _connector(module: str = "") -> Any:
+    return require(f"snowflake.connector{module}", "Snowflake", "snowflake")
+
+
+def sql_literal(text: str) -> str:
+    """Snowflake reads backslash escapes inside quotes."""
+    return "'" + text.replace("\\", "\\\\").replace("'", "''") + "'"
+
+
+class SnowflakeDriver(Driver):
+    splits_statements = True
+
+    def connect(self, connection: Connection) -> Any:
+        return _connector().connect(**self.options(connection))
+
+    def options(self, connection: Connection) -> dict[str, Any]:
+        extra = extras(connection, "snowflake")
+        options = {name: flag(value) for name, value in extra.items() if name not in OWN_EXTRAS}
+        if unsupported := [name for name in _NEEDS_TOKEN_SERVICE if name in options]:
+            raise InvalidRequest(
+                f"The connection {connection.conn_id!r} has the extra {unsupported[0]}, which is not supported. "
+                "Use a password, a key pair, or authenticator=oauth with a token."
+            )
+        if "account" not in options:
+            raise InvalidRequest(
+                f'The connection {connection.conn_id!r} needs an extra like {{"account": "org-name"}}.'
+            )
+        fields = {
+            "user": connection.login,
+            "password": connection.password,
+            "schema": connection.schema,
+            "host": connection.host if "." in (connection.host or "") or connection.port else None,
+            "port": connection.port,
+        }
+        options = {
+            "application": "aioflow",
+            # Otherwise logging in probes the metadata services of three clouds, only for telemetry.
+            "platform_detection_timeout_seconds": 0.0,
+            **{name: value for name, value in fields.items() if value},
+            **options,
+        }
+        options |= {name: int(options[name]) for name in _NUMBERS if name in options}
+        if options.keys() & {"private_key_file", "private_key_content"}:
+            options["private_key"] = _private_key(connection.conn_id, options)
+        return options
+
+    def interrupt(self, conn: Any, connection: Connection) -> None:
+        # A query's id is not known until it ends, and no other work shares the session.
+        with closing(conn.cursor()) as cursor:
+            cursor.execute(f"SELECT SYSTEM$CANCEL_ALL_QUERIES({int(conn.session_id)})", timeout=5)
+
+    def is_outage(self, error: Exception, conn: Any) -> bool:
+        if not type(error).__module__.startswith("snowflake."):
+            return super().is_outage(error, conn)
+        errors = _connector(".errors")
+        gateway = (errors.ServiceUnavailableError, errors.BadGatewayError, errors.GatewayTimeoutError)
+        return isinstance(error, (errors.OperationalError, *gateway))
+
+    def url(self, connection: Connection) -> str:
+        options = self.options(connection)
+        user, password, database, schema = (
+            quote(str(options.get(name, "")), safe="") for name in ("user", "password", "database", "schema")
+        )
+        account = ".".join(str(options[name]) for name in ("account", "region") if name in options)
+        query = {name: options[name] for name in ("warehouse", "role", "authenticator") if name in options}
+        return f"snowflake://{user}:{password}@{account}/{database}/{schema}?{urlencode(query)}".removesuffix("?")
+
+
+def _private_key(conn_id: str, options: dict[str, Any]) -> Any:
+    """Takes the key's settings out of `options`. With a key, the password is its passphrase."""
+    from cryptography.hazmat.primitives.serialization import load_pem_private_key
+
+    file, content = options.pop("private_key_file", None), options.pop("private_key_content", None)
+    if file and content:
+        raise InvalidRequest(f"The connection {conn_id!r} has private_key_file and private_key_content. Keep one.")
+    password = options.pop("password", None)
+    passphrase = options.pop("private_key_file_pwd", password)
+    try:
+        pem = Path(file).read_bytes() if file else content.encode()
+        pem = pem if b"-----" in pem else base64.b64decode(pem)
+        return load_pem_private_key(pem, passphrase.encode() if passphrase and b"ENCRYPTED" in pem else None)
+    except (ValueError, TypeError):
+        raise InvalidRequest(
+            f"The private key of the connection {conn_id!r} cannot be read. "
+            "Give it as PEM or as PEM in base64, with its passphrase as the password."
+        ) from None
+
+
+def as_dictionaries(rows: Any, description: Any) -> Any:
+    names = [column[0] for column in description or ()]
+    if isinstance(rows, tuple):
+        return dict(zip(names, rows, strict=True))
+    return [as_dictionaries(row, description) for row in rows] if isinstance(rows, list) else rows
+
+
+class SnowflakeHook(DbApiHook):
+    conn_name_attr = "snowflake_conn_id"
+    default_conn_name = "snowflake_default"
+    conn_type = "snowflake"
+    driver = SnowflakeDriver()
+
+    def __init__(
+        self,
+        *args: str,
+        account: str | None = None,
+        warehouse: str | None = None,
+        database: str | None = None,
+        role: str | None = None,
+        schema: str | None = None,
+        region: str | None = None,
+        authenticator: str | None = None,
+        session_parameters: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        # In other databases the connection's schema field names the database, so neither goes to the base.
+        super().__init__(*args, **kwargs)
+        self._extras = {
+            "account": account,
+            "warehouse": warehouse,
+            "database": database,
+            "role": role,
+            "schema": schema,
+            "region": region,
+            "authenticator": authenticator,
+            "session_parameters": session_parameters,
+        }
+
+    def run(
+        self,
+        sql: Sql,
+        autocommit: bool = False,
+        parameters: Any = None,
+        handler: Callable[[Any], Any] | None = None,
+        split_statements: bool | None = None,
+        return_last: bool = True,
+        return_dictionaries: bool = False,
+    ) -> Any:
+        def as_named(cursor: Any) -> Any:
+            return handler and as_dictionaries(handler(cursor), cursor.description)
+
+        read = as_named if handler and return_dictionaries else handler
+        return super().run(sql, autocommit, parameters, read, split_statements, return_last)
+
+    run.awaitable = True  # type: ignore[attr-defined]
+
+    @staticmethod
+    def split_sql_string(sql: str) -> list[str]:
+        """The connector's splitter knows `$$` bodies, and that `//` in a URL starts no comment."""
+        pieces = _connector(".util_text").split_statements(io.StringIO(sql.removeprefix("\ufeff")))
+        # Its second value is None for a piece that is only a comment.
+        return [statement for statement, is_transfer in pieces if is_transfer is not None]

@@ -1,0 +1,55 @@
+"""Callbacks with template fields, such as a message to send when a task fails."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+from aioflow.model.attempt import call
+from aioflow.model.host import dual
+from aioflow.model.pending import without_blocking
+from aioflow.model.task_log import operator_logger
+from aioflow.model.templates import render_value
+
+if TYPE_CHECKING:
+    import logging
+
+
+class BaseNotifier:
+    """Pass an instance as any `on_*_callback`. A subclass defines `notify`, with `def` or `async def`."""
+
+    template_fields: Sequence[str] = ()
+    template_ext: Sequence[str] = ()
+    template_guards: Mapping[str, str] = {}
+    awaitable = True
+
+    def __init__(self, context: Any = None) -> None:
+        self.context = context
+
+    @property
+    def log(self) -> "logging.Logger":
+        return operator_logger()
+
+    def notify(self, context: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define notify(self, context).")
+
+    @dual
+    async def __call__(self, context: Any) -> None:
+        ti = context["ti"]
+        rendered = await without_blocking(ti.host, self._rendered, context)
+        await call(ti, rendered.notify, context)
+
+    def render(self, value: Any, context: Any, field: str = "") -> Any:
+        """Render a value as if it were in that field. Templates also see the notifier's own fields."""
+        ti = context["ti"]
+        owner = copy.copy(ti.task)
+        owner.template_ext, owner.template_guards = self.template_ext, self.template_guards
+        names = {name: getattr(self, name) for name in self.template_fields}
+        names |= {name: context[name] for name in ("exception", "reason") if name in context}
+        return render_value(value, ti, task=owner, field=field, names=names)
+
+    def _rendered(self, context: Any) -> Self:
+        # One instance serves every run.
+        rendered = copy.copy(self)
+        for name in self.template_fields:
+            setattr(rendered, name, self.render(getattr(self, name), context, name))
+        return rendered

@@ -1,0 +1,130 @@
+"""Sends email from a task or from a callback."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from aioflow.hooks.mail_message import Addresses, Files
+from aioflow.hooks.plumbing import threaded
+from aioflow.hooks.smtp import SmtpHook, render_alert
+from aioflow.model.context import Context
+from aioflow.model.host import dual
+from aioflow.model.notifier import BaseNotifier
+from aioflow.model.operator import BaseOperator
+from aioflow.model.templates import render_value
+
+_MESSAGE_FIELDS = (
+    *("to", "subject", "html_content", "from_email", "files"),
+    *("cc", "bcc", "mime_subtype", "mime_charset", "custom_headers"),
+)
+
+
+async def _send(owner: object, hook: SmtpHook, render: Callable[..., Any], body_file: str | None = None) -> None:
+    """A missing subject or body comes from the template file that the connection names."""
+    message = {name: getattr(owner, name) for name in _MESSAGE_FIELDS}
+    settings = hook.settings()
+    files = {"subject": settings.subject_template, "html_content": body_file or settings.html_content_template}
+    for name, path in files.items():
+        if message[name] is None and path:
+            source = await threaded(Path(path).read_text)("utf-8-sig")
+            message[name] = await threaded(render)(source, field=name)
+    await hook.send_email_smtp(**message)
+
+
+class EmailOperator(BaseOperator):
+    template_fields: Sequence[str] = (*_MESSAGE_FIELDS, "conn_id")
+    template_ext: Sequence[str] = (".html",)
+    template_guards = {"html_content": "html"}
+    ui_color = "#e6faf9"
+
+    def __init__(
+        self,
+        *,
+        to: Addresses,
+        subject: str | None = None,
+        html_content: str | None = None,
+        from_email: str | None = None,
+        files: Files = None,
+        cc: Addresses = None,
+        bcc: Addresses = None,
+        mime_subtype: str = "mixed",
+        mime_charset: str = "utf-8",
+        conn_id: str | None = None,
+        custom_headers: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.to = to
+        self.subject = subject
+        self.html_content = html_content
+        self.from_email = from_email
+        self.files = _attachments(files)
+        self.cc = cc
+        self.bcc = bcc
+        self.mime_subtype = mime_subtype
+        self.mime_charset = mime_charset
+        self.conn_id = conn_id
+        self.custom_headers = custom_headers
+
+    @dual
+    async def execute(self, context: Context) -> None:
+        await _send(self, SmtpHook(self.conn_id), functools.partial(render_value, ti=context["ti"], task=self))
+
+
+def _attachments(files: Any) -> Any:
+    """An attachment named report.html is a file to send, and must not be loaded as a template."""
+    if isinstance(files, list | tuple):
+        return [_attachments(file) for file in files]
+    return files + '{{ "" }}' if isinstance(files, str) and files.lower().endswith(".html") else files
+
+
+class SmtpNotifier(BaseNotifier):
+    template_fields: Sequence[str] = (*_MESSAGE_FIELDS, "smtp_conn_id")
+    template_guards = {"html_content": "html"}
+
+    def __init__(
+        self,
+        to: Addresses,
+        from_email: str | None = None,
+        subject: str | None = None,
+        html_content: str | None = None,
+        files: Files = None,
+        cc: Addresses = None,
+        bcc: Addresses = None,
+        mime_subtype: str = "mixed",
+        mime_charset: str = "utf-8",
+        custom_headers: Mapping[str, Any] | None = None,
+        smtp_conn_id: str | None = None,
+        auth_type: str = "basic",
+        *,
+        template: str | None = None,
+    ) -> None:
+        super().__init__()
+        self.to = to
+        self.from_email = from_email
+        self.subject = subject
+        self.html_content = html_content
+        self.files = files
+        self.cc = cc
+        self.bcc = bcc
+        self.mime_subtype = mime_subtype
+        self.mime_charset = mime_charset
+        self.custom_headers = custom_headers
+        self.smtp_conn_id = smtp_conn_id
+        self.auth_type = auth_type
+        self.template = template
+
+    @dual
+    async def notify(self, context: Context) -> None:
+        hook = SmtpHook(self.smtp_conn_id, self.auth_type)
+        settings = hook.settings()
+        subject, body = await render_alert(context)
+        if self.subject is None and not settings.subject_template:
+            self.subject = subject
+        if self.html_content is None and not (self.template or settings.html_content_template):
+            self.html_content = body
+        await _send(self, hook, functools.partial(self.render, context=context), self.template)
+
+
+send_smtp_notification = SmtpNotifier

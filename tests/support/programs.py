@@ -1,0 +1,32 @@
+"""Waiting for things that happen in other processes."""
+
+import asyncio
+import contextlib
+import socket
+import subprocess
+import time
+
+
+async def eventually(condition):
+    """Give the first true value of `condition`. The test's own timeout bounds the wait."""
+    while not (value := await asyncio.to_thread(condition)):
+        await asyncio.sleep(0.03)
+    return value
+
+
+def listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextlib.contextmanager
+def serving(argv, log, ready, env=None):
+    """Run a server for the length of the block, which begins once `ready()` is true."""
+    with log.open("w") as output, subprocess.Popen(argv, stdout=output, stderr=output, env=env) as process:
+        try:
+            while not ready():
+                assert process.poll() is None, log.read_text()[-3000:]
+                time.sleep(0.05)
+            yield process
+        finally:
+            process.kill()

@@ -1,0 +1,61 @@
+"""Run as a script: fakesnow on a port of loopback, reading its stages from the S3 at an address.
+
+It adds what fakesnow lacks: a query that runs until its session's queries are cancelled, and a record of all SQL.
+"""
+
+import asyncio
+import functools
+import gzip
+import json
+import sys
+from pathlib import Path
+
+import duckdb
+import duckdb_extension_httpfs
+import uvicorn
+
+
+def main(port, s3_address, record):
+    # DuckDB would otherwise download any extension that it misses.
+    duckdb.connect = functools.partial(duckdb.connect, config={"autoinstall_known_extensions": False})
+    from fakesnow import server
+    from starlette.responses import JSONResponse
+    from starlette.routing import Route
+
+    [httpfs] = Path(duckdb_extension_httpfs.__file__).parent.rglob("httpfs.duckdb_extension")
+    server.shared_fs.duck_conn.execute(
+        f"LOAD '{httpfs}'; CREATE SECRET (TYPE s3, KEY_ID 'test-key', SECRET 'test', REGION 'us-east-1', "
+        f"ENDPOINT '{s3_address}', URL_STYLE 'path', USE_SSL false)"
+    )
+    cancellations = {}
+
+    async def login(request):
+        reply = json.loads((await server.login_request(request)).body)
+        reply["data"]["sessionId"] = len(cancellations) + 1
+        cancellations[reply["data"]["token"]] = (reply["data"]["sessionId"], asyncio.Event())
+        return JSONResponse(reply)
+
+    async def query(request):
+        sql = json.loads(gzip.decompress(await request.body()))["sqlText"]
+        with open(record, "a") as file:
+            print(json.dumps(sql), file=file)
+        session_id, cancelled = cancellations[server.to_token(request)]
+        if sql == f"SELECT SYSTEM$CANCEL_ALL_QUERIES({session_id})":
+            cancelled.set()
+            return JSONResponse({"success": True, "data": {"rowtype": [], "rowset": [], "total": 0}})
+        if "SYSTEM$WAIT" in sql:
+            await cancelled.wait()
+            with open(record, "a") as file:
+                print(json.dumps(f"cancelled: {sql}"), file=file)
+            return JSONResponse({"success": False, "code": "000604", "message": "Canceled", "data": {}})
+        return await server.query_request(request)
+
+    server.app.routes[:0] = [
+        Route("/session/v1/login-request", login, methods=["POST"]),
+        Route("/queries/v1/query-request", query, methods=["POST"]),
+    ]
+    uvicorn.run(server.app, host="127.0.0.1", port=int(port), log_level="warning")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
