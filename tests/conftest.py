@@ -10,3 +10,10 @@ def anyio_backend():
 @pytest.fixture
 def home(tmp_path):
     return tmp_path / "home"
+
+
+@pytest.fixture
+def clock():
+    from aioflow.testing import VirtualClock
+
+    return VirtualClock()

@@ -1,0 +1,3 @@
+from aioflow.cli.main import main
+
+main(prog_name="aioflow")

@@ -1,0 +1,123 @@
+"""What the subcommands share: options, loading a DAG file, reaching a home, and printing."""
+
+import asyncio
+import functools
+import json
+import logging
+import os
+import sys
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ParamSpec, TextIO
+
+import click
+
+from aioflow.connections.secrets import mask, mask_value
+from aioflow.exceptions import AirflowNotFoundException, DagDefinitionError, InvalidRequest
+from aioflow.model.codec import plain
+
+if TYPE_CHECKING:
+    from aioflow.engine.engine import Engine
+    from aioflow.model.dag import DAG
+    from aioflow.model.host import Secrets
+
+P = ParamSpec("P")
+
+home_option = click.option(
+    "--home", type=click.Path(path_type=Path), envvar="AIOFLOW_HOME", help="The state folder.  [default: .aioflow]"
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
+dag_option = click.option("--dag", "dag_id", metavar="ID", help="Which DAG, if the file has several.")
+airflow_version_option = click.option(
+    "--airflow-version",
+    type=click.Choice(["1", "2", "3"]),
+    envvar="AIOFLOW_AIRFLOW_VERSION",
+    help="Read Airflow files as this version, whatever they import.",
+)
+
+
+def asynchronous(command: Callable[P, Coroutine[Any, Any, Any]]) -> Callable[P, Any]:
+    @functools.wraps(command)
+    def run(*args: P.args, **kwargs: P.kwargs) -> Any:
+        return asyncio.run(command(*args, **kwargs))
+
+    return run
+
+
+def client(home: Path | None) -> "Engine":
+    """An engine that only talks to a home."""
+    from aioflow.engine.engine import Engine
+
+    return Engine(home=home, alone=True)
+
+
+def load_dag(file: Path, dag_id: str | None, secrets: "Secrets | None", airflow_version: str | None = None) -> "DAG":
+    from aioflow import airflow
+    from aioflow.airflow.loader import load_path
+    from aioflow.model.host import ambient
+
+    airflow.install()
+    ambient.set(secrets)
+    loaded = load_path(file, airflow_version=airflow_version)
+    dags = {dag.dag_id: dag for dag in loaded.dags}
+    if loaded.errors and dag_id not in dags:
+        raise DagDefinitionError("\n".join(f"{error.file}:{error.line}: {error.message}" for error in loaded.errors))
+    if not dags:
+        raise InvalidRequest(f"{file} defines no DAG. If it has a @dag function, call that at the end of the file.")
+    if dag_id is None and len(dags) > 1:
+        raise InvalidRequest(f"{file} defines several DAGs: {', '.join(dags)}. Choose one with --dag.")
+    if dag_id is not None and dag_id not in dags:
+        raise AirflowNotFoundException(f"{file} has no DAG {dag_id!r}. Give --dag one of: {', '.join(dags)}.")
+    return dags[dag_id] if dag_id else loaded.dags[0]
+
+
+def parse_conf(text: str | None) -> Any:
+    try:
+        return None if text is None else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"""--conf is not JSON ({error}). Write it as in --conf '{{"id": 7}}'.""") from None
+
+
+@contextmanager
+def stdout_reserved() -> Iterator[TextIO]:
+    """Send all that DAG files, tasks and their children print to stderr. Gives the real stdout."""
+    sys.stdout.flush()
+    with os.fdopen(os.dup(1), "w", encoding="utf-8") as real:
+        os.dup2(2, 1)
+        try:
+            yield real
+        finally:
+            sys.stdout.flush()
+            os.dup2(real.fileno(), 1)
+
+
+def log_to_stderr(level: int = logging.WARNING) -> None:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)-7s %(message)s", "%H:%M:%S"))
+    logger = logging.getLogger("aioflow")
+    logger.addHandler(handler)
+    logger.setLevel(level)
+    logger.propagate = False
+
+
+def print_json(value: Any, file: TextIO | None = None) -> None:
+    click.echo(json.dumps(mask_value(plain(value))), file)
+
+
+def print_table(headings: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    cells = [list(headings), *([_cell(value) for value in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    click.echo("\n".join(lines))
+
+
+def printable(text: str) -> str:
+    """Keep users' text from steering the terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def _cell(value: Any) -> str:
+    if hasattr(value, "strftime"):
+        return str(value.strftime("%Y-%m-%d %H:%M:%S"))
+    return "" if value is None else printable(mask(str(value)))

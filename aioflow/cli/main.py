@@ -1,0 +1,41 @@
+"""The `aioflow` command. Each subcommand is imported only when it is used."""
+
+import importlib
+import sys
+
+import click
+
+from aioflow.exceptions import AirflowException, AirflowNotFoundException, HomeInUse, InvalidRequest
+
+COMMANDS = {
+    "run": "aioflow.cli.run:run",
+    "check": "aioflow.cli.check:check",
+    "preview": "aioflow.cli.preview:preview",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        module, _, name = COMMANDS[cmd_name].partition(":")
+        command: click.Command = getattr(importlib.import_module(module), name)
+        return command
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except AirflowException as error:
+            from aioflow.connections.secrets import mask
+
+            click.echo(f"Error: {mask(str(error))}", err=True)
+            sys.exit(2 if isinstance(error, InvalidRequest | AirflowNotFoundException | HomeInUse) else 1)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="aioflow")
+def main() -> None:
+    """Run and steer durable workflows."""

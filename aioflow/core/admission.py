@@ -1,0 +1,166 @@
+"""Which ready tasks may start: `parallelism`, pools and the caps of DAGs and tasks, by priority."""
+
+import sys
+from collections import deque
+from heapq import heappop, heappush
+from typing import TYPE_CHECKING
+
+from aioflow.core.records import Task
+
+if TYPE_CHECKING:
+    from aioflow.model.operator import BaseOperator
+
+UNLIMITED = sys.maxsize
+DEFAULT_POOL = "default_pool"
+
+
+class Limit:
+    """Some slots, and the tasks that wait for them. A full limit takes no turn, so it holds up nothing else."""
+
+    __slots__ = ("backlog", "heap", "kind", "listed", "name", "oversized", "size", "used")
+
+    def __init__(self, kind: str, name: str, size: int) -> None:
+        self.kind = kind
+        self.name = name
+        self.size = size
+        self.used = 0
+        self.heap: list[tuple[int, int, Task]] = []
+        self.oversized: list[tuple[int, int, Task]] = []
+        self.listed = False
+        # Kept for a DAG's limit: how many of its tasks are queued, on whatever limit.
+        self.backlog = 0
+
+
+# The limits that a task draws on, and how many slots of each. The first two are its pool's and its DAG's.
+Claims = tuple[tuple[Limit, int], ...]
+
+
+class Admission:
+    def __init__(self, parallelism: int) -> None:
+        self.parallelism = parallelism
+        self.used = 0
+        self._limits: dict[tuple[str, str], Limit] = {}
+        self._claims: dict[Claims, Claims] = {}
+        self._turns: deque[Limit] = deque()
+        self._tickets = 0
+        self._default_pool = self.pool(DEFAULT_POOL)
+        self._default_pool.size = UNLIMITED
+
+    def limit(self, kind: str, name: str) -> Limit:
+        """A limit has no slots until it is resized, so tasks of an unknown pool wait until it exists."""
+        found = self._limits.get((kind, name))
+        if found is None:
+            found = self._limits[kind, name] = Limit(kind, name, 0)
+        return found
+
+    def pool(self, name: str) -> Limit:
+        return self.limit("pool", name)
+
+    def claims_of(self, operator: "BaseOperator") -> Claims:
+        dag_id = operator.dag.dag_id
+        claims: Claims = ((self.pool(operator.pool), operator.pool_slots), (self.limit("dag", dag_id), 1))
+        if operator.max_active_tis_per_dag is not None:
+            cap = self.limit("task", f"{dag_id}.{operator.task_id}")
+            self.resize(cap, operator.max_active_tis_per_dag)
+            claims += ((cap, 1),)
+        return self._claims.setdefault(claims, claims)
+
+    def resize(self, limit: Limit, size: int) -> None:
+        limit.size = size
+        for entry in limit.oversized:
+            heappush(limit.heap, entry)
+        limit.oversized.clear()
+        self._list(limit)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._turns) and self.used < self.parallelism
+
+    def push(self, task: Task) -> None:
+        node = task.node
+        claims = node.claims
+        if node.run_cap is not None:
+            caps = task.run.caps = task.run.caps or {}
+            if node.task_id not in caps:
+                caps[node.task_id] = Limit("task in run", node.task_id, node.run_cap)
+            claims += ((caps[node.task_id], 1),)
+        task.claims = claims
+        task.ticket = self._tickets = self._tickets + 1
+        task.run.pins += 1
+        line, dag = claims[0][0], claims[1][0]
+        dag.backlog += 1
+        # Priority orders a named pool across DAGs. Otherwise DAGs take turns, so a backlog starves nobody.
+        if line is self._default_pool:
+            line = dag
+        heappush(line.heap, (node.rank, task.ticket, task))
+        if not line.listed:
+            self._list(line)
+
+    def withdraw(self, task: Task) -> None:
+        """Its entry stays in the heap, and is dropped when it surfaces."""
+        task.ticket = 0
+        task.run.pins -= 1
+        task.claims[1][0].backlog -= 1
+
+    def admit(self, most: int) -> list[Task]:
+        """Take the slots for up to `most` tasks. Each keeps its pin on its run, for the attempt."""
+        admitted: list[Task] = []
+        turns = self._turns
+        room = min(most, self.parallelism - self.used)
+        while turns and room > 0:
+            line = turns[0]
+            heap = line.heap
+            if not heap or line.used >= line.size:
+                turns.popleft().listed = False
+                continue
+            _, ticket, task = heap[0]
+            if task.ticket != ticket:
+                heappop(heap)
+                continue
+            claims = task.claims
+            for limit, slots in claims:
+                if limit.used + slots > limit.size:
+                    self._defer(line, limit, slots)
+                    break
+            else:
+                heappop(heap)
+                for limit, slots in claims:
+                    limit.used += slots
+                claims[1][0].backlog -= 1
+                task.ticket = 0
+                admitted.append(task)
+                room -= 1
+                turns.rotate(-1)
+        self.used += len(admitted)
+        return admitted
+
+    def blocker(self, task: Task) -> Limit | None:
+        """The limit that keeps a queued task waiting. None means `parallelism`, or only its turn."""
+        return next((limit for limit, slots in task.claims if limit.used + slots > limit.size), None)
+
+    def release(self, claims: Claims) -> None:
+        self.used -= 1
+        for limit, slots in claims:
+            limit.used -= slots
+            if limit.heap and not limit.listed:
+                self._list(limit)
+
+    def retake(self, claims: Claims) -> None:
+        """Undo a release at once, even beyond the limits: the attempt is already running."""
+        self.used += 1
+        for limit, slots in claims:
+            limit.used += slots
+
+    def _defer(self, line: Limit, full: Limit, slots: int) -> None:
+        if slots > full.size:
+            full.oversized.append(heappop(line.heap))
+        elif full is line:
+            # It keeps its place at the front, or a stream of smaller tasks would starve it.
+            self._turns.popleft().listed = False
+        else:
+            heappush(full.heap, heappop(line.heap))
+
+    def _list(self, limit: Limit) -> None:
+        if limit.heap and not limit.listed:
+            limit.listed = True
+            self._turns.append(limit)

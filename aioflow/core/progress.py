@@ -1,0 +1,446 @@
+"""How a run moves: each change to a task costs its own edges, and nothing rescans the run."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Protocol
+
+from aioflow.core.admission import Admission
+from aioflow.core.plan import Mapping, Node
+from aioflow.core.records import MAPPED, Changes, Fan, Head, Run, Task, adopt, inner_edges
+from aioflow.core.retries import retry_delay
+from aioflow.core.trigger_rules import FAILED, RUN, SKIPPED, SUCCESS, UPSTREAM_FAILED
+from aioflow.core.verdicts import count, is_done, judge
+from aioflow.model.states import FINISHED
+
+MAX_MAP_LENGTH = 10_000_000
+# How many instances of one mapping may be queued before it stops making more.
+FAN_AHEAD = 500
+# What a task's notes carry from one try to the next.
+LASTING_NOTES = ("free_tries", "interrupts", "first_started_at")
+
+
+class Shell(Protocol):
+    """The effects that the rules ask for."""
+
+    def retry_at(self, task: Task, due: float) -> None:
+        """Call `enqueue` then."""
+
+    def gate(self, task: Task) -> None:
+        """Call `ready` once the previous run allows it."""
+
+    def withdraw(self, task: Task) -> None:
+        """Stop the task's attempt, timer or wait."""
+
+    def run_ended(self, run: Run) -> None: ...
+
+
+class Progress:
+    """Callers set `now`, call methods, and take `changes` to commit them."""
+
+    def __init__(self, admission: Admission, shell: Shell) -> None:
+        self.admission = admission
+        self.shell = shell
+        self.now = 0.0
+        self.changes = Changes()
+        # Work as large as a mapping, done a slice at a time. Each pins its run.
+        self.chores: deque[tuple[Run, Iterator[None]]] = deque()
+        # Queued tasks whose rows do not say so yet. Most start before that is worth writing.
+        self.unrecorded: deque[Task] = deque()
+        self._ended: deque[Task] = deque()
+
+    def touch(self, run: Run) -> None:
+        self.changes.runs[run] = None
+
+    def save(self, task: Task) -> None:
+        if not task.dirty:
+            task.dirty = True
+            changes = self.changes
+            changes.tasks.append(task)
+            changes.runs[task.run] = None
+
+    def record(self, task: Task, state: str, reason: str = "") -> None:
+        task.state = state
+        run, changes = task.run, self.changes
+        if not task.dirty:
+            task.dirty = True
+            changes.tasks.append(task)
+            changes.runs[run] = None
+        event = (run.dag_id, run.run_id, task.task_id, task.index, task.try_number, state)
+        changes.events.append((*event, reason) if reason else event)
+
+    def record_run(self, run: Run, state: str, reason: str = "") -> None:
+        run.state = state
+        run.dirty = True
+        self.changes.runs[run] = None
+        event = (run.dag_id, run.run_id, None, -1, 0, state)
+        self.changes.events.append((*event, reason) if reason else event)
+
+    def record_queued(self, most: int) -> None:
+        waiting = self.unrecorded
+        while waiting and most:
+            task = waiting.popleft()
+            if task.ticket and task.wait is None and task.state != "scheduled":
+                self.record(task, "scheduled")
+                most -= 1
+
+    def start_run(self, run: Run) -> None:
+        plan = run.plan
+        run.started_at = self.now
+        run.unfinished = len(plan.nodes)
+        self.record_run(run, "running")
+        for node in plan.roots:
+            self.review(run.task(node))
+        for mapping in plan.mappings:
+            self.resolve(run, mapping)
+        self.spread(run)
+
+    def start_try(self, task: Task) -> None:
+        if task.try_number:
+            first = task.noted("first_started_at", task.started_at)
+            task.extra = {name: task.noted(name) for name in LASTING_NOTES if task.noted(name)}
+            if first:
+                task.extra["first_started_at"] = first
+            task.xcom = None
+            task.ended_at = 0.0
+        task.try_number += 1
+        task.started_at = self.now
+        self.record(task, "running")
+
+    def finish(self, task: Task, state: str, error: str = "") -> None:
+        """End a task for good, and carry that down the graph."""
+        self.end(task, state, error)
+        if task.extra is not None and "skip" in task.extra and state == SUCCESS:
+            self.apply_skips(task)
+        if state == FAILED and task.run.plan.fail_fast and not task.run.noted("reason"):
+            self.abort(task.run, f"Task {task.task_id!r} failed, and the DAG has fail_fast.")
+        self.spread(task.run)
+
+    def fail_try(self, task: Task, error: str, retryable: bool) -> None:
+        delay = retry_delay(task) if retryable else None
+        if delay is None:
+            self.finish(task, FAILED, error)
+            return
+        self.recall(task)
+        task.ended_at = self.now
+        task.note(error=error, retry_at=self.now + delay)
+        self.archive_try(task, FAILED)
+        self.record(task, "up_for_retry", error)
+        self._call_back(task, "up_for_retry", error)
+        self.shell.retry_at(task, self.now + delay)
+
+    def hand_back(self, task: Task, reason: str) -> None:
+        """Queue a task again after an attempt that was cut off through no fault of its own."""
+        task.ended_at = self.now
+        task.note(error=reason, free_tries=task.noted("free_tries", 0) + 1)
+        self.archive_try(task, "restarting")
+        self.record(task, "scheduled", reason)
+        self.enqueue(task)
+
+    def archive_try(self, task: Task, state: str) -> None:
+        self.changes.tries.append(
+            (
+                task.run.key,
+                task.task_id,
+                task.index,
+                task.try_number,
+                state,
+                task.started_at,
+                task.ended_at,
+                task.noted("error", ""),
+            )
+        )
+
+    def abort(self, run: Run, reason: str) -> None:
+        """Fail what has started and skip the rest. Teardowns are spared, unless the run was already being ended."""
+        spare = not run.noted("reason")
+        run.note(reason=reason)
+        self.touch(run)
+        for node in run.plan.nodes.values():
+            if spare and node.operator.is_teardown and run.state == "running":
+                continue
+            head = run.task(node)
+            for task in [head, *head.lanes.values()] if isinstance(head, Head) else [head]:
+                if task.started_at and task.state not in FINISHED:
+                    self.end(task, FAILED, reason)
+                else:
+                    self.skip(task)
+
+    def review(self, task: Task) -> None:
+        node = task.node
+        if node.mapping is not None and task.index < 0:
+            self.resolve(task.run, node.mapping, task)
+        elif not task.decided and (verdict := judge(task)) is not None:
+            task.decided = True
+            if verdict != RUN:
+                self.end(task, verdict)
+            elif node.gated:
+                self.shell.gate(task)
+            else:
+                self.ready(task)
+
+    def ready(self, task: Task) -> None:
+        if task.node.is_noop:
+            task.started_at = self.now
+            self.end(task, SUCCESS)
+        else:
+            self.enqueue(task)
+
+    def enqueue(self, task: Task) -> None:
+        self.admission.push(task)
+        self.unrecorded.append(task)
+        if task.head is not None:
+            self._fan_of(task).queued += 1
+
+    def dequeued(self, task: Task) -> None:
+        """An instance of a mapping has left the queue, which may make room for more."""
+        fan = self._fan_of(task)
+        fan.queued -= 1
+        if fan.opened < fan.length and not fan.opening and fan.queued <= FAN_AHEAD // 2:
+            self.open(fan)
+
+    def recall(self, task: Task) -> None:
+        """Take a task out of the queue, and stop whatever it is doing or waiting for."""
+        if task.ticket:
+            self.admission.withdraw(task)
+            if task.head is not None:
+                self.dequeued(task)
+        if task.attempt is not None or task.timer is not None or task.wait is not None:
+            self.shell.withdraw(task)
+
+    def end(self, task: Task, state: str, error: str = "") -> None:
+        """Give a task its final state. `spread` tells those below it."""
+        if error:
+            task.note(error=error)
+        if task.ticket or task.attempt is not None or task.timer is not None or task.wait is not None:
+            self.recall(task)
+        task.decided = True
+        task.ended_at = self.now
+        self.record(task, state, error)
+        if task.node.callback_states and task.started_at:
+            self._call_back(task, state, error)
+        self._ended.append(task)
+
+    def skip(self, task: Task) -> None:
+        """Skip a task, whatever its rule, unless it has started."""
+        if task.state in FINISHED or task.started_at:
+            return
+        if isinstance(task, Head):
+            task.note(verdict=SKIPPED)
+            self.save(task)
+            self.review(task)
+        else:
+            self.end(task, SKIPPED)
+
+    def apply_skips(self, task: Task) -> None:
+        run, mapping = task.run, task.node.mapping
+        grouped = mapping is not None and len(mapping.nodes) > 1
+        for task_id in task.noted("skip"):
+            node = run.plan.nodes.get(task_id)
+            if node is None:
+                continue
+            if not grouped:
+                self.skip(run.task(node))
+            elif node.mapping is mapping:
+                self.skip(run.lane(node, task.index))
+
+    def spread(self, run: Run) -> None:
+        """Carry the tasks that have just ended to those below them, and end the run after its last."""
+        ended = self._ended
+        while ended:
+            task = ended.popleft()
+            node = task.node
+            self.tally(task)
+            state = task.state
+            for child in node.downstream:
+                below = self.below(task, child)
+                if count(below, state):
+                    self.review(below)
+            if node.guards or node.feeds:
+                self._tell_dependants(task, node)
+        if not run.unfinished and run.state not in FINISHED:
+            failed = run.leaf_failed or (run.extra is not None and "reason" in run.extra)
+            self.end_run(run, FAILED if failed else SUCCESS)
+
+    def tally(self, task: Task) -> None:
+        run = task.run
+        run.unfinished -= 1
+        if task.head is not None:
+            task.head.left -= 1
+        if task.state != SUCCESS and task.node.decides_run and task.state in (FAILED, UPSTREAM_FAILED):
+            run.leaf_failed = True
+
+    @staticmethod
+    def below(task: Task, child: Node) -> Task:
+        if task.index >= 0 and child.mapping is task.node.mapping:
+            return task.run.lane(child, task.index)
+        return task.run.task(child)
+
+    def end_run(self, run: Run, state: str) -> None:
+        run.ended_at = self.now
+        reason = run.noted("reason", "") if state == FAILED else ""
+        self.record_run(run, state, reason)
+        if state in run.plan.callback_states:
+            self.changes.callbacks.append((run, None, state, 0, reason))
+        self.shell.run_ended(run)
+
+    def _tell_dependants(self, task: Task, node: Node) -> None:
+        run = task.run
+        done = is_done(run, node)
+        for guarded in node.guards:
+            if done or guarded.mapping is node.mapping:
+                self.review(self.below(task, guarded))
+        if done:
+            for mapping in node.feeds:
+                self.resolve(run, mapping)
+
+    def _call_back(self, task: Task, state: str, error: str) -> None:
+        if state in task.node.callback_states:
+            self.changes.callbacks.append((task.run, task, state, task.try_number, error))
+
+    # Mappings.
+
+    def resolve(self, run: Run, mapping: Mapping, changed: Task | None = None) -> None:
+        """Expand a mapping once its input is settled; after that, pass on what its instances share."""
+        fan = run.fans.get(mapping) if run.fans else None
+        if fan is not None:
+            if fan.length and isinstance(changed, Head) and changed.lanes:
+                self._chore(run, self._review_lanes(changed))
+            elif not fan.length and changed is not None:
+                self._settle_unexpanded(changed)
+            return
+        first = run.task(mapping.nodes[0])
+        alone = len(mapping.nodes) == 1
+        verdict = judge(first) if alone else RUN
+        if verdict is None:
+            return
+        if verdict != RUN and mapping.expansion.sources:
+            self._collapse(run, mapping)
+            return
+        if not all(is_done(run, source) for source in mapping.sources):
+            return
+        problem = ""
+        try:
+            length = mapping.expansion.length(run)
+        except Exception as error:
+            length, problem = None, f"The mapping's input cannot be read: {error}"
+        if length is not None and length > MAX_MAP_LENGTH:
+            problem = f"A mapping of {length:,} is over the limit of {MAX_MAP_LENGTH:,}. Pass the items in batches."
+        if problem or length == 0:
+            for head in map(run.task, mapping.nodes):
+                if not head.decided:
+                    head.note(length=length)
+                    self.end(head, FAILED if problem else SKIPPED, problem)
+        if problem or not length:
+            self._collapse(run, mapping)
+            return
+        if alone:
+            first.note(verdict=verdict)
+        for head in map(run.task, mapping.nodes):
+            head.note(length=length)
+            head.state = MAPPED
+            self.save(head)
+        self.open(self.widen(run, mapping, length))
+        self._reuse_lanes(run, mapping, length)
+
+    def widen(self, run: Run, mapping: Mapping, length: int) -> Fan:
+        """Make the counters expect `length` instances of each of the mapping's tasks, in place of one."""
+        for node in mapping.nodes:
+            head = run.task(node)
+            assert isinstance(head, Head)
+            head.decided = True
+            head.left = length
+            head.pending -= inner_edges(node)
+            run.unfinished += length - 1
+            for child in node.downstream:
+                if child.mapping is not mapping:
+                    run.task(child).pending += length - 1
+        return self.add_fan(run, mapping, length)
+
+    def add_fan(self, run: Run, mapping: Mapping, length: int) -> Fan:
+        run.fans = run.fans or {}
+        fan = run.fans[mapping] = Fan(run, mapping, length)
+        return fan
+
+    def open(self, fan: Fan) -> None:
+        fan.opening = True
+        self._chore(fan.run, self._open_lanes(fan))
+
+    def do_chores(self, steps: int) -> None:
+        chores = self.chores
+        while chores and steps > 0:
+            run, chore = entry = chores.popleft()
+            for _ in chore:
+                steps -= 1
+                if steps <= 0:
+                    chores.append(entry)
+                    break
+            else:
+                steps -= 1
+                run.pins -= 1
+                self.touch(run)
+            self.spread(run)
+
+    def drop_chores(self, run: Run) -> None:
+        kept = [entry for entry in self.chores if entry[0] is not run]
+        run.pins -= len(self.chores) - len(kept)
+        self.chores = deque(kept)
+
+    def _chore(self, run: Run, chore: Iterator[None]) -> None:
+        run.pins += 1
+        self.chores.append((run, chore))
+
+    def _open_lanes(self, fan: Fan) -> Iterator[None]:
+        run, nodes = fan.run, fan.mapping.nodes
+        while fan.opened < fan.length and fan.queued < FAN_AHEAD:
+            index = fan.opened
+            fan.opened += 1
+            for node in nodes:
+                self.review(run.lane(node, index))
+                yield
+        fan.opening = False
+
+    def _review_lanes(self, head: Head) -> Iterator[None]:
+        for task in list(head.lanes.values()):
+            self.review(task)
+            yield
+
+    def _collapse(self, run: Run, mapping: Mapping) -> None:
+        """With nothing to expand over, each of the tasks ends as one instance with index -1."""
+        self.add_fan(run, mapping, 0)
+        self._reuse_lanes(run, mapping, 0)
+        for node in mapping.nodes:
+            self._settle_unexpanded(run.task(node))
+
+    def _reuse_lanes(self, run: Run, mapping: Mapping, length: int) -> None:
+        """Instances from before a clearing keep their tries if the mapping still reaches their index."""
+        strays, rest = run.strays, []
+        for task in strays:
+            head = run.tasks.get(task.task_id)
+            if not isinstance(head, Head) or head.node.mapping is not mapping:
+                rest.append(task)
+            elif task.index < length:
+                adopt(head, task)
+                head.lanes[task.index] = task
+                task.state, task.decided = "", False
+                self.save(task)
+            else:
+                rest.append(task)
+                if task.state != "removed":
+                    self.record(task, "removed")
+        if strays:
+            run.strays = tuple(rest)
+
+    def _settle_unexpanded(self, head: Task) -> None:
+        if head.decided or (verdict := judge(head)) is None:
+            return
+        if verdict == RUN:
+            assert head.node.mapping is not None
+            sources = head.node.mapping.sources
+            skipped = all(head.run.task(source).state == SKIPPED for source in sources)
+            verdict = SKIPPED if skipped and len(head.node.mapping.nodes) > 1 else UPSTREAM_FAILED
+        self.end(head, verdict)
+
+    @staticmethod
+    def _fan_of(task: Task) -> Fan:
+        assert task.run.fans is not None and task.node.mapping is not None
+        return task.run.fans[task.node.mapping]

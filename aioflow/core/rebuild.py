@@ -1,0 +1,130 @@
+"""Derive a run's counters from its records: after a load, a change of code, or a repair."""
+
+from aioflow.core.plan import Mapping, Plan
+from aioflow.core.progress import Progress
+from aioflow.core.records import MAPPED, Head, Run, Task, adopt
+from aioflow.core.retries import reruns_for_free
+from aioflow.core.trigger_rules import SUCCESS
+from aioflow.core.verdicts import count
+from aioflow.model.states import FINISHED
+
+INTERRUPTED = "The engine stopped while this try was running."
+
+
+def rebuild(progress: Progress, run: Run, plan: Plan) -> None:
+    """Fit a run's records to a plan. If the run is live, also set going whatever can go."""
+    live = run.state == "running" and plan.dag is not None
+    queued = [task for task in run.instances() if task.ticket]
+    for task in queued:
+        progress.admission.withdraw(task)
+    progress.drop_chores(run)
+    run.plan, run.fans, run.leaf_failed, run.unfinished = plan, None, False, len(plan.nodes)
+    run.forget_inputs()
+    _attach(progress, run, live)
+    for mapping in plan.mappings:
+        _restore_fan(progress, run, mapping, live)
+    tasks = run.instances()
+    for task in tasks:
+        if task.state in FINISHED:
+            progress.tally(task)
+            for child in task.node.downstream:
+                count(progress.below(task, child), task.state)
+    if not live:
+        return
+    for task in queued:
+        if task.wait is not None and run.find(task.task_id, task.index) is task:
+            progress.enqueue(task)
+    for task in tasks:
+        if task.state == SUCCESS and task.noted("skip"):
+            progress.apply_skips(task)
+    cut_off = [task for task in tasks if task.state == "running" and task.attempt is None]
+    for task in tasks:
+        if task.state == "scheduled" and not task.ticket:
+            progress.enqueue(task)
+        elif task.state == "up_for_retry" and task.timer is None:
+            progress.shell.retry_at(task, task.noted("retry_at", 0))
+    for task in cut_off:
+        if task.state == "running":
+            _interrupt(progress, task)
+    for node in plan.nodes.values():
+        progress.review(run.task(node))
+    for fan in (run.fans or {}).values():
+        if fan.length and not fan.opening:
+            progress.open(fan)
+    progress.spread(run)
+
+
+def _attach(progress: Progress, run: Run, live: bool) -> None:
+    records = [*run.instances(), *run.strays]
+    run.tasks, run.strays = {}, ()
+    strays: list[Task] = []
+    for task in sorted(records, key=lambda task: task.index >= 0):
+        task.success = task.failed = task.blocked = task.skipped = 0
+        node = run.plan.nodes.get(task.task_id)
+        head = run.tasks.get(task.task_id)
+        if node is not None and task.index < 0:
+            task = _as_kind(progress, task, node.mapping is not None)
+            task.node, task.pending = node, len(node.upstream)
+            run.tasks[task.task_id] = task
+        elif isinstance(head, Head) and head.state == MAPPED and task.index < head.noted("length"):
+            adopt(head, task)
+            head.lanes[task.index] = task
+        else:
+            strays.append(task)
+            progress.recall(task)
+            # A finished try is history, and keeps its state. A mapping that is yet to be sized may want the rest.
+            unsized = isinstance(head, Head) and not head.state
+            if live and task.state not in FINISHED and not unsized:
+                progress.record(task, "removed")
+            continue
+        if live and task.state == "removed":
+            task.state, task.started_at = "", 0.0
+            progress.save(task)
+        if not task.state and task.timer is not None:
+            progress.recall(task)
+        task.decided = bool(task.state) or task.attempt is not None
+    run.strays = tuple(strays)
+
+
+def _as_kind(progress: Progress, task: Task, mapped: bool) -> Task:
+    """A task that became mapped, or ceased to be, starts afresh unless it had finished."""
+    if isinstance(task, Head):
+        task.lanes = {}
+    if isinstance(task, Head) == mapped:
+        return task
+    progress.recall(task)
+    other = (Head if mapped else Task)(task.run, task.task_id)
+    other.try_number = task.try_number
+    if task.state in FINISHED or (mapped and task.state in (MAPPED, "")):
+        other.state, other.xcom, other.extra = task.state, task.xcom, task.extra
+        other.started_at, other.ended_at = task.started_at, task.ended_at
+    if task.dirty or other.state != task.state:
+        progress.save(other)
+    return other
+
+
+def _restore_fan(progress: Progress, run: Run, mapping: Mapping, live: bool) -> None:
+    heads = [run.task(node) for node in mapping.nodes]
+    lengths = {head.noted("length") for head in heads if head.state == MAPPED}
+    if not lengths:
+        if any(head.state in FINISHED for head in heads):
+            progress.add_fan(run, mapping, 0)
+        return
+    length = max(lengths)
+    for head in heads:
+        # A task that has joined the group since it expanded.
+        if head.state != MAPPED or head.noted("length") != length:
+            head.state = MAPPED
+            head.note(length=length)
+            if live:
+                progress.save(head)
+    progress.widen(run, mapping, length)
+
+
+def _interrupt(progress: Progress, task: Task) -> None:
+    if reruns_for_free(task):
+        progress.recall(task)
+        task.note(interrupts=task.noted("interrupts", 0) + 1)
+        progress.hand_back(task, INTERRUPTED)
+    else:
+        progress.fail_try(task, INTERRUPTED, retryable=True)

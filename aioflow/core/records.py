@@ -1,0 +1,271 @@
+"""Live runs and task instances, and the changes to them that await a commit."""
+
+from typing import TYPE_CHECKING, Any
+
+from aioflow.core.plan import Mapping, Node, Plan
+from aioflow.model import codec
+from aioflow.model.states import FINISHED, TaskState
+from aioflow.model.waits import Wait
+
+if TYPE_CHECKING:
+    from aioflow.core.admission import Claims, Limit
+
+# The state of the row that stands for an expanded mapping and holds its length. Users never see it.
+MAPPED = "mapped"
+PARKED = frozenset({TaskState.UP_FOR_RESCHEDULE, TaskState.DEFERRED})
+
+# dag_id, run_id, task_id, map_index, try_number, state and, for some, a reason.
+EventRow = tuple[Any, ...]
+
+
+class Task:
+    """One task instance. Its counters say how its upstream stands; they derive from rows and are not stored."""
+
+    __slots__ = (
+        "attempt",
+        "blocked",
+        "claims",
+        "decided",
+        "dirty",
+        "ended_at",
+        "extra",
+        "failed",
+        "head",
+        "index",
+        "node",
+        "pending",
+        "run",
+        "skipped",
+        "started_at",
+        "state",
+        "success",
+        "task_id",
+        "ticket",
+        "timer",
+        "try_number",
+        "wait",
+        "xcom",
+    )
+    node: Node
+    claims: "Claims"
+
+    def __init__(self, run: "Run", task_id: str, index: int = -1) -> None:
+        self.run = run
+        self.task_id = task_id
+        self.index = index
+        self.head: Head | None = None
+        self.state = ""
+        self.try_number = self.pending = self.success = self.failed = self.blocked = self.skipped = self.ticket = 0
+        self.started_at = self.ended_at = 0.0
+        self.decided = self.dirty = False
+        self.xcom: dict[str, str] | None = None
+        self.extra: dict[str, Any] | None = None
+        self.wait: Wait | None = None
+        # The shell's own handles.
+        self.attempt: Any = None
+        self.timer: Any = None
+
+    def noted(self, name: str, default: Any = None) -> Any:
+        return default if self.extra is None else self.extra.get(name, default)
+
+    def note(self, **facts: Any) -> None:
+        self.extra = {**(self.extra or {}), **facts}
+
+
+class Head(Task):
+    """Index -1 of a mapped task. It counts the upstream that all its instances share."""
+
+    __slots__ = ("lanes", "left")
+
+    def __init__(self, run: "Run", task_id: str) -> None:
+        super().__init__(run, task_id)
+        self.lanes: dict[int, Task] = {}
+        self.left = 0
+
+
+class Fan:
+    """A mapping in one run, once its input is settled. Instances are made as there is room for them."""
+
+    __slots__ = ("length", "mapping", "opened", "opening", "queued", "run")
+
+    def __init__(self, run: "Run", mapping: Mapping, length: int) -> None:
+        self.run = run
+        self.mapping = mapping
+        self.length = length
+        self.opened = self.queued = 0
+        self.opening = False
+
+
+class Run:
+    """One run. It is also the `RunData` that its tasks read."""
+
+    # What most runs never change lives on the class, which keeps a run small.
+    state = "queued"
+    run_type = "manual"
+    conf = "{}"
+    started_at = ended_at = 0.0
+    extra: dict[str, Any] | None = None
+    leaf_failed = False
+    fans: dict[Mapping, Fan] | None = None
+    strays: tuple[Task, ...] = ()
+    caps: "dict[str, Limit] | None" = None
+    sleepers: set[Task] | None = None
+    stay_until = 0.0
+    timer: Any = None
+    _inputs: dict[tuple[str, str], Any] | None = None
+
+    def __init__(self, key: int, plan: Plan, dag_id: str, run_id: str, logical_date: float, run_after: float) -> None:
+        self.key = key
+        self.plan = plan
+        self.dag_id = dag_id
+        self.run_id = run_id
+        self.logical_date = self.interval_start = self.interval_end = logical_date
+        self.run_after = run_after
+        self.tasks: dict[str, Task] = {}
+        self.unfinished = 0
+        self.dirty = True
+        # Reasons to stay in memory, such as queued tasks and attempts; and how many of them are attempts.
+        self.pins = self.attempts = 0
+        self.wake_at = 0.0
+        self.counted = False
+
+    @property
+    def finished(self) -> bool:
+        return self.state in FINISHED
+
+    def noted(self, name: str, default: Any = None) -> Any:
+        return default if self.extra is None else self.extra.get(name, default)
+
+    def note(self, **facts: Any) -> None:
+        """Set rare facts, or drop them with None."""
+        self.extra = {name: fact for name, fact in {**(self.extra or {}), **facts}.items() if fact is not None}
+        self.dirty = True
+
+    def task(self, node: Node) -> Task:
+        """The instance with index -1, made on first use."""
+        task = self.tasks.get(node.task_id)
+        if task is None:
+            kind = Task if node.mapping is None else Head
+            task = self.tasks[node.task_id] = kind(self, node.task_id)
+            task.node = node
+            task.pending = len(node.upstream)
+        return task
+
+    def lane(self, node: Node, index: int) -> Task:
+        """One instance of an expanded mapping, made on first use."""
+        head = self.task(node)
+        assert isinstance(head, Head)
+        task = head.lanes.get(index)
+        if task is None:
+            task = head.lanes[index] = Task(self, node.task_id, index)
+            adopt(head, task)
+        return task
+
+    def find(self, task_id: str, index: int = -1) -> Task | None:
+        task = self.tasks.get(task_id)
+        if index < 0:
+            return task
+        return task.lanes.get(index) if isinstance(task, Head) else None
+
+    def instances(self) -> list[Task]:
+        """Every record that exists so far, heads included."""
+        found = list(self.tasks.values())
+        for task in self.tasks.values():
+            if isinstance(task, Head):
+                found += task.lanes.values()
+        return found
+
+    def forget_inputs(self) -> None:
+        self._inputs = None
+
+    # Threads call what follows while the loop changes the run, so each takes a copy before it iterates.
+
+    def xcom(self, task_id: str, key: str, map_index: int) -> str | None:
+        task = self.tasks.get(task_id) if map_index < 0 else self.find(task_id, map_index)
+        return task.xcom.get(key) if task is not None and task.xcom else None
+
+    def mapped_xcoms(self, task_id: str, key: str) -> list[str]:
+        head = self.tasks.get(task_id)
+        if not isinstance(head, Head):
+            return []
+        done = head.state == MAPPED and not head.left
+        found: list[str] | None = (self._inputs or {}).get((task_id, key)) if done else None
+        if found is None:
+            lanes = head.lanes.copy()
+            found = [xcom[key] for index in sorted(lanes) if (xcom := lanes[index].xcom) and key in xcom]
+            if done:
+                self._remember(task_id, key, found)
+        return found
+
+    def latest_xcom(self, key: str) -> str | None:
+        # Of two that ended in the same instant, as on a virtual clock, the later made is the later.
+        pushed = [(task.ended_at, xcom[key]) for task in self._snapshot() if (xcom := task.xcom) and key in xcom]
+        return max(reversed(pushed), key=lambda pair: pair[0])[1] if pushed else None
+
+    def input_length(self, task_id: str, key: str) -> int | None:
+        task = self.tasks.get(task_id)
+        if isinstance(task, Head):
+            if task.state == MAPPED:
+                return len(self.mapped_xcoms(task_id, key))
+            return 0 if task.noted("length") == 0 else None
+        items = self._items(task_id, key)
+        return None if items is None else items.length
+
+    def input_item(self, task_id: str, key: str, index: int) -> Any:
+        if isinstance(self.tasks.get(task_id), Head):
+            return codec.decode(self.mapped_xcoms(task_id, key)[index])
+        items = self._items(task_id, key)
+        if items is None:
+            raise LookupError(f"Task {task_id!r} no longer has the XCom {key!r}. Clear it with its downstream.")
+        return items[index]
+
+    def task_states(self) -> list[tuple[str, int, str | None, int, float, float]]:
+        made = [
+            (task.task_id, task.index, task.state or None, task.try_number, task.started_at, task.ended_at)
+            for task in self._snapshot()
+            if task.state != MAPPED
+        ]
+        return made + [(name, -1, None, 0, 0.0, 0.0) for name in self.plan.nodes if name not in self.tasks]
+
+    def _snapshot(self) -> list[Task]:
+        tasks = list(self.tasks.values())
+        return tasks + [lane for task in tasks if isinstance(task, Head) for lane in list(task.lanes.values())]
+
+    def _items(self, task_id: str, key: str) -> codec.Items | None:
+        items: codec.Items | None = (self._inputs or {}).get((task_id, key))
+        if items is None and (text := self.xcom(task_id, key, -1)) is not None and text[0] in "#[{":
+            items = codec.Items(text)
+            self._remember(task_id, key, items)
+        return items
+
+    def _remember(self, task_id: str, key: str, value: Any) -> None:
+        self._inputs = {**(self._inputs or {}), (task_id, key): value}
+
+
+def adopt(head: Head, task: Task) -> None:
+    """An instance of a mapping counts only the upstream inside its own group."""
+    node = task.node = head.node
+    task.head = head
+    task.pending = inner_edges(node)
+
+
+def inner_edges(node: Node) -> int:
+    assert node.mapping is not None
+    if len(node.mapping.nodes) == 1:
+        return 0
+    return sum(parent.mapping is node.mapping for parent in node.upstream)
+
+
+class Changes:
+    """What has changed since the last commit."""
+
+    __slots__ = ("callbacks", "events", "runs", "tasks", "tries")
+
+    def __init__(self) -> None:
+        self.runs: dict[Run, None] = {}
+        self.tasks: list[Task] = []
+        self.events: list[EventRow] = []
+        # run key, task id, index, try number, state, start, end, error.
+        self.tries: list[tuple[int, str, int, int, str, float, float, str]] = []
+        # The run, the task (None for the run's own), the state that fires it, the try and the error.
+        self.callbacks: list[tuple[Run, Task | None, str, int, str]] = []

@@ -1,0 +1,109 @@
+"""Clearing tasks and marking their states by hand."""
+
+from collections.abc import Collection
+
+from aioflow.core.plan import Node, reachable
+from aioflow.core.progress import Progress
+from aioflow.core.rebuild import rebuild
+from aioflow.core.records import MAPPED, Head, Run, Task
+from aioflow.core.trigger_rules import FAILED, SUCCESS, UPSTREAM_FAILED
+from aioflow.model.states import FINISHED
+
+
+def select(
+    run: Run,
+    task_ids: Collection[str] | None,
+    map_index: int | None,
+    *,
+    downstream: bool = False,
+    upstream: bool = False,
+    only_failed: bool = False,
+) -> list[Task]:
+    """The records that a repair would touch. Inside a mapped group, an index stays in its own lane."""
+    nodes = run.plan.nodes
+    named = list(nodes.values()) if task_ids is None else [nodes[task_id] for task_id in task_ids]
+    chosen = dict.fromkeys(named)
+    if downstream:
+        chosen |= reachable(named, lambda node: node.downstream)
+    if upstream:
+        chosen |= reachable(named, lambda node: node.upstream)
+    narrowed = {node.mapping for node in named} if map_index is not None and map_index >= 0 else set()
+    tasks: list[Task] = []
+    for node in chosen:
+        head = run.task(node)
+        if not isinstance(head, Head) or head.state != MAPPED:
+            tasks.append(head)
+        elif map_index is not None and node.mapping in narrowed:
+            tasks += [run.lane(node, map_index)] if map_index < head.noted("length") else []
+        else:
+            tasks += [head, *head.lanes.values()]
+    return [task for task in tasks if task.state in (FAILED, UPSTREAM_FAILED)] if only_failed else tasks
+
+
+def with_setups(run: Run, tasks: list[Task]) -> list[Task]:
+    """Work that runs again needs its setups again, and their teardowns after it."""
+    nodes = {task.node for task in tasks}
+    setups = {setup for node in nodes if not node.operator.is_teardown for setup in node.setups}
+    setups |= {node for node in nodes if node.operator.is_setup}
+    teardowns = {child for setup in setups for child in setup.downstream if child.operator.is_teardown}
+    needed = {setup for setup in setups if not teardowns.isdisjoint(setup.downstream)} | teardowns
+    return tasks + select(run, sorted(node.task_id for node in needed - nodes), None)
+
+
+def clear(progress: Progress, run: Run, tasks: list[Task]) -> None:
+    """Let tasks run again, with all their retries. The caller reopens the run first if it had ended."""
+    nodes = {task.node for task in tasks}
+    for task in tasks:
+        if task.state != MAPPED:
+            _reset(progress, task)
+        if isinstance(task, Head):
+            _unmap(progress, task, nodes)
+    rebuild(progress, run, run.plan)
+
+
+def mark(progress: Progress, run: Run, tasks: list[Task], state: str) -> None:
+    """Set final states. What a task that is now a success had blocked gets another chance."""
+    for task in tasks:
+        if task.state in (MAPPED, state):
+            continue
+        was_live = bool(task.started_at) and task.state not in FINISHED
+        error = "Marked as failed by hand." if state == FAILED else ""
+        task.note(error=error)
+        progress.recall(task)
+        task.ended_at = progress.now
+        progress.record(task, state, error)
+        if was_live and state in task.node.callback_states:
+            progress.changes.callbacks.append((run, task, state, task.try_number, error))
+    if state == SUCCESS:
+        below = reachable({task.node for task in tasks}, lambda node: node.downstream)
+        for task in select(run, [node.task_id for node in below], None):
+            if task.state == UPSTREAM_FAILED:
+                _reset(progress, task)
+            if isinstance(task, Head):
+                _unmap(progress, task, set())
+    rebuild(progress, run, run.plan)
+
+
+def _reset(progress: Progress, task: Task) -> None:
+    if not task.state and not task.decided:
+        return
+    progress.recall(task)
+    if task.started_at and task.try_number and task.state not in ("up_for_retry", "scheduled"):
+        progress.archive_try(task, task.state if task.state in FINISHED else "restarting")
+    task.xcom = None
+    task.extra = {"free_tries": task.try_number} if task.try_number else None
+    task.started_at = task.ended_at = 0.0
+    progress.record(task, "")
+
+
+def _unmap(progress: Progress, head: Head, rerun: set[Node]) -> None:
+    """Have a mapping judged again, and sized again if its input is about to be made anew."""
+    if head.state != MAPPED:
+        return
+    mapping = head.node.mapping
+    assert mapping is not None
+    head.extra = {"length": head.noted("length")}
+    progress.save(head)
+    if rerun.isdisjoint(mapping.sources) or not rerun.issuperset(mapping.nodes):
+        return
+    head.state, head.extra = "", None

@@ -1,0 +1,71 @@
+"""Whether one task may run, must wait, or is settled by what lies above it."""
+
+from collections import Counter
+
+from aioflow.core.plan import Node
+from aioflow.core.records import MAPPED, Head, Run, Task
+from aioflow.core.trigger_rules import FAILED, RUN, SKIPPED, SUCCESS, UPSTREAM_FAILED, Rule, all_success, one_success
+from aioflow.model.states import FINISHED, TriggerRule
+
+
+def judge(task: Task) -> str | None:
+    """RUN, a final state, or None while it must wait."""
+    node, head = task.node, task.head
+    shared = head or task
+    if shared.extra is not None and "verdict" in shared.extra:
+        return str(shared.extra["verdict"])
+    if head is None:
+        verdict = node.rule(task.pending, task.success, task.failed, task.blocked, task.skipped)
+    else:
+        verdict = node.rule(
+            task.pending + head.pending,
+            task.success + head.success,
+            task.failed + head.failed,
+            task.blocked + head.blocked,
+            task.skipped + head.skipped,
+        )
+    if not node.setups:
+        return verdict
+    if not node.operator.is_teardown:
+        by_setups = _judge_setups(task, all_success)
+        return verdict if by_setups == RUN else by_setups
+    if verdict == RUN and node.operator.trigger_rule == TriggerRule.ALL_DONE_SETUP_SUCCESS:
+        return _judge_setups(task, one_success)
+    return verdict
+
+
+def count(task: Task, state: str) -> bool:
+    """Count one finished upstream instance. False means that no rule could see a difference."""
+    task.pending -= 1
+    if state == SUCCESS:
+        task.success = total = task.success + 1
+    elif state == FAILED:
+        task.failed = total = task.failed + 1
+    elif state == UPSTREAM_FAILED:
+        task.blocked = total = task.blocked + 1
+    else:
+        task.skipped = total = task.skipped + 1
+    return total == 1 or not task.pending
+
+
+def is_done(run: Run, node: Node) -> bool:
+    """Whether every instance of a task has finished."""
+    task = run.task(node)
+    return not task.left if isinstance(task, Head) and task.state == MAPPED else task.state in FINISHED
+
+
+def states_seen_by(task: Task, node: Node) -> list[str]:
+    """The states of another task's instances that bear on this one: in its own mapped group, only its index."""
+    other = task.run.task(node)
+    if not isinstance(other, Head) or other.state != MAPPED:
+        return [other.state]
+    if node.mapping is task.node.mapping and task.index >= 0:
+        return [task.run.lane(node, task.index).state]
+    return [""] if other.left else [lane.state for lane in other.lanes.values()]
+
+
+def _judge_setups(task: Task, rule: Rule) -> str | None:
+    states = Counter(state for setup in task.node.setups for state in states_seen_by(task, setup))
+    if not FINISHED.issuperset(states):
+        return None
+    return rule(0, states[SUCCESS], states[FAILED], states[UPSTREAM_FAILED], states[SKIPPED])

@@ -1,0 +1,266 @@
+"""Attempts under a leader: started after their commit, stopped when they must be, and never overlapping."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from contextvars import Context
+from typing import TYPE_CHECKING, Any
+
+from aioflow.connections.secrets import mask
+from aioflow.core.admission import Claims
+from aioflow.core.records import Task
+from aioflow.engine.journal import log
+from aioflow.engine.scope import Scope, cleaning_up
+from aioflow.exceptions import AirflowException, AirflowTaskTimeout, EngineStopped
+from aioflow.model.attempt import Outcome, outcome_of, run_attempt, run_callbacks, summarise
+from aioflow.model.host import running
+from aioflow.model.operator import BaseOperator
+from aioflow.model.task_instance import TaskInstance
+
+if TYPE_CHECKING:
+    from aioflow.engine.leader import Leader
+
+# Real seconds that a stopped attempt gets to clean up before its slots go to others.
+STOP_GRACE = 5.0
+
+
+class Attempt(Scope):
+    timer: Any = None
+    deadline = float("inf")
+    killing: "asyncio.Task[None] | None" = None
+    lent = False
+    next_try: "_Held | None" = None
+
+    def __init__(self, task: Task, ti: TaskInstance, claims: Claims) -> None:
+        self.task = task
+        self.ti = ti
+        self.claims = claims
+        self.run = task.run
+
+
+class _Held:
+    """A try that waits for its predecessor to die. It stands where the task's timer would."""
+
+    def __init__(self, old: Attempt) -> None:
+        self.old = old
+
+    def cancel(self) -> None:
+        self.old.next_try = None
+
+
+class Attempts:
+    def __init__(self, leader: "Leader") -> None:
+        self.leader = leader
+        self.running: dict[Attempt, None] = {}
+        self.lingering: dict[Task, Attempt] = {}
+        """Attempts that have been told to stop, but whose code still runs."""
+        self._loop = asyncio.get_running_loop()
+
+    def admit(self, most: int, starting: list[Attempt]) -> bool:
+        """Turn queued tasks into attempts, which await the commit in `starting`. True if some need not, and began."""
+        leader = self.leader
+        progress, host = leader.progress, leader.host
+        at_once = []
+        for task in leader.admission.admit(most):
+            if task.head is not None:
+                progress.dequeued(task)
+            if self.lingering and task in self.lingering:
+                self._hold(task)
+                continue
+            wait, run = task.wait, task.run
+            if wait is None:
+                progress.start_try(task)
+            ti = TaskInstance(task.node.operator, run, host, task.index, task.try_number, task.started_at)
+            attempt = task.attempt = ti.handle = Attempt(task, ti, task.claims)
+            if task.extra is not None:
+                ti.free_tries = task.extra.get("free_tries", 0)
+                ti.first_started_at = task.extra.get("first_started_at", 0.0)
+            run.attempts += 1
+            self.running[attempt] = None
+            if wait is not None:
+                ti.wait, ti.pushed = wait, dict(task.xcom or ())
+                # A check is harmless to repeat, so it needs no commit. Work that follows a trigger may not be.
+                attempt.quiet = wait.kind != "trigger" or wait.answer is None
+                if not attempt.quiet:
+                    progress.record(task, "running")
+            (at_once if attempt.quiet or run.plan.pipelined else starting).append(attempt)
+        if at_once:
+            self.launch(at_once)
+        return bool(at_once)
+
+    def launch(self, attempts: list[Attempt]) -> None:
+        create_task, began = self._loop.create_task, time.monotonic()
+        for attempt in attempts:
+            if not attempt.released:
+                attempt.began = began
+                attempt.future = create_task(self._run(attempt), context=Context())
+
+    def withdraw(self, task: Task) -> None:
+        """The task has been settled from outside, so whatever its attempt comes to is ignored."""
+        attempt, task.attempt = task.attempt, None
+        self.lingering[task] = attempt
+        self.stop(attempt, AirflowException(task.noted("error") or "The task was stopped from outside."))
+
+    def stop(self, attempt: Attempt, cause: BaseException) -> None:
+        ti = attempt.ti
+        if ti.stopping is not None or attempt.released:
+            return
+        ti.stopping = cause
+        if attempt.future is None:
+            self._end(attempt, Outcome("failed", {}))
+            return
+        # A task that is cancelled before its first step never runs its own ending.
+        attempt.future.add_done_callback(lambda _: self._end(attempt, Outcome("failed", ti.pushed)))
+        if not attempt.remote and type(ti.task).on_kill is not BaseOperator.on_kill:
+            attempt.killing = self._loop.create_task(self._kill(ti), context=Context())
+        attempt.interrupt()
+        if attempt.timer is not None:
+            attempt.timer.cancel()
+        attempt.timer = self._loop.call_later(STOP_GRACE, self.abandon, attempt, context=Context())
+
+    def abandon(self, attempt: Attempt) -> None:
+        if not attempt.released:
+            self._release(attempt, Outcome("failed", dict(attempt.ti.pushed)))
+            self._linger(attempt)
+
+    @contextmanager
+    def idle(self, attempt: Attempt) -> Iterator[None]:
+        """A sensor that sleeps keeps its pool slot, as in Airflow, but not what all other tasks need too."""
+        admission, shared = self.leader.admission, attempt.claims[1:2]
+        if attempt.lent or attempt.released:
+            yield
+            return
+        attempt.lent = True
+        admission.release(shared)
+        self.leader.commits.wake()
+        try:
+            yield
+        finally:
+            if attempt.lent:
+                attempt.lent = False
+                admission.retake(shared)
+
+    def start_timeout(self, attempt: Attempt) -> None:
+        timeout = attempt.task.node.timeout
+        if timeout is not None and attempt.timer is None and not attempt.released:
+            attempt.deadline = self.leader.now() + timeout
+            attempt.timer = self.leader.timers.call_at(attempt.deadline, self._time_out, attempt)
+
+    def thread_ended(self, attempt: Attempt) -> None:
+        if attempt.returned and not attempt.threads and self.lingering.get(attempt.task) is attempt:
+            self._gone(attempt)
+
+    async def _run(self, attempt: Attempt) -> None:
+        ti, node = attempt.ti, attempt.task.node
+        try:
+            runner: Callable[[TaskInstance], Awaitable[Outcome]] = node.runner or self.leader.runners.choose(node)
+            if runner is run_attempt and node.timeout is not None:
+                self.start_timeout(attempt)
+            outcome = await runner(ti)
+        except BaseException as error:
+            outcome = outcome_of(ti, error)
+        if attempt.killing is not None:
+            await asyncio.wait([attempt.killing])
+        try:
+            self._end(attempt, outcome)
+        except Exception as error:
+            self.leader.fail(error)
+
+    async def _kill(self, ti: TaskInstance) -> None:
+        running.set(ti)
+        cleaning_up.set(True)
+        await run_callbacks(ti, [ti.task.on_kill])
+
+    def _time_out(self, attempt: Attempt) -> None:
+        self.stop(attempt, _timeout_of(attempt))
+
+    def _end(self, attempt: Attempt, outcome: Outcome) -> None:
+        if attempt.returned:
+            return
+        attempt.returned = True
+        if not attempt.released:
+            self._release(attempt, outcome)
+            if attempt.threads:
+                self._linger(attempt)
+        if not attempt.threads:
+            self._gone(attempt)
+
+    def _release(self, attempt: Attempt, outcome: Outcome) -> None:
+        leader, task, ti, run = self.leader, attempt.task, attempt.ti, attempt.run
+        attempt.released = True
+        del self.running[attempt]
+        if attempt.lent:
+            attempt.lent = False
+            leader.admission.retake(attempt.claims[1:2])
+        leader.admission.release(attempt.claims)
+        progress = leader.rules()
+        run.attempts -= 1
+        if attempt.timer is not None:
+            attempt.timer.cancel()
+            if ti.stopping is None and progress.now > attempt.deadline:
+                # It blocked the loop, so that the timer could not fire.
+                ti.stopping = _timeout_of(attempt)
+        if ti.stopping is not None:
+            outcome = self._as_stopped(ti, ti.stopping, outcome)
+        if attempt.quiet:
+            leader.logs.unmute(attempt, keep=outcome.state != "parked")
+        if task.attempt is attempt:
+            task.attempt = None
+            self._apply(attempt, outcome)
+        elif not run.attempts and run.finished:
+            leader.runs.retire(run)
+
+    @staticmethod
+    def _as_stopped(ti: TaskInstance, cause: BaseException, outcome: Outcome) -> Outcome:
+        """Whatever a stopped attempt returns, it has not succeeded."""
+        if outcome.state == "failed" and outcome.error:
+            return outcome
+        return outcome_of(ti, cause)
+
+    def _apply(self, attempt: Attempt, outcome: Outcome) -> None:
+        leader, task = self.leader, attempt.task
+        progress, state = leader.progress, outcome.state
+        if attempt.ti.stopping is not None and isinstance(attempt.ti.stopping, EngineStopped):
+            if not attempt.quiet:
+                progress.recall(task)
+                progress.hand_back(task, summarise(attempt.ti.stopping))
+            return
+        if outcome.wait is not None:
+            leader.waits.park(task, outcome)
+            return
+        task.xcom = outcome.xcom
+        if outcome.notes:
+            task.note(**outcome.notes)
+        if task.node.callback_states:
+            leader.callbacks.remember(task, attempt.ti, outcome.exception)
+        if state == "failed":
+            progress.fail_try(task, mask(outcome.error), outcome.retryable)
+        else:
+            progress.finish(task, state)
+
+    def _linger(self, attempt: Attempt) -> None:
+        self.lingering[attempt.task] = attempt
+        log(logging.WARNING, "a stopped task is still running; its next try waits for it", **attempt.names())
+
+    def _gone(self, attempt: Attempt) -> None:
+        leader = self.leader
+        if self.lingering and self.lingering.get(attempt.task) is attempt:
+            del self.lingering[attempt.task]
+            if attempt.next_try is not None:
+                attempt.task.timer = None
+                leader.rules().enqueue(attempt.task)
+        leader.residents.unpin(attempt.run)
+        # The two refer to each other, and would otherwise wait for the collector.
+        attempt.future = attempt.ti = None  # type: ignore[assignment]
+
+    def _hold(self, task: Task) -> None:
+        old = self.lingering[task]
+        self.leader.admission.release(task.claims)
+        task.run.pins -= 1
+        task.timer = old.next_try = _Held(old)
+
+
+def _timeout_of(attempt: Attempt) -> AirflowTaskTimeout:
+    return AirflowTaskTimeout(f"The try outlasted its execution_timeout of {attempt.task.node.timeout:g} s.")

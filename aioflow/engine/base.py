@@ -1,0 +1,40 @@
+"""What each part of the engine's public face stands on: the store to read, and a way to send commands."""
+
+from typing import TYPE_CHECKING, Any
+
+from aioflow.engine.events import EventHub
+from aioflow.engine.history import History
+from aioflow.exceptions import EngineStopped
+
+if TYPE_CHECKING:
+    from aioflow.engine.leader import Leader
+    from aioflow.engine.session import Session
+
+
+class EngineBase:
+    _session: "Session | None" = None
+
+    @property
+    def session(self) -> "Session":
+        session = self._session
+        if session is None:
+            raise EngineStopped("The engine is not running. Make this call inside `async with Engine(...) as engine`.")
+        if session.failure is not None:
+            raise session.failure
+        return session
+
+    @property
+    def history(self) -> History:
+        return self.session.history
+
+    @property
+    def hub(self) -> EventHub:
+        return self.session.hub
+
+    @property
+    def leader(self) -> "Leader | None":
+        """None while another process leads."""
+        return self.session.leader
+
+    async def command(self, name: str, /, **arguments: Any) -> Any:
+        return await self.session.submit(name, arguments)

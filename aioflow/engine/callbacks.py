@@ -1,0 +1,159 @@
+"""State callbacks. Each is recorded in its state's commit and dropped when it has run, so it runs at least once."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextvars import Context
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from aioflow.connections.secrets import mask
+from aioflow.core.plan import CALLBACK_KINDS, sends_email
+from aioflow.core.records import Run, Task
+from aioflow.engine.journal import log
+from aioflow.engine.scope import Scope
+from aioflow.exceptions import RemoteError
+from aioflow.model.attempt import format_error, run_callbacks
+from aioflow.model.host import running
+from aioflow.model.task_instance import TaskInstance
+from aioflow.store.database import Row, storable
+from aioflow.store.schema import CALLBACKS
+
+if TYPE_CHECKING:
+    from aioflow.engine.leader import Leader
+
+# Per DAG, so that one DAG's slow callbacks hold up no other's.
+MAX_CONCURRENT = 256
+
+
+class Callback(Scope):
+    def __init__(self, run: Run, owner: Task | None, state: str, try_number: int, error: str) -> None:
+        self.run = run
+        self.owner = owner
+        self.state = state
+        self.try_number = try_number
+        self.error = error
+        self.key = (run.key, owner.task_id if owner else "", owner.index if owner else -1, try_number, state)
+        self.source: TaskInstance | None = None
+        self.exception: BaseException | None = None
+
+
+class Callbacks:
+    def __init__(self, leader: "Leader") -> None:
+        self.leader = leader
+        self.running: dict[Callback, None] = {}
+        self.kinds: dict[str, Callable[[Callback], Any]] = {}
+        """Coroutine functions for callbacks that no state fires, by the name that stands in for the state."""
+        self._fresh: dict[Task, tuple[TaskInstance, BaseException | None]] = {}
+        self._queues: dict[str, deque[Callback]] = {}
+        self._counts: dict[str, int] = {}
+
+    def remember(self, task: Task, ti: TaskInstance, exception: BaseException | None) -> None:
+        """Keep the real exception and the rendered task until the commit, in case a callback is due."""
+        if not self._fresh:
+            self.leader.commits.then(self._forget_unused)
+        self._fresh[task] = ti, exception
+
+    def record(self, due: Sequence[tuple[Run, Task | None, str, int, str]]) -> None:
+        commits = self.leader.commits
+        for run, task, state, try_number, error in due:
+            callback = Callback(run, task, state, try_number, error)
+            if task is not None:
+                callback.source, callback.exception = self._fresh.pop(task, (None, None))
+            run.pins += 1
+            commits.put(CALLBACKS, (*callback.key, storable(mask(error))))
+            commits.then(partial(self._queue, callback))
+
+    def resume(self, run: Run, rows: Sequence[Row]) -> None:
+        for _, task_id, index, try_number, state, error in rows:
+            task = run.find(task_id, index)
+            if task_id and task is None:
+                self.leader.commits.drop(CALLBACKS, run.key, task_id, index, try_number, state)
+                continue
+            run.pins += 1
+            self._queue(Callback(run, task, state, try_number, error))
+
+    def _forget_unused(self) -> None:
+        self._fresh = {task: fresh for task, fresh in self._fresh.items() if task.dirty}
+        if self._fresh:
+            self.leader.commits.then(self._forget_unused)
+
+    def _queue(self, callback: Callback) -> None:
+        dag_id = callback.run.dag_id
+        if self._counts.get(dag_id, 0) >= MAX_CONCURRENT:
+            self._queues.setdefault(dag_id, deque()).append(callback)
+            return
+        self._counts[dag_id] = self._counts.get(dag_id, 0) + 1
+        self.running[callback] = None
+        callback.began = time.monotonic()
+        callback.future = asyncio.get_running_loop().create_task(self._run(callback), context=Context())
+
+    async def _run(self, callback: Callback) -> None:
+        leader, run = self.leader, callback.run
+        try:
+            await self._call(callback)
+        except BaseException as error:
+            if leader.stopping and isinstance(error, asyncio.CancelledError):
+                # Its row stays, so the next leader runs it.
+                del self.running[callback]
+                return
+            log(logging.ERROR, "a callback failed", dag_id=run.dag_id, run_id=run.run_id, reason=format_error(error))
+        callback.released = True
+        del self.running[callback]
+        self._counts[run.dag_id] -= 1
+        leader.commits.drop(CALLBACKS, *callback.key)
+        leader.residents.unpin(run)
+        if waiting := self._queues.get(run.dag_id):
+            self._queue(waiting.popleft())
+
+    async def _call(self, callback: Callback) -> None:
+        leader, run, owner = self.leader, callback.run, callback.owner
+        dag = run.plan.dag
+        if dag is None or not run.plan.nodes:
+            return
+        task = callback.task = owner or _telling_task(run)
+        ti = callback.ti = self._instance(callback, task)
+        if callback.state in self.kinds:
+            await self.kinds[callback.state](callback)
+            return
+        kind = CALLBACK_KINDS[callback.state]
+        functions = list((task.node.operator if owner else dag).callbacks(kind))
+        if owner and sends_email(ti.task, kind):
+            from aioflow.hooks.smtp import send_alert
+
+            functions.insert(0, send_alert)
+        context = ti.context
+        error = callback.error or task.noted("error", "")
+        context["exception"] = callback.exception or (RemoteError(error) if error else None)
+        if owner is None:
+            context["reason"] = callback.error or ("success" if callback.state == "success" else "task_failure")
+        await run_callbacks(ti, functions, context)
+        if owner and ti.pushed != (owner.xcom or {}) and owner.state == callback.state:
+            owner.xcom = ti.pushed
+            leader.rules().save(owner)
+
+    def _instance(self, callback: Callback, task: Task) -> TaskInstance:
+        operator, source = task.node.operator, callback.source
+        try_number = callback.try_number or task.try_number
+        ti = TaskInstance(operator, task.run, self.leader.host, task.index, try_number, task.started_at)
+        ti.handle, ti.ended_at, ti.free_tries = callback, task.ended_at, task.noted("free_tries", 0)
+        ti.state = callback.state if callback.owner and callback.state in CALLBACK_KINDS else task.state
+        ti.pushed = dict(task.xcom or ())
+        running.set(ti)
+        if source is not None and source.task is not operator:
+            ti.task = source.task
+            return ti
+        try:
+            ti.task = operator.prepare(ti)
+        except Exception:
+            # The task may have failed for this very reason. Its callback then sees the fields unrendered.
+            ti.task = operator
+        return ti
+
+
+def _telling_task(run: Run) -> Task:
+    """A run's callback gets the context of the task that failed, or else of the last to end."""
+    tasks = run.instances() or [run.task(next(iter(run.plan.nodes.values())))]
+    return max(tasks, key=lambda task: (task.state == "failed", task.ended_at))

@@ -1,0 +1,144 @@
+"""The DAGs that a leader has loaded, and what it knows of the rest."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from aioflow.connections.secrets import mask_value
+from aioflow.core.admission import DEFAULT_POOL, UNLIMITED, Limit
+from aioflow.core.plan import Plan, date_windows
+from aioflow.engine.clock import Timer
+from aioflow.engine.journal import log
+from aioflow.model.dag import DAG
+from aioflow.store.database import Row
+from aioflow.store.schema import AT_ONCE, DAG_STATES, DAGS, NEVER
+
+if TYPE_CHECKING:
+    from aioflow.engine.leader import Leader
+
+_LIVE = "dag_id = ? AND state = 'running' AND wake_at >= 0"
+
+
+class LiveDag:
+    """One DAG id under a leader. `dag` is None while its code is not loaded."""
+
+    def __init__(self, dag_id: str, plan: Plan, limit: Limit) -> None:
+        self.dag_id = dag_id
+        self.dag: DAG | None = None
+        self.plan = plan
+        self.limit = limit
+        self.paused = False
+        self.active_runs = self.queued_runs = 0
+        # When the first of its runs outside memory is needed.
+        self.next_wake = NEVER
+        self.timer: Timer | None = None
+        self.paging = False
+
+
+class Catalog:
+    def __init__(self, leader: "Leader") -> None:
+        self.leader = leader
+        self.dags: dict[str, LiveDag] = {}
+        self.on_change: list[Callable[[LiveDag], None]] = []
+        """Called when a DAG is loaded, replaced, removed, paused or unpaused."""
+        self._no_plan = Plan(None, leader.admission.claims_of)
+        self._versions: dict[str, str] = {}
+        self._pauses: dict[str, bool] = {}
+
+    def __getitem__(self, dag_id: str) -> LiveDag:
+        live = self.dags.get(dag_id)
+        if live is None:
+            live = self.dags[dag_id] = LiveDag(dag_id, self._no_plan, self.leader.admission.limit("dag", dag_id))
+            live.paused = self._pauses.get(dag_id, False)
+        return live
+
+    async def start(self) -> None:
+        store = self.leader.store
+        self._versions = {dag_id: version for dag_id, version in await store.rows("SELECT dag_id, version FROM dags")}
+        self._pauses = {dag_id: bool(on) for dag_id, on in await store.rows("SELECT dag_id, paused FROM dag_states")}
+
+    async def load(self, dags: Iterable[DAG], start_paused: bool) -> None:
+        """Add DAGs, or replace them. Their live runs follow the new code."""
+        leader = self.leader
+        for dag in dags:
+            row = dag_row(dag)
+            plan = Plan(dag, leader.admission.claims_of)
+            stored = self._versions.get(dag.dag_id)
+            if stored != row[1]:
+                if stored is not None and stored.split()[0] != row[1].split()[0]:
+                    await self._reshape_runs(dag)
+                self._versions[dag.dag_id] = row[1]
+                leader.commits.put(DAGS, row)
+            live = self[dag.dag_id]
+            live.dag, live.plan = dag, plan
+            if leader.alone:
+                live.paused = False
+            elif dag.dag_id not in self._pauses:
+                chosen = dag.is_paused_upon_creation
+                self._remember_pause(live, start_paused if chosen is None else chosen)
+            leader.starts_early |= bool(dag.pipelined)
+            self._report_unknown_pools(live)
+            self._changed(live, reshaped=True)
+
+    def remove(self, dag_id: str) -> None:
+        """Its runs wait until it returns. Attempts that are running go on to their end."""
+        live = self[dag_id]
+        live.dag, live.plan = None, self._no_plan
+        self._changed(live)
+
+    def pause(self, dag_id: str, paused: bool) -> None:
+        live = self[dag_id]
+        self._remember_pause(live, paused)
+        self._changed(live)
+
+    def _remember_pause(self, live: LiveDag, paused: bool) -> None:
+        live.paused = self._pauses[live.dag_id] = paused
+        self.leader.commits.put(DAG_STATES, (live.dag_id, int(paused)))
+
+    def _changed(self, live: LiveDag, reshaped: bool = False) -> None:
+        leader = self.leader
+        size = 0 if live.dag is None or live.paused else live.dag.max_active_tasks or UNLIMITED
+        leader.admission.resize(live.limit, size)
+        if reshaped and (live.active_runs or live.queued_runs):
+            leader.residents.refit(live)
+        leader.pager.poke(live)
+        for observe in self.on_change:
+            observe(live)
+        leader.commits.wake()
+
+    async def _reshape_runs(self, dag: DAG) -> None:
+        """The graph has changed, so the runs outside memory come back for a look, and dropped tasks are marked."""
+        leader = self.leader
+        structure = await leader.store.value("SELECT structure FROM dags WHERE dag_id = ?", dag.dag_id, urgent=True)
+        for task in json.loads(structure or "{}").get("tasks", ()):
+            if task["task_id"] not in dag.task_dict:
+                leader.commits.execute(
+                    f"INSERT INTO tasks SELECT key, ?, -1, 'removed', 0, 0, 0, '', '', '' FROM runs WHERE {_LIVE} "
+                    "ON CONFLICT DO NOTHING",
+                    task["task_id"],
+                    dag.dag_id,
+                )
+        leader.commits.execute(f"UPDATE runs SET wake_at = {AT_ONCE} WHERE {_LIVE} AND wake_at > 0", dag.dag_id)
+        leader.commits.then(lambda: leader.pager.expect(self[dag.dag_id], AT_ONCE))
+
+    def _report_unknown_pools(self, live: LiveDag) -> None:
+        pools = {node.claims[0][0].name for node in live.plan.nodes.values()} - {DEFAULT_POOL}
+        for name in sorted(pools.difference(self.leader.pools)):
+            log(
+                logging.WARNING,
+                f"the pool {name!r} does not exist, so its tasks wait; create it with `aioflow pools set {name} SLOTS`",
+                dag_id=live.dag_id,
+            )
+
+
+def dag_row(dag: DAG) -> Row:
+    """The version's first word changes with the graph, and its second with anything else."""
+    text = json.dumps(mask_value(dag.describe()) | {"windows": date_windows(dag)}, default=str)
+    graph = [(task_id, task.trigger_rule, sorted(task.upstream_task_ids)) for task_id, task in dag.task_dict.items()]
+    return dag.dag_id, f"{_digest(graph)} {_digest(text)}", text
+
+
+def _digest(value: Any) -> str:
+    return hashlib.blake2b(json.dumps(value).encode(), digest_size=8).hexdigest()

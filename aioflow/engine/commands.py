@@ -1,0 +1,309 @@
+"""Every change from outside is a command: a name, arguments and a reply that `codec` can store.
+
+That is what lets workers and other processes have the whole API. A handler takes the leader first.
+"""
+
+import asyncio
+from collections.abc import Callable
+from difflib import get_close_matches
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from aioflow.connections.connection import Connection
+from aioflow.connections.secrets import mask
+from aioflow.connections.variable import register_variable
+from aioflow.core import repair
+from aioflow.core.admission import DEFAULT_POOL
+from aioflow.core.records import MAPPED, Run, Task
+from aioflow.engine.catalog import LiveDag
+from aioflow.engine.runs import RESERVED_ID, check_name
+from aioflow.exceptions import AirflowNotFoundException, InvalidRequest, RunConflict
+from aioflow.model import codec
+from aioflow.model.params import ParamsDict, check_conf
+from aioflow.model.waits import signal_key
+from aioflow.store.database import storable
+from aioflow.store.schema import CONNECTIONS, POOLS, SIGNALS, VARIABLES
+
+if TYPE_CHECKING:
+    from aioflow.engine.leader import Leader
+
+Handler = TypeVar("Handler", bound=Callable[..., Any])
+
+COMMANDS: dict[str, Callable[..., Any]] = {}
+QUERIES: dict[str, Callable[..., Any]] = {}
+# A signal loads this many of its waiters itself. The pager brings the rest.
+FIRST_WAITERS = 64
+
+
+def command(handler: Handler) -> Handler:
+    COMMANDS[handler.__name__] = handler
+    return handler
+
+
+def query(handler: Handler) -> Handler:
+    """Changes nothing, so its reply need not wait for a commit."""
+    QUERIES[handler.__name__] = handler
+    return handler
+
+
+async def known_dag(leader: "Leader", dag_id: str) -> LiveDag:
+    """A DAG that is loaded here, or that some process has registered."""
+    live = leader.catalog.dags.get(dag_id)
+    if live is not None and live.dag is not None:
+        return live
+    if await leader.history.structure(dag_id) is not None:
+        return leader.catalog[dag_id]
+    loaded = sorted(name for name, other in leader.catalog.dags.items() if other.dag is not None)
+    raise AirflowNotFoundException(
+        f"There is no DAG {dag_id!r}. {suggest(dag_id, loaded)} To add one, give it to Engine(...) or `aioflow serve`."
+    )
+
+
+def suggest(name: str, known: list[str]) -> str:
+    if close := get_close_matches(str(name), known, n=1):
+        return f"Did you mean {close[0]!r}?"
+    return f"There are: {', '.join(known[:10])}{', ...' if known[10:] else ''}." if known else "There are none."
+
+
+@command
+def trigger(
+    leader: "Leader", dag_id: str, conf: str = "{}", run_id: str | None = None, logical_date: float | None = None
+) -> Any:
+    """`conf` is stored text. The reply is the run's key and id."""
+    live = leader.catalog.dags.get(dag_id)
+    if live is None or live.dag is None or run_id is not None:
+        return _trigger_after_reads(leader, dag_id, conf, run_id, logical_date)
+    return _create(leader, live, conf, None, logical_date)
+
+
+async def _trigger_after_reads(
+    leader: "Leader", dag_id: str, conf: str, run_id: str | None, logical_date: float | None
+) -> list[Any]:
+    live = await known_dag(leader, dag_id)
+    if live.dag is None and (structure := await leader.history.structure(dag_id)):
+        ParamsDict.from_description(structure["params"]).check(codec.decode(conf), dag_id)
+    if run_id is None:
+        return _create(leader, live, conf, None, logical_date)
+    check_name("run id", run_id)
+    async with leader.runs.claiming(dag_id, run_id) as existing:
+        if existing is not None:
+            key, stored = existing
+            if stored != conf and codec.decode(stored) != codec.decode(conf):
+                raise RunConflict(
+                    f"DAG {dag_id!r} already has a run {run_id!r}, with another conf. "
+                    "Give the same conf to get that run, or another run_id to start a new one."
+                )
+            return [key, run_id]
+        if RESERVED_ID.match(run_id):
+            raise InvalidRequest(f"The run id {run_id!r} has the form of those that the engine makes. Choose another.")
+        return _create(leader, live, conf, run_id, logical_date)
+
+
+def _create(leader: "Leader", live: LiveDag, conf: str, run_id: str | None, logical_date: float | None) -> list[Any]:
+    if live.dag is not None and live.plan.has_params:
+        check_conf(live.dag, codec.decode(conf))
+    # To the microsecond, so that the date survives a trip through `datetime`.
+    date = round(leader.now(), 6) if logical_date is None else float(logical_date)
+    run = leader.runs.create(live, run_id, date, conf=conf)
+    return [run.key, run.run_id]
+
+
+@command
+async def cancel(leader: "Leader", dag_id: str, run_id: str, reason: str) -> None:
+    leader.runs.cancel(await leader.residents.find(dag_id, run_id), mask(reason))
+
+
+@command
+async def send(leader: "Leader", name: str, payload: str) -> None:
+    check_name("signal's name", name)
+    key = signal_key(name)
+    await leader.residents.load(await leader.store.waiting_on(key, FIRST_WAITERS))
+    # Fired first, so that the woken sensors end before the commit is taken, and share it with the signal.
+    leader.waits.fire(key, payload)
+    leader.commits.put(SIGNALS, (name, leader.rows.seal(payload), leader.now()))
+
+
+@command
+async def set_paused(leader: "Leader", dag_id: str, paused: bool) -> None:
+    await known_dag(leader, dag_id)
+    leader.catalog.pause(dag_id, paused)
+
+
+@command
+async def clear(
+    leader: "Leader",
+    dag_id: str,
+    run_id: str,
+    task_ids: list[str] | None = None,
+    map_index: int | None = None,
+    dry_run: bool = False,
+    **scope: bool,
+) -> list[list[Any]]:
+    run = await _repairable(leader, dag_id, run_id, task_ids)
+    tasks = repair.with_setups(run, repair.select(run, task_ids, map_index, **scope))
+    touched = _touched(tasks)
+    if tasks and not dry_run:
+        run.note(reason=None)
+        repair.clear(leader.rules(), run, tasks)
+        _go_on(leader, run)
+    return touched
+
+
+@command
+async def mark(
+    leader: "Leader",
+    dag_id: str,
+    run_id: str,
+    state: str,
+    task_ids: list[str] | None = None,
+    map_index: int | None = None,
+    dry_run: bool = False,
+    **scope: bool,
+) -> list[list[Any]]:
+    if state not in ("success", "failed", "skipped"):
+        raise InvalidRequest(f"A task can be marked success, failed or skipped, not {state!r}.")
+    run = await _repairable(leader, dag_id, run_id, task_ids)
+    tasks = [task for task in repair.select(run, task_ids, map_index, **scope) if task.state != state]
+    touched = _touched(tasks)
+    if tasks and not dry_run:
+        if state == "success":
+            run.note(reason=None)
+        repair.mark(leader.rules(), run, tasks, str(state))
+        _go_on(leader, run)
+    return touched
+
+
+async def _repairable(leader: "Leader", dag_id: str, run_id: str, task_ids: list[str] | None) -> Run:
+    run = await leader.residents.find(dag_id, run_id)
+    if run.plan.dag is None:
+        raise InvalidRequest(f"DAG {dag_id!r} is not loaded, and a repair needs its graph. Start an engine that has it.")
+    for task_id in task_ids or ():
+        if task_id not in run.plan.nodes:
+            raise AirflowNotFoundException(
+                f"DAG {dag_id!r} has no task {task_id!r}. {suggest(task_id, list(run.plan.nodes))}"
+            )
+    return run
+
+
+def _touched(tasks: list[Task]) -> list[list[Any]]:
+    return [[task.task_id, task.index, task.state, task.try_number] for task in tasks if task.state != MAPPED]
+
+
+def _go_on(leader: "Leader", run: Run) -> None:
+    leader.progress.touch(run)
+    # A run that had ended goes round again if it has work, or if its verdict has changed.
+    if run.finished and (run.unfinished or (run.leaf_failed or bool(run.noted("reason"))) != (run.state == "failed")):
+        leader.runs.reopen(run)
+
+
+@command
+async def check_now(leader: "Leader", dag_id: str, run_id: str, task_id: str, map_index: int = -1) -> None:
+    task = (await leader.residents.find(dag_id, run_id)).find(task_id, map_index)
+    if task is None or task.wait is None:
+        raise InvalidRequest(f"Task {task_id!r} of run {run_id!r} is not waiting for anything, so there is no check.")
+    leader.waits.check_now(task)
+
+
+@query
+def wait_status(leader: "Leader", waits: list[list[Any]]) -> list[list[Any] | None]:
+    """What checks never write: the last answer, the next check and their number, for waits that are in memory."""
+    found: list[list[Any] | None] = []
+    for key, task_id, index in waits:
+        run = leader.residents.runs.get(key)
+        task = run and run.find(task_id, index)
+        if not task or (wait := task.wait) is None:
+            found.append(None)
+            continue
+        answer, due, checks = (
+            (wait.last_answer, wait.due, wait.checks) if wait.watch is None else leader.waits.watches.status(wait)
+        )
+        found.append([mask(answer), due, checks])
+    return found
+
+
+@command
+def set_variables(leader: "Leader", entries: list[list[Any]]) -> None:
+    """Key, value and description (None keeps the old one) of each. One bad entry changes nothing."""
+    for key, value, _ in entries:
+        check_name("variable's key", key)
+        register_variable(key, value)
+    for key, value, description in entries:
+        leader.secrets.variables[key] = value
+        leader.commits.execute(
+            "INSERT INTO variables VALUES (?, ?, ?) ON CONFLICT (key) DO UPDATE SET value = excluded.value, "
+            "description = CASE WHEN ? = 1 THEN variables.description ELSE excluded.description END",
+            *(key, leader.rows.vault.encrypt(value), storable(description or ""), int(description is None)),
+        )
+
+
+@command
+def set_variable(leader: "Leader", key: str, value: str, description: str | None = None) -> None:
+    set_variables(leader, [[key, value, description]])
+
+
+@command
+async def delete_variable(leader: "Leader", key: str) -> bool:
+    # Rows are written before statements, so a set that is still on its way must land first.
+    await leader.commits.committed()
+    leader.commits.drop(VARIABLES, storable(key))
+    return leader.secrets.variables.pop(key, None) is not None
+
+
+@command
+def set_connections(leader: "Leader", entries: dict[str, str]) -> None:
+    parsed = [Connection.parse(conn_id, text) for conn_id, text in entries.items()]
+    for conn_id in entries:
+        check_name("connection's id", conn_id)
+    for conn_id, connection in zip(entries, parsed, strict=True):
+        connection.register_secrets()
+        text = leader.secrets.connections[conn_id] = connection.to_json()
+        leader.commits.put(CONNECTIONS, (conn_id, leader.rows.vault.encrypt(text)))
+
+
+@command
+def delete_connection(leader: "Leader", conn_id: str) -> bool:
+    leader.commits.drop(CONNECTIONS, storable(conn_id))
+    return leader.secrets.connections.pop(conn_id, None) is not None
+
+
+@command
+def set_pools(leader: "Leader", entries: list[list[Any]]) -> None:
+    for name, slots, _ in entries:
+        check_name("pool's name", name)
+        if type(slots) is not int or not -1 <= slots < 2**31:
+            raise InvalidRequest(f"The pool {name!r} needs a whole number of slots, or -1 for no limit, not {slots!r}.")
+    for name, slots, description in entries:
+        leader.set_pool(name, slots)
+        leader.commits.put(POOLS, (name, slots, storable(description)))
+
+
+@command
+def delete_pool(leader: "Leader", name: str) -> bool:
+    existed = name in leader.pools
+    leader.set_pool(name, -1 if name == DEFAULT_POOL else 0)
+    del leader.pools[name]
+    leader.commits.drop(POOLS, storable(name))
+    return existed
+
+
+@query
+def pool_use(leader: "Leader") -> dict[str, list[int]]:
+    """Slots in use and tasks waiting, by pool."""
+    pools = {name: leader.admission.pool(name) for name in (DEFAULT_POOL, *leader.pools)}
+    return {
+        name: [pool.used, sum(task.ticket == ticket for _, ticket, task in (*pool.heap, *pool.oversized))]
+        for name, pool in pools.items()
+    }
+
+
+@command
+async def callbacks_done(leader: "Leader") -> None:
+    while running := [callback.future for callback in leader.callbacks.running if callback.future]:
+        await asyncio.wait(running)
+
+
+def _from_history(method: str) -> Callable[..., Any]:
+    return lambda leader, **arguments: getattr(leader.history, method)(**arguments)
+
+
+QUERIES |= {name: _from_history(name) for name in ("signal", "external_state", "previous_run", "xcom")}
+QUERIES["dag_structure"] = _from_history("structure")

@@ -1,0 +1,196 @@
+"""Commit, then act. Whenever the writer is free it commits all that has gathered, in one transaction."""
+
+import asyncio
+import contextvars
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from aioflow.connections.secrets import mask
+from aioflow.core.records import Changes
+from aioflow.engine.clock import resolve
+from aioflow.engine.journal import log
+from aioflow.exceptions import EngineStopped, StoreError
+from aioflow.model.codec import to_json
+from aioflow.store.database import Execute, Row, Step, Table, Upsert, delete, storable
+from aioflow.store.schema import EVENTS, RUNS, TASKS, TRIES
+
+if TYPE_CHECKING:
+    from aioflow.engine.attempts import Attempt
+    from aioflow.engine.leader import Leader
+
+# How many tasks start in one turn of the loop. More would hold up the host's own coroutines.
+BURST = 256
+
+
+class Batch:
+    """What the next commit holds besides runs and tasks, and what follows it."""
+
+    __slots__ = ("after", "rows", "starting", "statements", "waiters")
+
+    def __init__(self) -> None:
+        self.rows: dict[Table, dict[Row, Row | None]] = {}
+        self.statements: dict[str, list[Row]] = {}
+        self.starting: list[Attempt] = []
+        self.after: list[Callable[[], object]] = []
+        self.waiters: list[asyncio.Future[None]] = []
+
+
+class Commits:
+    def __init__(self, leader: "Leader", last_seq: int) -> None:
+        self.leader = leader
+        self.batch = Batch()
+        self.last_seq = last_seq
+        self.fault: StoreError | None = None
+        self.before_commit: list[Callable[[Changes], None]] = []
+        """Each sees a commit's changes once. What it changes or puts joins the same commit."""
+        self._loop = asyncio.get_running_loop()
+        self._context = contextvars.Context()
+        self._due = self._advancing = False
+        self._sleeping: asyncio.Future[None] | None = None
+        self._writing: Batch | None = None
+        self._closed: BaseException | None = None
+
+    def wake(self) -> None:
+        self._due = True
+        if self._sleeping is not None:
+            resolve(self._sleeping)
+            self._sleeping = None
+        elif self._writing is not None and not self._advancing and self.leader.starts_early:
+            self._advancing = True
+            self._loop.call_soon(self._advance_meanwhile, context=self._context)
+
+    def put(self, table: Table, row: Row) -> None:
+        self.batch.rows.setdefault(table, {})[tuple(row[: len(table.key)])] = row
+        self.wake()
+
+    def drop(self, table: Table, *key: Any) -> None:
+        self.batch.rows.setdefault(table, {})[key] = None
+        self.wake()
+
+    def execute(self, sql: str, *parameters: Any) -> None:
+        """Run a statement in the next commit, after its rows are written."""
+        self.batch.statements.setdefault(sql, []).append(parameters)
+        self.wake()
+
+    def then(self, callback: Callable[[], object]) -> None:
+        """Call back once all that has changed so far is on disk."""
+        self.batch.after.append(callback)
+        self.wake()
+
+    def committed(self) -> "asyncio.Future[None]":
+        """Resolves once all that has changed so far is on disk."""
+        if self._closed is not None:
+            raise self._closed
+        future = self._loop.create_future()
+        self.batch.waiters.append(future)
+        self.wake()
+        return future
+
+    @property
+    def idle(self) -> bool:
+        return self._sleeping is not None or self.fault is not None
+
+    async def run(self) -> None:
+        leader = self.leader
+        progress, admission = leader.progress, leader.admission
+        while True:
+            if not self._due:
+                self._sleeping = self._loop.create_future()
+                leader.clock.nudge()
+                await self._sleeping
+            if self._advance():
+                # Checks that have just begun often end at once, and then share this commit with their successors.
+                await asyncio.sleep(0)
+                self._advance()
+            progress.record_queued(8 if admission.has_work else BURST)
+            await self._commit()
+            if progress.chores or progress.unrecorded or (admission.has_work and not leader.stopping):
+                self._due = True
+
+    def close(self, reason: EngineStopped) -> None:
+        self._closed = reason
+        for batch in (self._writing, self.batch):
+            for waiter in batch.waiters if batch else ():
+                if not waiter.done():
+                    waiter.set_exception(reason)
+
+    def _advance(self) -> bool:
+        leader = self.leader
+        progress = leader.progress
+        progress.now = leader.now()
+        if progress.chores:
+            progress.do_chores(BURST * 2)
+        return not leader.stopping and leader.attempts.admit(BURST - len(self.batch.starting), self.batch.starting)
+
+    def _advance_meanwhile(self) -> None:
+        self._advancing = False
+        if self.fault is None and self._closed is None:
+            self.leader.guard(self._advance)
+
+    async def _commit(self) -> None:
+        leader = self.leader
+        progress = leader.progress
+        changes = progress.changes
+        for observe in self.before_commit:
+            observe(changes)
+        if changes.callbacks:
+            leader.callbacks.record(changes.callbacks)
+        run_rows, leaving = leader.residents.review(changes.runs)
+        batch, self.batch, progress.changes = self.batch, Batch(), Changes()
+        self._due = False
+        at = progress.now
+        steps = self._steps(changes, batch, run_rows, at)
+        self._writing = batch
+        if steps:
+            await self.write(steps)
+        else:
+            await asyncio.sleep(0)
+        self._writing = None
+        if batch.starting:
+            leader.attempts.launch(batch.starting)
+        for callback in batch.after:
+            callback()
+        if changes.events:
+            leader.hub.publish(self.last_seq, at, changes.events)
+        for waiter in batch.waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+        leader.residents.committed(leaving)
+
+    def _steps(self, changes: Changes, batch: Batch, run_rows: list[Row], at: float) -> list[Step]:
+        steps: list[Step] = []
+        if run_rows:
+            steps.append(Upsert(RUNS, run_rows))
+        if changes.tasks:
+            steps.append(Upsert(TASKS, self.leader.rows.of_tasks(changes.tasks)))
+        if changes.tries:
+            steps.append(Upsert(TRIES, [(*row[:-1], storable(mask(row[-1]))) for row in changes.tries]))
+        if changes.events:
+            self.last_seq += len(changes.events)
+            steps.append(Upsert(EVENTS, [(self.last_seq, at, to_json(changes.events))]))
+        for table, rows in batch.rows.items():
+            if dropped := [key for key, row in rows.items() if row is None]:
+                steps.append(delete(table, dropped))
+            if kept := [row for row in rows.values() if row is not None]:
+                steps.append(Upsert(table, kept))
+        if batch.statements:
+            steps += [Execute(sql, rows) for sql, rows in batch.statements.items()]
+        return steps
+
+    async def write(self, steps: list[Step]) -> None:
+        """Memory is already ahead of the store, so a commit is tried until it lands."""
+        pause = 0.01
+        while True:
+            try:
+                await self.leader.store.database.write(steps)
+                break
+            except StoreError as error:
+                if str(error) != str(self.fault):
+                    log(logging.ERROR, "the store cannot commit; nothing starts until it can", reason=str(error))
+                self.fault = error
+                await asyncio.sleep(pause)
+                pause = min(pause * 2, 0.5)
+        if self.fault is not None:
+            self.fault = None
+            log(logging.WARNING, "the store commits again")

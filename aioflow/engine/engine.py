@@ -1,0 +1,176 @@
+"""`Engine`: the library's front door."""
+
+import os
+from collections.abc import Callable, Collection, Mapping
+from datetime import datetime, timedelta
+from typing import Any, Self
+
+from aioflow.engine.clock import Clock
+from aioflow.engine.events import Events
+from aioflow.engine.options import Options, count, flag, home_of, seconds, setting
+from aioflow.engine.records import WaitInfo, moment, moment_if, timestamp
+from aioflow.engine.residents import no_such_run
+from aioflow.engine.run import Run
+from aioflow.engine.session import Session
+from aioflow.engine.settings import SettingsMethods
+from aioflow.engine.sources import DagsArgument, Source
+from aioflow.engine.stored_secrets import StoredSecrets
+from aioflow.exceptions import InvalidRequest, UnstorableValue
+from aioflow.model import codec
+from aioflow.model.waits import signal_key
+
+MAX_INPUT_BYTES = 16 * 2**20
+
+
+class Engine(SettingsMethods):
+    """Runs DAGs durably on the current event loop, for as long as its `async with` block lasts."""
+
+    def __init__(
+        self,
+        dags: DagsArgument = (),
+        *,
+        home: str | os.PathLike[str] | None = None,
+        database: str | None = None,
+        parallelism: int | None = None,
+        resources: Mapping[str, Any] | None = None,
+        clock: Clock | None = None,
+        grace: timedelta | float | None = None,
+        trust_conf: bool | None = None,
+        airflow_version: int | str | None = None,
+        base_url: str | None = None,
+        alone: bool = False,
+        echo: Callable[[str, int, str], None] | None = None,
+        inherit: StoredSecrets | None = None,
+    ) -> None:
+        """With `alone`, it runs only what it is asked to: no schedule and no run left by another engine.
+
+        `echo` gets each piece of a task's log, after the task's id and index.
+        `inherit` holds variables and connections to fall back on.
+        """
+        self.settings = Options(
+            home=home_of(home),
+            database=setting("database", database, None, str),
+            parallelism=setting("parallelism", parallelism, 1000, count),
+            grace=setting("grace", grace, 10.0, seconds),
+            trust_conf=setting("trust_conf", trust_conf, False, flag),
+            airflow_version=setting("airflow_version", airflow_version, None, str),
+            base_url=setting("base_url", base_url, "http://127.0.0.1:8080", str).rstrip("/"),
+            resources={} if resources is None else resources,
+            alone=alone,
+            echo=echo,
+        )
+        self.clock = clock or Clock()
+        self.source = Source(dags, self.settings.airflow_version, self.settings.resources)
+        self._inherit = inherit
+
+    async def __aenter__(self) -> Self:
+        if self._session is not None:
+            raise InvalidRequest("This engine is already running. Enter it once, and share it.")
+        session = Session(self.settings, self.source, self.clock, self._inherit)
+        await session.started()
+        self._session = session
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        session = self._session
+        assert session is not None
+        try:
+            await session.close()
+        finally:
+            self._session = None
+        if session.failure is not None and error is None:
+            raise session.failure
+
+    async def trigger(
+        self,
+        dag_id: str,
+        conf: Mapping[str, Any] | None = None,
+        run_id: str | None = None,
+        logical_date: datetime | str | None = None,
+    ) -> Run:
+        """Start a run, and return once it is on disk. The same `run_id` and `conf` again give the same run."""
+        arguments: dict[str, Any] = {"dag_id": dag_id, "run_id": run_id}
+        if conf is not None:
+            arguments["conf"] = encode_conf(conf)
+        if logical_date is not None:
+            arguments["logical_date"] = timestamp(logical_date)
+        key, name = await self.session.submit("trigger", arguments)
+        return Run(self, dag_id, name, key)
+
+    async def get_run(self, dag_id: str, run_id: str) -> Run:
+        row = await self.history.store.find_run(dag_id, run_id)
+        if row is None:
+            raise no_such_run(dag_id, run_id)
+        return Run(self, dag_id, run_id, row[0])
+
+    async def send(self, name: str, payload: Any = None) -> None:
+        """Send a durable signal. Every `SignalSensor` with that name gets it, now or when it comes to wait."""
+        await self.command("send", name=name, payload=encode_input("The signal's payload", payload))
+
+    async def pause(self, dag_id: str) -> None:
+        """Start no more runs or tasks of this DAG. Those that are running go on to their end."""
+        await self.command("set_paused", dag_id=dag_id, paused=True)
+
+    async def unpause(self, dag_id: str) -> None:
+        await self.command("set_paused", dag_id=dag_id, paused=False)
+
+    def events(
+        self,
+        dag_id: str | None = None,
+        since: int | None = None,
+        *,
+        run_id: str | None = None,
+        task_id: str | None = None,
+        state: str | Collection[str] | None = None,
+    ) -> Events:
+        """State changes from now on, or those whose `seq` is above `since`."""
+        return Events(self.hub, since, dag_id, run_id, task_id, state)
+
+    async def waits(
+        self,
+        dag_id: str | None = None,
+        run_id: str | None = None,
+        *,
+        kind: str | None = None,
+        limit: int = 1000,
+        offset: int = 0,
+    ) -> list[WaitInfo]:
+        """What parked tasks are waiting for, oldest run first."""
+        chosen = {"dag_id": dag_id, "run_id": run_id, "kind": kind}
+        chosen = {column: value for column, value in chosen.items() if value is not None}
+        rows = await self.history.store.rows(
+            "SELECT run, task_id, map_index, dag_id, run_id, kind, what, since, due, deadline, waits.key "
+            f"FROM {'runs CROSS JOIN waits' if run_id else 'waits CROSS JOIN runs'} WHERE runs.key = waits.run "
+            f"{''.join(f'AND {column} = ? ' for column in chosen)}ORDER BY run, task_id, map_index LIMIT ? OFFSET ?",
+            *(*chosen.values(), limit, offset),
+        )
+        statuses = await self.command("wait_status", waits=[list(row[:3]) for row in rows]) if rows else []
+        found = []
+        for (_, task, index, dag, run, its_kind, what, since, due, deadline, key), status in zip(
+            rows, statuses, strict=True
+        ):
+            answer, due, checks = status or ("", due, 0)
+            signal = key.removeprefix(signal_key("")) if key.startswith(signal_key("")) else None
+            times = moment(since), moment_if(due), moment_if(deadline)
+            found.append(WaitInfo(dag, run, task, index, its_kind, what, *times, answer, checks, signal))
+        return found
+
+
+def encode_conf(conf: Any) -> str:
+    if hasattr(conf, "model_dump"):
+        conf = conf.model_dump(mode="json", by_alias=True)
+    if not isinstance(conf, Mapping) or not all(isinstance(name, str) for name in conf):
+        raise InvalidRequest(f'conf must be a dict with text keys, such as {{"id": 7}}, not {conf!r:.80}.')
+    return encode_input("conf", conf)
+
+
+def encode_input(what: str, value: Any) -> str:
+    try:
+        text = codec.encode(value)
+    except UnstorableValue as error:
+        raise UnstorableValue(f"{what}: {error}") from None
+    if len(text) > MAX_INPUT_BYTES:
+        raise UnstorableValue(
+            f"{what} is over the limit of {MAX_INPUT_BYTES >> 20} MB. Put the data elsewhere, and pass its address."
+        )
+    return text

@@ -1,0 +1,181 @@
+"""State changes, in order and with no gaps. A subscriber that falls behind reads the store, and stalls nobody."""
+
+import asyncio
+import json
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
+from datetime import datetime
+from typing import NamedTuple, Self
+
+from aioflow.core.records import EventRow
+from aioflow.engine.clock import resolve
+from aioflow.engine.journal import log_events
+from aioflow.engine.records import moment
+from aioflow.exceptions import EngineStopped, InvalidRequest
+from aioflow.model.states import FINISHED, RunState, TaskState
+from aioflow.store.store import Store
+
+# How many events stay in memory for subscribers that are a little behind.
+RECENT = 10_000
+_TASK_STATES: dict[str, TaskState | None] = {"": None} | {state.value: state for state in TaskState}
+_RUN_STATES = {state.value: state for state in RunState}
+
+Commit = tuple[int, float, Sequence[EventRow]]
+
+
+class Event(NamedTuple):
+    seq: int
+    at: datetime
+    dag_id: str
+    run_id: str
+    task_id: str | None
+    """None for an event of the run itself."""
+    map_index: int
+    try_number: int
+    state: TaskState | RunState | None
+    """None when a task has been cleared."""
+    reason: str = ""
+
+
+class EventHub:
+    def __init__(self, store: Store, last_seq: int) -> None:
+        self.store = store
+        self.last_seq = last_seq
+        self.journal = False
+        """Whether this process logs the changes, as only the leader does."""
+        self.closed: EngineStopped | None = None
+        self.subscribers = 0
+        self._recent: deque[Commit] = deque()
+        self._sleepers: list[asyncio.Future[None]] = []
+        self._run_waiters: dict[tuple[str, str], list[asyncio.Future[str]]] = {}
+
+    def publish(self, last_seq: int, at: float, rows: Sequence[EventRow]) -> None:
+        self.last_seq = last_seq
+        recent = self._recent
+        if self.subscribers:
+            recent.append((last_seq, at, rows))
+            while recent[0][0] < last_seq - RECENT:
+                recent.popleft()
+            self._wake_subscribers()
+        elif recent:
+            recent.clear()
+        if waiters := self._run_waiters:
+            for row in rows:
+                if row[2] is None and row[5] in FINISHED:
+                    for waiter in waiters.pop((row[0], row[1]), ()):
+                        resolve(waiter, row[5])
+        if self.journal:
+            log_events(rows)
+
+    def expect_end(self, dag_id: str, run_id: str) -> "asyncio.Future[str]":
+        if self.closed is not None:
+            raise self.closed
+        waiter: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._run_waiters.setdefault((dag_id, run_id), []).append(waiter)
+        return waiter
+
+    def forget(self, dag_id: str, run_id: str, waiter: "asyncio.Future[str]") -> None:
+        waiters = self._run_waiters.get((dag_id, run_id))
+        if waiters and waiter in waiters:
+            waiters.remove(waiter)
+            if not waiters:
+                del self._run_waiters[dag_id, run_id]
+
+    def close(self, reason: EngineStopped) -> None:
+        self.closed = self.closed or reason
+        self._wake_subscribers()
+        for waiters in self._run_waiters.values():
+            for waiter in waiters:
+                if not waiter.done():
+                    waiter.set_exception(reason)
+        self._run_waiters.clear()
+
+    async def after(self, seq: int) -> Sequence[Commit]:
+        """The next commits with an event past `seq`, waiting for one if need be. Nothing once the engine has stopped."""
+        while seq >= self.last_seq:
+            if self.closed is not None:
+                return ()
+            sleeper = asyncio.get_running_loop().create_future()
+            self._sleepers.append(sleeper)
+            try:
+                await sleeper
+            except asyncio.CancelledError:
+                if sleeper in self._sleepers:
+                    self._sleepers.remove(sleeper)
+                raise
+        recent = self._recent
+        if recent and recent[0][0] - len(recent[0][2]) <= seq:
+            newer = []
+            for commit in reversed(recent):
+                if commit[0] <= seq:
+                    break
+                newer.append(commit)
+            return newer[::-1]
+        if self.closed is not None:
+            raise self.closed
+        return [(last, at, json.loads(rows)) for last, at, rows in await self.store.events_after(seq, 64)]
+
+    def _wake_subscribers(self) -> None:
+        sleepers, self._sleepers = self._sleepers, []
+        for sleeper in sleepers:
+            resolve(sleeper)
+
+
+class Events:
+    """An async iterator of events, which ends when the engine stops. `position` is the last `seq` it has passed."""
+
+    def __init__(
+        self,
+        hub: EventHub,
+        since: int | None,
+        dag_id: str | None = None,
+        run_id: str | None = None,
+        task_id: str | None = None,
+        state: str | Collection[str] | None = None,
+    ) -> None:
+        if since is not None and (not isinstance(since, int) or since < 0):
+            raise InvalidRequest(f"since= takes the seq of the last event that you have seen, or 0, not {since!r}.")
+        states = {state} if isinstance(state, str) else set(state or ())
+        if unknown := sorted(states - _TASK_STATES.keys()):
+            raise InvalidRequest(f"{unknown[0]!r} is not a state. The states are: {', '.join(TaskState)}.")
+        self._hub = hub
+        self._read_to = self.position = hub.last_seq if since is None else since
+        self._wanted = [(at, {value}) for at, value in enumerate((dag_id, run_id, task_id)) if value is not None]
+        self._wanted += [(5, states)] if states else []
+        self._ready: Iterator[Event] = iter(())
+
+    async def __aenter__(self) -> Self:
+        self._hub.subscribers += 1
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._hub.subscribers -= 1
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        while (event := next(self._ready, None)) is None:
+            self.position = self._read_to
+            commits = await self._hub.after(self._read_to)
+            if not commits:
+                raise StopAsyncIteration
+            first = commits[0][0] - len(commits[0][2]) + 1
+            if self._read_to and first > self._read_to + 1:
+                raise InvalidRequest(
+                    f"The events after {self._read_to} have been pruned, up to {first - 1}. "
+                    "Use since=0 to start from the oldest that is kept."
+                )
+            self._ready, self._read_to = self._unpack(commits, self._read_to), commits[-1][0]
+        self.position = event[0]
+        return event
+
+    def _unpack(self, commits: Sequence[Commit], after: int) -> Iterator[Event]:
+        new, wanted = tuple.__new__, self._wanted
+        for last, seconds, rows in commits:
+            at = moment(seconds)
+            for seq, row in enumerate(rows, last - len(rows) + 1):
+                if seq > after and (not wanted or all(row[place] in values for place, values in wanted)):
+                    state = (_RUN_STATES if row[2] is None else _TASK_STATES)[row[5]]
+                    reason = row[6] if len(row) > 6 else ""
+                    yield new(Event, (seq, at, row[0], row[1], row[2], row[3], row[4], state, reason))

@@ -1,0 +1,207 @@
+"""Reads of what has been committed. Any process can make them, with or without the DAGs' code."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from aioflow.connections.secrets import mask, mask_value
+from aioflow.core.records import MAPPED
+from aioflow.engine.records import RunInfo, TaskInfo, moment, moment_if
+from aioflow.engine.rows import Rows
+from aioflow.model import codec
+from aioflow.model.states import FINISHED, RunState, RunType, TaskState
+from aioflow.model.task_instance import RETURN_VALUE
+from aioflow.store.database import Row, marks
+from aioflow.store.store import Store
+
+_TASK_COLUMNS = "task_id, map_index, state, try_number, started_at, ended_at, extra"
+
+
+class History:
+    def __init__(self, store: Store, rows: Rows) -> None:
+        self.store = store
+        self.rows = rows
+        self._structures: dict[str, tuple[str, dict[str, Any]]] = {}
+
+    async def structure(self, dag_id: str) -> dict[str, Any] | None:
+        """What `DAG.describe()` gave when the DAG was last loaded. Callers share it, and must not change it."""
+        known = self._structures.get(dag_id, ("", {}))
+        sql = "SELECT version, CASE WHEN version = ? THEN '' ELSE structure END FROM dags WHERE dag_id = ?"
+        for version, text in await self.store.rows(sql, known[0], dag_id):
+            if text:
+                known = self._structures[dag_id] = version, json.loads(text)
+            return known[1]
+        return None
+
+    def run_info(self, row: Row) -> RunInfo:
+        _, dag_id, run_id, run_type, logical_date, run_after, conf, start, end, state, began, ended, _, extra = row
+        return RunInfo(
+            dag_id,
+            run_id,
+            RunType(run_type),
+            RunState(state),
+            *map(moment, (logical_date, start, end, run_after)),  # type: ignore[arg-type]
+            started_at=moment_if(began),  # type: ignore[misc]
+            ended_at=moment_if(ended),
+            conf=codec.decode(self.rows.unseal(conf)),
+            reason=mask((self.rows.notes(extra) or {}).get("reason", "")),
+        )
+
+    def task_info(self, row: Row) -> TaskInfo:
+        task_id, index, state, try_number, started_at, ended_at, extra = row
+        notes = mask_value(self.rows.notes(extra)) if extra else {}
+        return TaskInfo(
+            task_id,
+            index,
+            TaskState(state) if state else None,
+            try_number,
+            moment_if(started_at),
+            moment_if(ended_at),
+            notes.pop("error", ""),
+            notes,
+        )
+
+    async def tasks(self, key: int, dag_id: str) -> list[TaskInfo]:
+        """Every instance of a run in the DAG's order, with those that have no row yet."""
+        structure = await self.structure(dag_id) or {"tasks": []}
+        run, rows = await self.store.database.read(
+            [
+                ("SELECT state, logical_date FROM runs WHERE key = ?", (key,)),
+                (f"SELECT {_TASK_COLUMNS} FROM tasks WHERE run = ? ORDER BY task_id, map_index", (key,)),
+            ]
+        )
+        live = bool(run) and run[0][0] not in FINISHED
+        by_task: dict[str, dict[int, Row]] = {task["task_id"]: {} for task in structure["tasks"]}
+        for row in rows:
+            by_task.setdefault(row[0], {})[row[1]] = row
+        absent = left_out(structure, run[0][1]) if live else set()
+        found: list[TaskInfo] = []
+        for task_id, instances in by_task.items():
+            head = instances.pop(-1, None)
+            if head is None:
+                found += [TaskInfo(task_id, -1, None)] if live and task_id not in absent else []
+            elif head[2] != MAPPED:
+                found.append(self.task_info(head))
+            elif live:
+                for index in range((self.rows.notes(head[6]) or {})["length"]):
+                    row = instances.pop(index, (task_id, index, "", 0, 0, 0, ""))
+                    found.append(self.task_info(row))
+            found += [self.task_info(row) for row in instances.values() if row[2]]
+        return found
+
+    async def tries(self, key: int, task_id: str, map_index: int) -> list[TaskInfo]:
+        """The earlier tries, then the current one."""
+        where = "WHERE run = ? AND task_id = ? AND map_index = ?", (key, task_id, map_index)
+        earlier, current = await self.store.database.read(
+            [
+                (f"SELECT state, try_number, started_at, ended_at, error FROM tries {where[0]} ORDER BY 2", where[1]),
+                (f"SELECT {_TASK_COLUMNS} FROM tasks {where[0]}", where[1]),
+            ]
+        )
+        found = {
+            number: TaskInfo(task_id, map_index, TaskState(state), number, moment_if(began), moment_if(ended), mask(why))
+            for state, number, began, ended, why in earlier
+        }
+        return [*found.values(), *(self.task_info(row) for row in current if row[3] and row[3] not in found)]
+
+    async def xcoms(self, key: int, task_id: str | None = None, map_index: int | None = None) -> list[Row]:
+        """Task id, index, state and the stored texts by key, for each instance."""
+        sql, parameters = "SELECT task_id, map_index, state, result, xcom FROM tasks WHERE run = ?", list[Any]((key,))
+        for column, value in (("task_id", task_id), ("map_index", map_index)):
+            if value is not None:
+                sql += f" AND {column} = ?"
+                parameters.append(value)
+        rows = await self.store.rows(f"{sql} ORDER BY task_id, map_index", *parameters)
+        return [(*row[:3], self.rows.xcoms(*row[3:])) for row in rows]
+
+    async def log(
+        self, key: int, task_id: str, map_index: int, try_number: int, after: int = 0, chunks: int = 2**31 - 1
+    ) -> tuple[str, int]:
+        """A try's log from a position on, and the position to go on from."""
+        rows = await self.store.rows(
+            "SELECT seq, text FROM logs WHERE run = ? AND task_id = ? AND map_index = ? AND try_number = ? AND seq > ? "
+            "ORDER BY seq LIMIT ?",
+            *(key, task_id, map_index, try_number, after, chunks),
+        )
+        return mask("".join(text for _, text in rows)), rows[-1][0] if rows else after
+
+    # What tasks ask about other runs.
+
+    async def signal(self, name: str) -> str | None:
+        payload = await self.store.value("SELECT payload FROM signals WHERE name = ?", name, urgent=True)
+        return None if payload is None else self.rows.unseal(payload)
+
+    async def external_state(
+        self,
+        dag_id: str,
+        run_id: str | None = None,
+        logical_date: float | None = None,
+        task_ids: Sequence[str] | None = None,
+    ) -> dict[str, Any] | None:
+        chosen, which = _run_named(run_id, logical_date)
+        key = f"SELECT max(key) FROM runs WHERE dag_id = ? AND {chosen}"
+        only = "" if task_ids is None else f"AND task_id IN ({marks(task_ids) or 'NULL'})"
+        runs, rows = await self.store.database.read(
+            [
+                (f"SELECT run_id, state FROM runs WHERE key = ({key})", (dag_id, which)),
+                (
+                    f"SELECT task_id, map_index, state, extra FROM tasks WHERE run = ({key}) {only}",
+                    (dag_id, which, *(task_ids or ())),
+                ),
+            ],
+            urgent=True,
+        )
+        if not runs:
+            return None
+        states = {(task_id, index): state or None for task_id, index, state, _ in rows if state != MAPPED}
+        for task_id, _, state, extra in rows:
+            if state == MAPPED:
+                for index in range((self.rows.notes(extra) or {})["length"]):
+                    states.setdefault((task_id, index), None)
+        return {"run_id": runs[0][0], "state": runs[0][1], "tasks": [[*name, state] for name, state in states.items()]}
+
+    async def previous_run(self, dag_id: str, before: float, state: str | None = None) -> dict[str, Any] | None:
+        names = ("run_id", "logical_date", "interval_start", "interval_end", "started_at", "ended_at", "state")
+        rows = await self.store.rows(
+            f"SELECT {', '.join(names)} FROM runs WHERE dag_id = ? AND logical_date < ? AND ? IN ('', state) "
+            "ORDER BY logical_date DESC LIMIT 1",
+            *(dag_id, float(before), str(state or "")),
+            urgent=True,
+        )
+        return dict(zip(names, rows[0], strict=True)) if rows else None
+
+    async def xcom(
+        self,
+        dag_id: str,
+        task_id: str | None,
+        key: str = RETURN_VALUE,
+        map_index: int = -1,
+        logical_date: float | None = None,
+        run_id: str | None = None,
+        include_prior_dates: bool = False,
+    ) -> str | None:
+        chosen, which = _run_named(run_id, logical_date)
+        if include_prior_dates and logical_date is not None:
+            chosen, which = "logical_date <= ?", float(logical_date)
+        column = "result" if key == RETURN_VALUE else "xcom"
+        offset = 0
+        while rows := await self.store.rows(
+            f"SELECT result, xcom FROM runs JOIN tasks ON tasks.run = runs.key WHERE dag_id = ? AND {chosen} "
+            f"AND ? IN ('', task_id) AND map_index = ? AND {column} != '' "
+            "ORDER BY logical_date DESC, runs.key DESC, tasks.ended_at DESC LIMIT 50 OFFSET ?",
+            *(dag_id, which, task_id or "", map_index, offset),
+        ):
+            for row in rows:
+                if (text := self.rows.xcoms(*row).get(key)) is not None:
+                    return text
+            offset += len(rows)
+        return None
+
+
+def left_out(structure: dict[str, Any], logical_date: float) -> set[str]:
+    """The tasks that a run on this date lacks, because of their own dates."""
+    return {task_id for task_id, start, end in structure.get("windows", ()) if not start <= logical_date <= end}
+
+
+def _run_named(run_id: str | None, logical_date: float | None) -> tuple[str, Any]:
+    return ("run_id = ?", run_id) if run_id is not None else ("logical_date = ?", float(logical_date or 0))

@@ -1,0 +1,55 @@
+"""The engine's own log: structlog, passed to the standard `aioflow` logger. Nothing global is set up."""
+
+import logging
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from aioflow.connections.secrets import mask
+from aioflow.core.records import EventRow
+
+_logger = logging.getLogger("aioflow")
+_TASK_LEVELS = {"failed": logging.ERROR, "up_for_retry": logging.WARNING}
+_RUN_LEVELS = {"failed": logging.ERROR, "success": logging.INFO}
+
+
+def log(level: int, event: str, /, **fields: Any) -> None:
+    if _logger.isEnabledFor(level):
+        _structured().log(level, event, **fields)
+
+
+def log_events(rows: Sequence[EventRow]) -> None:
+    """Run ends, retries and failures; and at DEBUG every change of state."""
+    if _logger.isEnabledFor(logging.DEBUG):
+        chosen = rows
+    elif _logger.isEnabledFor(logging.INFO):
+        chosen = [row for row in rows if len(row) > 6 or (row[2] is None and row[5] in _RUN_LEVELS)]
+    else:
+        chosen = [row for row in rows if row[5] in _TASK_LEVELS]
+    for dag_id, run_id, task_id, map_index, try_number, state, *reason in chosen:
+        fields = {"dag_id": dag_id, "run_id": run_id}
+        if task_id is not None:
+            fields |= {"task_id": task_id, "try_number": try_number}
+        if map_index >= 0:
+            fields["map_index"] = map_index
+        if reason:
+            fields["reason"] = reason[0]
+        level = (_RUN_LEVELS if task_id is None else _TASK_LEVELS).get(state, logging.DEBUG)
+        log(level, f"{'run' if task_id is None else 'task'} {state or 'cleared'}", **fields)
+
+
+@cache
+def _structured() -> Any:
+    import structlog
+
+    details = structlog.processors.KeyValueRenderer(repr_native_str=False)
+
+    def render(_: Any, method: str, event: Any) -> Any:
+        fields = {name: mask(value) if isinstance(value, str) else value for name, value in event.items()}
+        line = f"{fields['event']} {details(_, method, {k: v for k, v in fields.items() if k != 'event'})}"
+        # Handlers that want the fields apart, such as JSON formatters, find them as `record.aioflow`.
+        return (line.rstrip(),), {"extra": {"aioflow": fields}}
+
+    return structlog.wrap_logger(
+        _logger, processors=[render], wrapper_class=structlog.stdlib.BoundLogger, context_class=dict
+    ).bind()

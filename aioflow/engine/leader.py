@@ -1,0 +1,216 @@
+"""The one process that runs a home's work: its parts, wired together, and their start and stop."""
+
+import asyncio
+import contextvars
+import logging
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from types import CoroutineType
+from typing import Any, TypeVar
+
+from aioflow.core.admission import Admission
+from aioflow.core.progress import Progress
+from aioflow.core.records import Run, Task
+from aioflow.engine.attempts import Attempts
+from aioflow.engine.callbacks import Callbacks
+from aioflow.engine.catalog import Catalog
+from aioflow.engine.clock import Clock, Timers, resolve
+from aioflow.engine.commands import COMMANDS, QUERIES
+from aioflow.engine.commits import Commits
+from aioflow.engine.events import EventHub
+from aioflow.engine.history import History
+from aioflow.engine.host import LocalHost
+from aioflow.engine.journal import log
+from aioflow.engine.logs import Logs
+from aioflow.engine.options import Options
+from aioflow.engine.pager import Pager
+from aioflow.engine.residents import Residents
+from aioflow.engine.runners import Runners
+from aioflow.engine.runs import Runs
+from aioflow.engine.scope import Scope
+from aioflow.engine.shutdown import wind_down
+from aioflow.engine.stored_secrets import StoredSecrets
+from aioflow.engine.waits import Waits
+from aioflow.exceptions import EngineStopped, InvalidRequest, StoreError
+from aioflow.model.dag import DAG
+
+T = TypeVar("T")
+
+# Virtual time stands still for this many real seconds while a task runs. One that takes longer is taken to be blocked.
+PATIENCE = 2.0
+WORKER_PATIENCE = 10.0
+
+
+class Leader:
+    def __init__(
+        self, settings: Options, clock: Clock, history: History, hub: EventHub, secrets: StoredSecrets
+    ) -> None:
+        self.settings = settings
+        self.clock = clock
+        self.now = clock.now
+        self.history = history
+        self.store = history.store
+        self.rows = history.rows
+        self.hub = hub
+        self.secrets = secrets
+        self.alone = settings.alone
+        self.stopping = self.starts_early = False
+        self.pools: dict[str, int] = {}
+        self.failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
+        """Resolves with the cause if the leader cannot go on."""
+        self.timers = Timers(clock, self.fail)
+        self.admission = Admission(settings.parallelism)
+        self.progress = Progress(self.admission, self)
+        self.host = LocalHost(self)
+        self.catalog = Catalog(self)
+        self.residents = Residents(self)
+        self.pager = Pager(self)
+        self.attempts = Attempts(self)
+        self.runners = Runners(self)
+        self.callbacks = Callbacks(self)
+        self._services: set[asyncio.Task[None]] = set()
+        self._background: set[asyncio.Task[None]] = set()
+        self._unfollow: Callable[[], None] = lambda: None
+        self._started = False
+
+    async def start(self, dags: Sequence[DAG], start_paused: bool) -> None:
+        store = self.store
+        last_seq = await store.last_seq()
+        # Every run has an event, and the last event is never pruned, so a pruned run's key is not used again.
+        last_key = max(last_seq, await store.value("SELECT max(key) FROM runs", urgent=True) or 0)
+        last_log = await store.value("SELECT max(seq) FROM logs", urgent=True) or 0
+        watched = await store.meta("watched")
+        await self.secrets.load(store)
+        for name, slots in await store.rows("SELECT name, slots FROM pools", urgent=True):
+            self.set_pool(name, slots)
+        self.commits = Commits(self, last_seq)
+        self.runs = Runs(self, last_key)
+        self.logs = Logs(self, last_log)
+        self.waits = Waits(self, watched)
+        self._started = self.hub.journal = True
+        await self.catalog.start()
+        await self.pager.start()
+        self.serve(self.commits.run())
+        self._unfollow = self.clock.follow(self._is_idle)
+        await self.catalog.load(dags, start_paused)
+        self.runners.warm(dags)
+        self.pager.report_missing()
+        await self.commits.committed()
+
+    async def stop(self) -> None:
+        self.stopping = True
+        reason = EngineStopped("The engine has stopped. Make this call inside its `async with` block.")
+        try:
+            if self._started:
+                await wind_down(self)
+        finally:
+            self._unfollow()
+            self.timers.close()
+            self.hub.journal = False
+            tasks = self._services | self._background
+            for task in tasks:
+                task.cancel()
+            if tasks:
+                await asyncio.wait(tasks)
+            if self._started:
+                self.commits.close(reason)
+                await self.waits.aclose()
+            await self.runners.aclose()
+            await self.host.aclose()
+
+    def rules(self) -> Progress:
+        """The core, set to this instant. Whatever is changed through it is committed next."""
+        self.progress.now = self.now()
+        self.commits.wake()
+        return self.progress
+
+    async def submit(self, name: str, arguments: dict[str, Any]) -> Any:
+        """Run a command, and answer once what it changed is on disk."""
+        result = await self.handle(name, arguments)
+        if name in COMMANDS:
+            await self.commits.committed()
+        return result
+
+    async def handle(self, name: str, arguments: dict[str, Any]) -> Any:
+        """A handler may await reads, but makes all its changes after the last, so they share one commit."""
+        handler = COMMANDS.get(name) or QUERIES.get(name)
+        if handler is None:
+            raise InvalidRequest(f"The leader has no command {name!r}. It may be running an older aioflow.")
+        result = handler(self, **arguments)
+        if type(result) is CoroutineType:
+            with self.clock.busy():
+                return await result
+        return result
+
+    def set_pool(self, name: str, slots: int) -> None:
+        self.pools[name] = slots
+        self.admission.resize(self.admission.pool(name), slots if slots >= 0 else 2**62)
+
+    def serve(self, service: Coroutine[Any, Any, None]) -> None:
+        """Run something for as long as the leader does."""
+        self._own(service, self._services)
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        """Run something short. Virtual time waits for it."""
+        self._own(work, self._background)
+
+    async def persist(self, read: Callable[..., Awaitable[T]], *arguments: Any) -> T:
+        """Try a read until the store answers: work that it would have found must not be dropped."""
+        pause = 0.05
+        while True:
+            try:
+                return await read(*arguments)
+            except StoreError as error:
+                log(logging.ERROR, "the store cannot be read; trying again", reason=str(error))
+                await asyncio.sleep(pause)
+                pause = min(pause * 2, 5)
+
+    def guard(self, function: Callable[[], object]) -> None:
+        try:
+            function()
+        except Exception as error:
+            self.fail(error)
+
+    def fail(self, error: BaseException) -> None:
+        resolve(self.failure, error)
+
+    # The effects that the core asks for.
+
+    def retry_at(self, task: Task, due: float) -> None:
+        self.waits.retry_at(task, due)
+
+    def gate(self, task: Task) -> None:
+        self.progress.ready(task)
+
+    def withdraw(self, task: Task) -> None:
+        if task.attempt is not None:
+            self.attempts.withdraw(task)
+        self.waits.withdraw(task)
+
+    def run_ended(self, run: Run) -> None:
+        self.runs.ended(run)
+
+    def _own(self, coroutine: Coroutine[Any, Any, None], group: set[asyncio.Task[None]]) -> None:
+        def ended(task: asyncio.Task[None]) -> None:
+            group.discard(task)
+            if not task.cancelled() and (error := task.exception()) is not None:
+                self.fail(error)
+            self.clock.nudge()
+
+        task = asyncio.get_running_loop().create_task(coroutine, context=contextvars.Context())
+        group.add(task)
+        task.add_done_callback(ended)
+
+    def _is_idle(self) -> bool:
+        if self.failure.done() or self.commits.fault is not None:
+            return True
+        if not self.commits.idle or self._background or self.timers.overdue:
+            return False
+        now = time.monotonic()
+        scopes: list[Scope] = [*self.attempts.running, *self.callbacks.running]
+        return all(
+            scope.ti is None or scope.ti.stopping is None
+            for scope in self.attempts.running
+        ) and all(
+            scope.sleeping or now - scope.began > (WORKER_PATIENCE if scope.remote else PATIENCE) for scope in scopes
+        )

@@ -1,0 +1,74 @@
+"""What the engine's public methods give back."""
+
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+from aioflow.exceptions import InvalidRequest
+from aioflow.model.states import RunState, RunType, TaskState
+
+
+@dataclass(frozen=True, slots=True)
+class RunInfo:
+    dag_id: str
+    run_id: str
+    run_type: RunType
+    state: RunState
+    logical_date: datetime
+    data_interval_start: datetime
+    data_interval_end: datetime
+    run_after: datetime
+    started_at: datetime | None
+    ended_at: datetime | None
+    conf: dict[str, Any]
+    reason: str
+    """Why it was ended from outside, if it was."""
+
+
+@dataclass(frozen=True, slots=True)
+class TaskInfo:
+    task_id: str
+    map_index: int
+    state: TaskState | None
+    try_number: int = 0
+    started_at: datetime | None = None
+    ended_at: datetime | None = None
+    error: str = ""
+    notes: dict[str, Any] = field(default_factory=dict, repr=False)
+    """Such as `rendered` fields, `map_index_name` and `retry_at`."""
+
+
+@dataclass(frozen=True, slots=True)
+class WaitInfo:
+    dag_id: str
+    run_id: str
+    task_id: str
+    map_index: int
+    kind: str
+    what: str
+    since: datetime
+    next_check: datetime | None
+    deadline: datetime | None
+    last_answer: str
+    checks: int
+    signal: str | None
+    """The name to send, if it waits for a signal."""
+
+
+def moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)
+
+
+def moment_if(seconds: float | None) -> datetime | None:
+    return moment(seconds) if seconds else None
+
+
+def timestamp(date: datetime | str, what: str = "logical_date") -> float:
+    """A date with no zone is in UTC."""
+    try:
+        parsed = date if isinstance(date, datetime) else datetime.fromisoformat(str(date).strip().upper())
+    except ValueError:
+        raise InvalidRequest(
+            f"{what} cannot be {date!r}. Write it year first, as in 2030-01-31 or 2030-01-31T08:00:00+01:00."
+        ) from None
+    return (parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)).timestamp()

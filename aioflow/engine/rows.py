@@ -1,0 +1,127 @@
+"""Records as the store holds them. A value that contains a known secret is encrypted on the way."""
+
+import json
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from aioflow.connections import secrets
+from aioflow.core.plan import Plan
+from aioflow.core.records import MAPPED, Head, Run, Task
+from aioflow.model.task_instance import RETURN_VALUE
+from aioflow.model.waits import Wait
+from aioflow.store.database import Row, storable
+
+_to_json = json.JSONEncoder(separators=(",", ":"), default=str, skipkeys=True).encode
+
+
+class Rows:
+    def __init__(self, vault: secrets.Vault) -> None:
+        self.vault = vault
+
+    def seal(self, text: str) -> str:
+        return self.vault.encrypt(text) if secrets.holds_secret(text) else text
+
+    def unseal(self, text: str) -> str:
+        return self.vault.decrypt(text) if text[:1] == "!" else text
+
+    def notes(self, text: str) -> dict[str, Any] | None:
+        return json.loads(self.unseal(text)) if text else None
+
+    def of_run(self, run: Run) -> Row:
+        return (
+            run.key,
+            run.dag_id,
+            run.run_id,
+            run.run_type,
+            run.logical_date,
+            run.run_after,
+            run.conf if run.conf == "{}" else self.seal(run.conf),
+            run.interval_start,
+            run.interval_end,
+            run.state,
+            run.started_at,
+            run.ended_at,
+            run.wake_at,
+            self.seal(_to_json(run.extra)) if run.extra else "",
+        )
+
+    def of_tasks(self, tasks: Iterable[Task]) -> list[Row]:
+        rows: list[Row] = []
+        sealing = secrets.any_known()
+        for task in tasks:
+            task.dirty = False
+            result = others = ""
+            if xcom := task.xcom:
+                if sealing:
+                    xcom = {key: self.seal(text) for key, text in xcom.items()}
+                result = xcom.get(RETURN_VALUE, "")
+                if len(xcom) > bool(result):
+                    others = _to_json({key: text for key, text in xcom.items() if key != RETURN_VALUE})
+            rows.append(
+                (
+                    task.run.key,
+                    task.task_id,
+                    task.index,
+                    task.state,
+                    task.try_number,
+                    task.started_at,
+                    task.ended_at,
+                    self.seal(_to_json(task.extra)) if task.extra else "",
+                    result,
+                    others,
+                )
+            )
+        return rows
+
+    def of_wait(self, task: Task, wait: Wait) -> Row:
+        return (
+            task.run.key,
+            task.task_id,
+            task.index,
+            storable(wait.key or ""),
+            wait.kind,
+            storable(secrets.mask(wait.what)),
+            wait.since,
+            float(wait.due or 0),
+            float(wait.deadline or 0),
+            int(wait.durable),
+            # Wrapped, since stored text that begins with "!" is taken for ciphertext.
+            self.seal(_to_json(wait.data)) if wait.data else "",
+        )
+
+    def run(self, row: Row, plan: Plan) -> Run:
+        key, dag_id, run_id, run_type, logical_date, run_after, conf, *rest, extra = row
+        run = Run(key, plan, sys.intern(dag_id), run_id, logical_date, run_after)
+        run.interval_start, run.interval_end, state, run.started_at, run.ended_at, run.wake_at = rest
+        run.state, run.run_type, run.conf = sys.intern(state), sys.intern(run_type), self.unseal(conf)
+        run.extra = self.notes(extra)
+        return run
+
+    def task(self, row: Row, run: Run) -> Task:
+        _, task_id, index, state, try_number, started_at, ended_at, extra, result, others = row
+        task_id = sys.intern(task_id)
+        task = Head(run, task_id) if state == MAPPED else Task(run, task_id, index)
+        task.state, task.try_number, task.started_at, task.ended_at = sys.intern(state), try_number, started_at, ended_at
+        task.extra = self.notes(extra)
+        task.xcom = self.xcoms(result, others) or None
+        return task
+
+    def xcoms(self, result: str, others: str) -> dict[str, str]:
+        found = {RETURN_VALUE: self.unseal(result)} if result else {}
+        if others:
+            found |= {key: self.unseal(text) for key, text in json.loads(others).items()}
+        return found
+
+    def wait(self, row: Row, deferred: bool) -> Wait:
+        key, kind, what, since, due, deadline, _, data = row[3:]
+        return Wait(
+            what=what,
+            kind=sys.intern(kind),
+            due=due or None,
+            deadline=deadline or None,
+            key=key or None,
+            data=json.loads(self.unseal(data)) if data else "",
+            deferred=deferred,
+            since=since,
+        )

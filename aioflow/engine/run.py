@@ -1,0 +1,140 @@
+"""The handle on one run."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from aioflow.core.records import MAPPED
+from aioflow.engine.commands import suggest
+from aioflow.engine.records import RunInfo, TaskInfo
+from aioflow.engine.residents import no_such_run
+from aioflow.exceptions import AirflowNotFoundException
+from aioflow.model import codec
+from aioflow.model.states import FINISHED, RunState, TaskState
+from aioflow.model.task_instance import RETURN_VALUE
+
+if TYPE_CHECKING:
+    from aioflow.engine.base import EngineBase
+
+
+class Run:
+    """A run, live or long finished. What it reads has been committed."""
+
+    __slots__ = ("_engine", "dag_id", "key", "run_id")
+
+    def __init__(self, engine: "EngineBase", dag_id: str, run_id: str, key: int) -> None:
+        self._engine = engine
+        self.dag_id = dag_id
+        self.run_id = run_id
+        self.key = key
+
+    def __repr__(self) -> str:
+        return f"Run({self.dag_id!r}, {self.run_id!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Run) and (self.dag_id, self.run_id) == (other.dag_id, other.run_id)
+
+    def __hash__(self) -> int:
+        return hash((self.dag_id, self.run_id))
+
+    async def wait(self) -> RunState:
+        """Wait for the run's end, and give its state. Cancelling this leaves the run alone."""
+        engine = self._engine
+        hub, leader = engine.hub, engine.leader
+        ended = hub.expect_end(self.dag_id, self.run_id)
+        try:
+            live = leader.residents.runs.get(self.key) if leader else None
+            if live is None or live.finished:
+                state = await engine.history.store.value("SELECT state FROM runs WHERE key = ?", self.key)
+                if state is None:
+                    raise no_such_run(self.dag_id, self.run_id)
+                if state in FINISHED:
+                    return RunState(state)
+            return RunState(await ended)
+        finally:
+            hub.forget(self.dag_id, self.run_id, ended)
+
+    async def info(self) -> RunInfo:
+        """Its state, dates and `conf`, and the reason if it was cancelled."""
+        history = self._engine.history
+        row = await history.store.find_run(self.dag_id, self.run_id)
+        if row is None:
+            raise no_such_run(self.dag_id, self.run_id)
+        return history.run_info(row)
+
+    async def tasks(self) -> list[TaskInfo]:
+        return await self._engine.history.tasks(self.key, self.dag_id)
+
+    async def tries(self, task_id: str, map_index: int = -1) -> list[TaskInfo]:
+        return await self._engine.history.tries(self.key, task_id, map_index)
+
+    async def xcom(self, task_id: str, key: str = RETURN_VALUE, map_index: int | None = None) -> Any:
+        """What a task pushed, or None. For a mapped task and no index, the list of what its instances pushed."""
+        rows = await self._engine.history.xcoms(self.key, task_id, map_index)
+        if not rows:
+            await self._check_task(task_id)
+        values = [codec.decode(xcom[key]) for *_, xcom in rows if key in xcom]
+        if rows and rows[0][2] == MAPPED:
+            return values
+        return values[0] if values else None
+
+    async def log(self, task_id: str, map_index: int = -1, try_number: int | None = None) -> str:
+        """The log of one try, by default the latest."""
+        if try_number is None:
+            tries = await self.tries(task_id, map_index)
+            try_number = tries[-1].try_number if tries else 0
+        text, _ = await self._engine.history.log(self.key, task_id, map_index, try_number)
+        if not text:
+            await self._check_task(task_id)
+        return text
+
+    async def cancel(self, reason: str = "The run was cancelled.") -> None:
+        """Stop its tasks and end it as `failed`. Teardowns still run, unless it is cancelled again."""
+        await self._engine.command("cancel", dag_id=self.dag_id, run_id=self.run_id, reason=reason)
+
+    async def clear(
+        self,
+        task_ids: str | Sequence[str] | None = None,
+        *,
+        map_index: int | None = None,
+        downstream: bool = False,
+        upstream: bool = False,
+        only_failed: bool = False,
+        dry_run: bool = False,
+    ) -> list[TaskInfo]:
+        """Run tasks again, by default all. Gives those that it touches, as they were. Earlier tries are kept."""
+        scope = {"downstream": downstream, "upstream": upstream, "only_failed": only_failed}
+        return await self._repair("clear", task_ids, map_index=map_index, dry_run=dry_run, **scope)
+
+    async def mark(
+        self,
+        task_ids: str | Sequence[str] | None,
+        state: str,
+        *,
+        map_index: int | None = None,
+        downstream: bool = False,
+        upstream: bool = False,
+        dry_run: bool = False,
+    ) -> list[TaskInfo]:
+        """Set tasks (None for all) to success, failed or skipped, stopping any that run. Gives them as they were."""
+        scope = {"downstream": downstream, "upstream": upstream}
+        return await self._repair("mark", task_ids, state=str(state), map_index=map_index, dry_run=dry_run, **scope)
+
+    async def check_now(self, task_id: str, map_index: int = -1) -> None:
+        """Have a waiting sensor check at once."""
+        await self._engine.command(
+            "check_now", dag_id=self.dag_id, run_id=self.run_id, task_id=task_id, map_index=map_index
+        )
+
+    async def _repair(self, name: str, task_ids: str | Sequence[str] | None, **arguments: Any) -> list[TaskInfo]:
+        named = [task_ids] if isinstance(task_ids, str) else task_ids and list(task_ids)
+        touched = await self._engine.command(name, dag_id=self.dag_id, run_id=self.run_id, task_ids=named, **arguments)
+        return [
+            TaskInfo(task_id, index, TaskState(state) if state else None, tries)
+            for task_id, index, state, tries in touched
+        ]
+
+    async def _check_task(self, task_id: str) -> None:
+        structure = await self._engine.history.structure(self.dag_id)
+        known = [task["task_id"] for task in structure["tasks"]] if structure else [task_id]
+        if task_id not in known:
+            raise AirflowNotFoundException(f"DAG {self.dag_id!r} has no task {task_id!r}. {suggest(task_id, known)}")

@@ -1,0 +1,77 @@
+"""Where an attempt runs: as a coroutine, in a thread or in a worker process."""
+
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from aioflow.core.plan import Node
+from aioflow.exceptions import AirflowFailException
+from aioflow.model.attempt import Outcome, drive, run_attempt
+from aioflow.model.dag import DAG
+from aioflow.model.host import running
+from aioflow.model.task_instance import TaskInstance
+
+if TYPE_CHECKING:
+    from aioflow.engine.leader import Leader
+    from aioflow.engine.workers import Workers
+
+Runner = Callable[[TaskInstance], Awaitable[Outcome]]
+
+
+class Runners:
+    def __init__(self, leader: "Leader") -> None:
+        self.leader = leader
+        self._workers: Workers | None = None
+
+    @property
+    def workers(self) -> "Workers":
+        if self._workers is None:
+            from aioflow.engine.workers import Workers
+
+            self._workers = Workers(self.leader.host, airflow_version=self.leader.settings.airflow_version)
+        return self._workers
+
+    def warm(self, dags: Iterable[DAG]) -> None:
+        needy = [
+            dag
+            for dag in dags
+            if any(_place(node) == "process" for node in self.leader.catalog[dag.dag_id].plan.nodes.values())
+        ]
+        if needy:
+            self.workers.warm([dag for dag in needy if self.workers.can_run(dag)])
+
+    def choose(self, node: Node) -> Runner:
+        place = _place(node)
+        runner: Runner = run_attempt if place == "loop" else self._in_thread
+        if place == "process" and self.workers.can_run(node.operator.dag):
+            runner = self._in_process
+        elif node.operator.runner == "process":
+            raise AirflowFailException(
+                f"Task {node.task_id!r} asks for runner='process', but a worker could not find its DAG. "
+                "Define the DAG at the top level of a file or an importable module."
+            )
+        node.runner = runner
+        return runner
+
+    async def aclose(self) -> None:
+        if self._workers is not None:
+            await self._workers.aclose()
+
+    async def _in_thread(self, ti: TaskInstance) -> Outcome:
+        running.set(ti)
+        self.leader.attempts.start_timeout(ti.handle)
+        return await self.leader.host.to_thread(_drive_attempt, ti)
+
+    async def _in_process(self, ti: TaskInstance) -> Outcome:
+        ti.handle.remote = True
+        return await self.workers.run(ti, partial(self.leader.attempts.start_timeout, ti.handle))
+
+
+def _place(node: Node) -> str:
+    operator = node.operator
+    place: str = operator.runner or ("loop" if node.is_async else operator.dag.dialect.def_runner)
+    return place
+
+
+def _drive_attempt(ti: TaskInstance) -> Outcome:
+    return drive(run_attempt(ti))

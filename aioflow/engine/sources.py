@@ -1,0 +1,92 @@
+"""Where an engine's DAGs come from: objects, a file or a folder."""
+
+import logging
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import anyio.to_thread
+
+from aioflow.engine.journal import log
+from aioflow.exceptions import DagDefinitionError, InvalidRequest
+from aioflow.model.context import CONTEXT_KEYS
+from aioflow.model.dag import DAG
+from aioflow.model.host import Secrets, ambient
+
+if TYPE_CHECKING:
+    from aioflow.airflow.loader import Changes, Folder
+
+DagsArgument = Iterable[DAG] | DAG | str | os.PathLike[str]
+
+
+class Source:
+    def __init__(self, dags: DagsArgument, airflow_version: str | None, resources: Mapping[str, Any]) -> None:
+        self.path = Path(dags).absolute() if isinstance(dags, str | os.PathLike) else None
+        self.dags: list[DAG] = []
+        self.folder: Folder | None = None
+        self.errors: list[Any] = []
+        """A folder's files that did not load, each with `file`, `line` and `message`."""
+        self._airflow_version = airflow_version
+        self._resources = resources
+        if clashes := sorted(set(resources).intersection(CONTEXT_KEYS)):
+            raise InvalidRequest(f"A resource cannot be called {clashes[0]!r}, which is a context key. Rename it.")
+        if not isinstance(dags, str | os.PathLike):
+            self.dags = [dags] if isinstance(dags, DAG) else list(dags)
+
+    @property
+    def start_paused(self) -> bool:
+        return self.path is not None and self.path.is_dir()
+
+    async def load(self, secrets: Secrets) -> None:
+        """A broken DAG that was named outright is an error. In a folder it is reported, and the rest load."""
+        if self.path is None:
+            self._check_objects()
+            return
+        if not self.path.exists():
+            raise InvalidRequest(f"There is no file or folder {self.path}. Give DAG objects, a DAG file or a folder.")
+        await self.refresh(secrets)
+        if self.errors and not self.start_paused:
+            raise DagDefinitionError("\n".join(f"{error.file}:{error.line}: {error.message}" for error in self.errors))
+        for dag in self.dags if not self.start_paused else ():
+            self._check_resources(dag)
+
+    async def refresh(self, secrets: Secrets) -> "Changes":
+        """Load the files that are new or have changed."""
+
+        def in_thread() -> "Changes":
+            from aioflow.airflow.loader import Folder
+
+            assert self.path is not None
+            ambient.set(secrets)
+            self.folder = self.folder or Folder(self.path, airflow_version=self._airflow_version)
+            return self.folder.refresh()
+
+        changes = await anyio.to_thread.run_sync(in_thread, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1))
+        for error in changes.errors if self.start_paused else ():
+            if error not in self.errors:
+                log(logging.ERROR, "a DAG file did not load", file=str(error.file), line=error.line, reason=error.message)
+        self.dags, self.errors = changes.dags, changes.errors
+        return changes
+
+    def _check_objects(self) -> None:
+        seen: dict[str, DAG] = {}
+        for dag in self.dags:
+            if not isinstance(dag, DAG):
+                raise DagDefinitionError(
+                    f"Engine takes DAGs, not {dag!r}. If that is a @dag function, call it: Engine([pipeline()])."
+                )
+            if seen.setdefault(dag.dag_id, dag) is not dag:
+                raise DagDefinitionError(f"Two DAGs have the id {dag.dag_id!r}. Rename one of them.")
+            dag.validate()
+            self._check_resources(dag)
+        self.dags = list(seen.values())
+
+    def _check_resources(self, dag: DAG) -> None:
+        for task in dag.task_dict.values():
+            for name in task.unfilled_parameters():
+                if name not in self._resources:
+                    raise DagDefinitionError(
+                        f"Nothing fills the parameter {name!r} of task {task.task_id!r} in DAG {dag.dag_id!r}. "
+                        f"Pass it as an argument, give it a default, or add it to Engine(resources={{{name!r}: ...}})."
+                    )

@@ -1,0 +1,37 @@
+"""The store's variables and connections, kept in memory because Airflow's reads are blocking calls."""
+
+from aioflow.connections.connection import Connection
+from aioflow.connections.environment import register_environment
+from aioflow.connections.secrets import Vault
+from aioflow.connections.variable import register_variable
+from aioflow.store.store import Store
+
+
+class StoredSecrets:
+    def __init__(self, vault: Vault) -> None:
+        self.vault = vault
+        self.variables: dict[str, str] = {}
+        self.connections: dict[str, str] = {}
+        self.fallback: StoredSecrets | None = None
+        """Asked for what is not here: `aioflow run` reads the default home's, and writes to its own."""
+
+    async def load(self, store: Store) -> None:
+        """Also makes every secret known, so that it is masked before any task reads it."""
+        register_environment()
+        variables, connections = await store.database.read(
+            [("SELECT key, value FROM variables", ()), ("SELECT conn_id, value FROM connections", ())], urgent=True
+        )
+        self.variables = {key: self.vault.decrypt(value) for key, value in variables}
+        self.connections = {conn_id: self.vault.decrypt(value) for conn_id, value in connections}
+        for key, value in self.variables.items():
+            register_variable(key, value)
+        for conn_id, value in self.connections.items():
+            Connection.parse(conn_id, value).register_secrets()
+
+    def variable(self, key: str) -> str | None:
+        found = self.variables.get(key)
+        return self.fallback.variable(key) if found is None and self.fallback else found
+
+    def connection(self, conn_id: str) -> str | None:
+        found = self.connections.get(conn_id)
+        return self.fallback.connection(conn_id) if found is None and self.fallback else found

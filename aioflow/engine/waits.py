@@ -1,0 +1,239 @@
+"""Tasks that hold no slot: parked ones, and those that wait for a retry."""
+
+import json
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from aioflow.core.records import PARKED, Changes, Run, Task
+from aioflow.engine.watches import Watches
+from aioflow.model.attempt import Outcome
+from aioflow.model.waits import Wait, run_key
+from aioflow.store.database import marks, storable
+from aioflow.store.schema import AT_ONCE, META, NEVER, WAITS
+
+if TYPE_CHECKING:
+    from aioflow.engine.leader import Leader
+
+# After a restart, polling waits make their first checks in slices, not all at once.
+RESTART_SLICE = 500
+RESTART_SPACING = 0.25
+_WAITERS = "SELECT run FROM waits WHERE key > '' AND key"
+
+
+class Waits:
+    def __init__(self, leader: "Leader", watched: str | None) -> None:
+        self.leader = leader
+        self.watches = Watches(leader.host, leader.timers, self.resume)
+        self._keyed: dict[str, set[Task]] = {}
+        self._again: dict[Task, Any] = {}
+        self._firing: list[str] = []
+        # The DAGs whose runs some task has waited for. Changes to the others cost nothing.
+        self._watched = set(json.loads(watched or "[]"))
+        self._restarted = (0.0, 0)
+        leader.commits.before_commit.append(self._fire_keys)
+
+    def retry_at(self, task: Task, due: float) -> None:
+        task.timer = self.leader.timers.call_at(due, self._retry, task)
+        self._sleep(task)
+
+    def park(self, task: Task, outcome: Outcome) -> None:
+        leader, wait, old = self.leader, outcome.wait, task.wait
+        assert wait is not None
+        progress = leader.progress
+        wait.since, wait.checks = (old.since, old.checks + 1) if old else (progress.now, 1)
+        wait.answer = None
+        state = "deferred" if wait.deferred else "up_for_reschedule"
+        if old is not None:
+            self._disarm(task, old)
+        task.wait = wait
+        if task.state != state or outcome.xcom != (task.xcom or {}):
+            task.xcom = outcome.xcom or None
+            if outcome.notes:
+                task.note(**outcome.notes)
+            progress.save(task)
+        if task.state != state:
+            progress.record(task, state)
+        if old is None or _stored_part(old) != _stored_part(wait):
+            leader.commits.put(WAITS, leader.rows.of_wait(task, wait))
+        self._arm(task, wait)
+        if task in self._again:
+            self.resume(task, self._again.pop(task))
+        elif wait.key is not None and (old is None or old.key != wait.key):
+            # What it waits for may have come while it was parking, and be in this very commit.
+            task.run.pins += 1
+            leader.commits.then(partial(self._first_look, task))
+
+    def rearm(self, run: Run) -> None:
+        """Set up the waits of a run that has just been loaded."""
+        for task in run.instances():
+            wait = task.wait
+            if wait is None or task.state not in PARKED or (run.sleepers and task in run.sleepers):
+                continue
+            if not wait.durable:
+                wait.due = self._restart_time(task)
+            self._arm(task, wait)
+            if wait.key is not None:
+                self.resume(task)
+
+    def resume(self, task: Task, answer: Any = None) -> None:
+        """Run a parked task again."""
+        wait = task.wait
+        if wait is None:
+            return
+        if task.attempt is not None:
+            self._again[task] = answer
+            return
+        if answer is not None:
+            wait.answer = answer
+        if not task.ticket:
+            self._stop_clock(task, wait)
+            self.leader.rules().enqueue(task)
+
+    def check_now(self, task: Task) -> None:
+        if task.wait is not None and task.wait.watch is not None and not task.ticket and task.attempt is None:
+            self.watches.check_now(task, task.wait)
+        else:
+            self.resume(task)
+
+    def withdraw(self, task: Task) -> None:
+        wait, task.wait = task.wait, None
+        if wait is not None:
+            self._disarm(task, wait)
+            self._again.pop(task, None)
+            self.leader.commits.drop(WAITS, task.run.key, task.task_id, task.index)
+        elif task.timer is not None:
+            task.timer.cancel()
+            task.timer = None
+            self._wake(task)
+
+    def forget(self, run: Run) -> None:
+        """The run is leaving memory. Its rows say all that its timers did."""
+        for task in list(run.sleepers or ()):
+            if task.wait is not None:
+                self._disarm(task, task.wait)
+            elif task.timer is not None:
+                task.timer.cancel()
+
+    @staticmethod
+    def first_due(run: Run) -> float:
+        times = [task.timer[0] for task in run.sleepers or () if task.timer is not None]
+        return float(min(*times, *run.noted("alarms", {}).values(), NEVER, NEVER))
+
+    def fire(self, key: str, answer: Any = None) -> None:
+        """Wake all that wait for a key, wherever they are, once the current changes are on disk.
+
+        With an answer, those in memory need not read the store, and go at once.
+        """
+        self._firing.append(key)
+        self.leader.commits.wake()
+        if answer is not None:
+            for task in list(self._keyed.get(key, ())):
+                self.resume(task, answer)
+
+    async def aclose(self) -> None:
+        await self.watches.aclose()
+
+    def _arm(self, task: Task, wait: Wait) -> None:
+        self._sleep(task)
+        if not wait.durable:
+            task.run.pins += 1
+        if wait.key is not None:
+            self._keyed.setdefault(wait.key, set()).add(task)
+            self._watch_dag(wait.key)
+        if wait.watch is not None:
+            self.watches.add(task, wait)
+        elif wait.due is not None or wait.deadline is not None:
+            due = min(time for time in (wait.due, wait.deadline) if time is not None)
+            task.timer = self.leader.timers.call_at(due, self.resume, task)
+
+    def _disarm(self, task: Task, wait: Wait) -> None:
+        run = task.run
+        if not run.sleepers or task not in run.sleepers:
+            return
+        self._stop_clock(task, wait)
+        self._wake(task)
+        if not wait.durable:
+            run.pins -= 1
+        if wait.key is not None:
+            waiters = self._keyed[wait.key]
+            waiters.remove(task)
+            if not waiters:
+                del self._keyed[wait.key]
+
+    def _stop_clock(self, task: Task, wait: Wait) -> None:
+        if task.timer is not None:
+            task.timer.cancel()
+            task.timer = None
+        if wait.watch is not None:
+            self.watches.remove(task, wait)
+
+    @staticmethod
+    def _sleep(task: Task) -> None:
+        run = task.run
+        if run.sleepers is None:
+            run.sleepers = set()
+        run.sleepers.add(task)
+
+    @staticmethod
+    def _wake(task: Task) -> None:
+        if task.run.sleepers:
+            task.run.sleepers.discard(task)
+
+    def _retry(self, task: Task) -> None:
+        task.timer = None
+        self._wake(task)
+        self.leader.rules().enqueue(task)
+
+    def _first_look(self, task: Task) -> None:
+        self.resume(task)
+        self.leader.residents.unpin(task.run)
+
+    def _restart_time(self, task: Task) -> float:
+        now = self.leader.now()
+        began, count = self._restarted
+        if began + count // RESTART_SLICE * RESTART_SPACING < now - RESTART_SPACING:
+            began, count = now, 0
+        self._restarted = began, count + 1
+        delay = max(0.0, began + count // RESTART_SLICE * RESTART_SPACING - now)
+        interval = getattr(task.node.operator, "poke_interval", None)
+        return now + (delay % interval if isinstance(interval, int | float) and interval > 0 else delay)
+
+    def _watch_dag(self, key: str) -> None:
+        kind, dag_id, *_ = key.split(" ", 2)
+        if kind == "run" and dag_id not in self._watched:
+            self._watched.add(dag_id)
+            self.leader.commits.put(META, ("watched", json.dumps(sorted(self._watched))))
+
+    def _fire_keys(self, changes: Changes) -> None:
+        if self._watched:
+            changed = {event[:2] for event in changes.events if event[0] in self._watched}
+            for run in changes.runs if changed else ():
+                if (run.dag_id, run.run_id) in changed:
+                    self._firing += (run_key(run.dag_id, run.run_id), run_key(run.dag_id, run.logical_date))
+        if not self._firing:
+            return
+        keys, self._firing = list(dict.fromkeys(self._firing)), []
+        commits = self.leader.commits
+        for key in keys:
+            # In the same commit, so that a crash cannot come between the cause and the waking.
+            sql = f"UPDATE runs SET wake_at = {AT_ONCE} WHERE wake_at > {AT_ONCE} AND key IN ({_WAITERS} = ?)"
+            commits.execute(sql, storable(key))
+        commits.then(partial(self._fired, keys))
+
+    def _fired(self, keys: list[str]) -> None:
+        for key in keys:
+            for task in list(self._keyed.get(key, ())):
+                self.resume(task)
+        self.leader.spawn(self._rouse(keys))
+
+    async def _rouse(self, keys: list[str]) -> None:
+        leader = self.leader
+        for at in range(0, len(keys), 500):
+            some = [storable(key) for key in keys[at : at + 500]]
+            sql = f"SELECT DISTINCT dag_id FROM runs WHERE key IN ({_WAITERS} IN ({marks(some)}))"
+            for (dag_id,) in await leader.persist(partial(leader.store.rows, sql, *some, urgent=True)):
+                leader.pager.expect(leader.catalog[dag_id], AT_ONCE)
+
+
+def _stored_part(wait: Wait) -> tuple[Any, ...]:
+    return wait.key, wait.kind, wait.deadline, wait.data, wait.due if wait.durable else None

@@ -1,0 +1,100 @@
+"""The tables, and the migrations that lead to them. No column is ever NULL: 0 and '' mean "none"."""
+
+from aioflow.exceptions import SchemaTooNew
+from aioflow.store.database import Table
+
+# What `runs.wake_at` can say, besides the time at which a run that has left memory is next needed.
+DONE = -1.0
+RESIDENT = 0.0
+AT_ONCE = 1.0
+NEVER = 1e15
+
+# Each entry takes a store from the version before it to its own. A released entry is never edited.
+# A dialect fills in {id}, {serial} and {clustered}.
+MIGRATIONS: list[str] = [
+    """
+    CREATE TABLE meta (name TEXT PRIMARY KEY, value TEXT NOT NULL);
+    CREATE TABLE dags (dag_id TEXT PRIMARY KEY, version TEXT NOT NULL, structure TEXT NOT NULL);
+    CREATE TABLE dag_states (dag_id TEXT PRIMARY KEY, paused BIGINT NOT NULL);
+    CREATE TABLE runs (
+        key {id}, dag_id TEXT NOT NULL, run_id TEXT NOT NULL, run_type TEXT NOT NULL,
+        logical_date DOUBLE PRECISION NOT NULL, run_after DOUBLE PRECISION NOT NULL, conf TEXT NOT NULL,
+        interval_start DOUBLE PRECISION NOT NULL, interval_end DOUBLE PRECISION NOT NULL, state TEXT NOT NULL,
+        started_at DOUBLE PRECISION NOT NULL, ended_at DOUBLE PRECISION NOT NULL,
+        wake_at DOUBLE PRECISION NOT NULL, extra TEXT NOT NULL
+    );
+    CREATE UNIQUE INDEX runs_by_id ON runs (dag_id, run_id);
+    CREATE INDEX runs_by_date ON runs (dag_id, logical_date);
+    CREATE INDEX runs_live ON runs (dag_id, state, wake_at) WHERE wake_at >= 0;
+    CREATE TABLE tasks (
+        run BIGINT NOT NULL, task_id TEXT NOT NULL, map_index BIGINT NOT NULL, state TEXT NOT NULL,
+        try_number BIGINT NOT NULL, started_at DOUBLE PRECISION NOT NULL, ended_at DOUBLE PRECISION NOT NULL,
+        extra TEXT NOT NULL, result TEXT NOT NULL, xcom TEXT NOT NULL,
+        PRIMARY KEY (run, task_id, map_index)
+    ) {clustered};
+    CREATE TABLE tries (
+        run BIGINT NOT NULL, task_id TEXT NOT NULL, map_index BIGINT NOT NULL, try_number BIGINT NOT NULL,
+        state TEXT NOT NULL, started_at DOUBLE PRECISION NOT NULL, ended_at DOUBLE PRECISION NOT NULL,
+        error TEXT NOT NULL,
+        PRIMARY KEY (run, task_id, map_index, try_number)
+    ) {clustered};
+    CREATE TABLE waits (
+        run BIGINT NOT NULL, task_id TEXT NOT NULL, map_index BIGINT NOT NULL, key TEXT NOT NULL,
+        kind TEXT NOT NULL, what TEXT NOT NULL, since DOUBLE PRECISION NOT NULL, due DOUBLE PRECISION NOT NULL,
+        deadline DOUBLE PRECISION NOT NULL, durable BIGINT NOT NULL, data TEXT NOT NULL,
+        PRIMARY KEY (run, task_id, map_index)
+    ) {clustered};
+    CREATE INDEX waits_by_key ON waits (key) WHERE key > '';
+    CREATE TABLE callbacks (
+        run BIGINT NOT NULL, task_id TEXT NOT NULL, map_index BIGINT NOT NULL, try_number BIGINT NOT NULL,
+        state TEXT NOT NULL, error TEXT NOT NULL,
+        PRIMARY KEY (run, task_id, map_index, try_number, state)
+    ) {clustered};
+    CREATE TABLE logs (
+        seq {id}, run BIGINT NOT NULL, task_id TEXT NOT NULL, map_index BIGINT NOT NULL,
+        try_number BIGINT NOT NULL, text TEXT NOT NULL
+    );
+    CREATE INDEX logs_by_try ON logs (run, task_id, map_index, try_number, seq);
+    CREATE TABLE events (last_seq {id}, at DOUBLE PRECISION NOT NULL, events TEXT NOT NULL);
+    CREATE TABLE subscriptions (name TEXT PRIMARY KEY, seq BIGINT NOT NULL);
+    CREATE TABLE signals (name TEXT PRIMARY KEY, payload TEXT NOT NULL, sent_at DOUBLE PRECISION NOT NULL);
+    CREATE TABLE variables (key TEXT PRIMARY KEY, value TEXT NOT NULL, description TEXT NOT NULL);
+    CREATE TABLE connections (conn_id TEXT PRIMARY KEY, value TEXT NOT NULL);
+    CREATE TABLE pools (name TEXT PRIMARY KEY, slots BIGINT NOT NULL, description TEXT NOT NULL);
+    CREATE TABLE inbox (seq {serial}, id TEXT NOT NULL, command TEXT NOT NULL);
+    CREATE TABLE replies (id TEXT PRIMARY KEY, at DOUBLE PRECISION NOT NULL, reply TEXT NOT NULL)
+    """,
+]
+
+META = Table("meta", ("name",), ("value",))
+DAGS = Table("dags", ("dag_id",), ("version", "structure"))
+DAG_STATES = Table("dag_states", ("dag_id",), ("paused",))
+RUNS = Table(
+    "runs",
+    ("key",),
+    ("interval_start", "interval_end", "state", "started_at", "ended_at", "wake_at", "extra"),
+    fixed=("dag_id", "run_id", "run_type", "logical_date", "run_after", "conf"),
+)
+_INSTANCE = ("run", "task_id", "map_index")
+TASKS = Table("tasks", _INSTANCE, ("state", "try_number", "started_at", "ended_at", "extra", "result", "xcom"))
+TRIES = Table("tries", (*_INSTANCE, "try_number"), ("state", "started_at", "ended_at", "error"))
+WAITS = Table("waits", _INSTANCE, ("key", "kind", "what", "since", "due", "deadline", "durable", "data"))
+CALLBACKS = Table("callbacks", (*_INSTANCE, "try_number", "state"), ("error",))
+LOGS = Table("logs", ("seq",), fixed=(*_INSTANCE, "try_number", "text"))
+EVENTS = Table("events", ("last_seq",), fixed=("at", "events"))
+SUBSCRIPTIONS = Table("subscriptions", ("name",), ("seq",))
+SIGNALS = Table("signals", ("name",), ("payload", "sent_at"))
+VARIABLES = Table("variables", ("key",), ("value", "description"))
+CONNECTIONS = Table("connections", ("conn_id",), ("value",))
+POOLS = Table("pools", ("name",), ("slots", "description"))
+REPLIES = Table("replies", ("id",), fixed=("at", "reply"))
+
+
+def pending_statements(version: int, where: str, **words: str) -> list[str]:
+    """The statements that bring a store at `version` up to date, to be run in one transaction."""
+    if version > len(MIGRATIONS):
+        raise SchemaTooNew(
+            f"{where} uses schema {version}, but this aioflow understands up to {len(MIGRATIONS)}. "
+            "Upgrade aioflow, or point it at another database. Nothing was changed."
+        )
+    return [statement.format(**words) for script in MIGRATIONS[version:] for statement in script.split(";")]

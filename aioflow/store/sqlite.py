@@ -1,0 +1,254 @@
+"""The SQLite dialect. A whole transaction is one hop to its connection's thread."""
+
+import asyncio
+import contextvars
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from itertools import chain
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import aiosqlite
+
+from aioflow.exceptions import StoreError
+from aioflow.store.database import Query, Row, Step, Table, Upsert
+from aioflow.store.schema import MIGRATIONS, pending_statements
+
+T = TypeVar("T")
+
+FILE_NAME = "aioflow.db"
+LOCK_WAIT = 2.0
+# sqlite3 gives up the GIL for each statement, so rows go in few large ones, of few sizes that stay compiled.
+_LARGEST_STATEMENT = 128
+
+
+class _Connection(sqlite3.Connection):
+    def execute(self, sql: Any, parameters: Any = (), /) -> Any:
+        """aiosqlite has no call that runs a function in its thread, so a function is passed in place of SQL."""
+        return sql(self) if callable(sql) else super().execute(sql, parameters)
+
+
+class _Job:
+    """One function for a connection's thread, in the shape of the cursor that aiosqlite expects back."""
+
+    __slots__ = ("function", "result", "running")
+
+    def __init__(self, function: Callable[[sqlite3.Connection], Any]) -> None:
+        self.function = function
+        self.running = threading.Lock()
+        self.running.acquire()
+
+    def __call__(self, connection: sqlite3.Connection) -> Self:
+        try:
+            self.result = self.function(connection)
+            return self
+        finally:
+            self.running.release()
+
+    def fetchall(self) -> Any:
+        return self.result
+
+    def __repr__(self) -> str:
+        # aiosqlite logs its calls at DEBUG, and the parameters may be secret.
+        return "<transaction>"
+
+
+class _Thread:
+    """A connection and its thread."""
+
+    def __init__(self, connection: aiosqlite.Connection, path: Path) -> None:
+        self.connection = connection
+        self._path = path
+        self._loop = asyncio.get_running_loop()
+        self._context = contextvars.Context()
+        self._job: _Job | None = None
+        self._watch: asyncio.TimerHandle | None = None
+        self._reads: list[tuple[Sequence[Query], asyncio.Future[list[list[Row]]]]] = []
+        self._reader: asyncio.Task[None] | None = None
+
+    @classmethod
+    async def open(cls, path: Path) -> Self:
+        connect = aiosqlite.connect(
+            path, factory=_Connection, isolation_level=None, timeout=LOCK_WAIT, cached_statements=512
+        )
+        return cls(await connect, path)
+
+    async def call(self, function: Callable[[sqlite3.Connection], T]) -> T:
+        job = self._job = _Job(function)
+        if self._watch is None:
+            self._watch = self._loop.call_later(0.002, self._make_way, None, context=self._context)
+        try:
+            result: Any = await self.connection.execute_fetchall(job)  # type: ignore[arg-type]
+        except sqlite3.Error as error:
+            raise _explain(error, self._path) from error
+        finally:
+            if self._job is job:
+                self._job = None
+        return result  # type: ignore[no-any-return]
+
+    def _make_way(self, seen: _Job | None) -> None:
+        """A loop that never idles starves other threads of the GIL, so it blocks briefly on a job that drags on."""
+        job, self._watch = self._job, None
+        if job is None:
+            return
+        if job is seen and job.running.acquire(timeout=0.001):
+            job.running.release()
+        self._watch = self._loop.call_later(0.001, self._make_way, job, context=self._context)
+
+    async def read(self, queries: Sequence[Query]) -> list[list[Row]]:
+        """All the reads that gather while the thread is busy share its next hop."""
+        answer: asyncio.Future[list[list[Row]]] = self._loop.create_future()
+        self._reads.append((queries, answer))
+        if self._reader is None:
+            self._reader = self._loop.create_task(self._serve_reads(), context=self._context)
+        return await answer
+
+    async def _serve_reads(self) -> None:
+        try:
+            while self._reads:
+                reads, self._reads = self._reads[:500], self._reads[500:]
+                results: list[Any]
+                try:
+                    results = await self.call(partial(_read_all, [queries for queries, _ in reads], self._path))
+                except Exception as error:
+                    results = [error] * len(reads)
+                for (_, answer), result in zip(reads, results, strict=True):
+                    if not answer.done():
+                        (answer.set_exception if isinstance(result, Exception) else answer.set_result)(result)
+        finally:
+            self._reader = None
+
+    async def aclose(self) -> None:
+        if self._reader is not None:
+            await asyncio.wait([self._reader])
+        await self.connection.close()
+
+
+class SqliteDatabase:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._threads: list[_Thread] = []
+
+    @classmethod
+    async def open(cls, path: Path) -> Self:
+        database = cls(path)
+        try:
+            # Runs and XComs are the owner's business alone. SQLite gives the WAL the same mode.
+            if not path.exists():
+                os.close(os.open(path, os.O_CREAT, 0o600))
+            database._threads.append(await _Thread.open(path))
+            await database._threads[0].call(partial(_prepare, path))
+            database._threads += [await _Thread.open(path), await _Thread.open(path)]
+        except BaseException as error:
+            await database.aclose()
+            if isinstance(error, sqlite3.Error | OSError):
+                raise _explain(error, path) from error
+            raise
+        return database
+
+    async def write(self, steps: Sequence[Step]) -> None:
+        await self._threads[0].call(partial(_commit, steps))
+
+    async def read(self, queries: Sequence[Query], urgent: bool = False) -> list[list[Row]]:
+        return await self._threads[1 if urgent else 2].read(queries)
+
+    async def aclose(self) -> None:
+        for thread in reversed(self._threads):
+            await thread.aclose()
+
+
+def _prepare(path: Path, connection: sqlite3.Connection) -> None:
+    def pending() -> list[str]:
+        version = connection.execute("PRAGMA user_version").fetchall()[0][0]
+        return pending_statements(
+            version,
+            str(path),
+            id="INTEGER PRIMARY KEY",
+            serial="INTEGER PRIMARY KEY AUTOINCREMENT",
+            clustered="WITHOUT ROWID",
+        )
+
+    deadline = time.monotonic() + 60
+    while True:
+        try:
+            # Asked first, so that a store from a later release is not touched at all.
+            outdated = pending()
+            connection.execute("PRAGMA journal_mode = WAL").fetchall()
+            # A small WAL is reused rather than grown, which makes each sync cheaper.
+            connection.executescript(
+                "PRAGMA synchronous = FULL; PRAGMA wal_autocheckpoint = 200; PRAGMA journal_size_limit = 8388608;"
+                "PRAGMA cache_size = -8000"
+            )
+            if outdated:
+                with connection:
+                    connection.execute("BEGIN IMMEDIATE")
+                    for statement in pending():
+                        connection.execute(statement)
+                    connection.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+            return
+        except sqlite3.OperationalError as error:
+            # Changing the journal mode does not wait for a lock, and several processes may start together.
+            if not is_locked(error) or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
+
+
+def _commit(steps: Sequence[Step], connection: sqlite3.Connection) -> None:
+    execute = connection.cursor().execute
+    execute("BEGIN IMMEDIATE")
+    try:
+        for step in steps:
+            if not isinstance(step, Upsert):
+                connection.executemany(*step)
+                continue
+            table, rows = step
+            done = 0
+            while left := len(rows) - done:
+                size = min(_LARGEST_STATEMENT, 1 << left.bit_length() - 1)
+                execute(_upsert(table, size), [*chain.from_iterable(rows[done : done + size])])
+                done += size
+        execute("COMMIT")
+    except BaseException:
+        # A full disk has already rolled back.
+        if connection.in_transaction:
+            execute("ROLLBACK")
+        raise
+
+
+@cache
+def _upsert(table: Table, size: int) -> str:
+    values = ",".join([f"({','.join('?' * len(table.columns))})"] * size)
+    return f"INSERT OR FAIL INTO {table.name} ({', '.join(table.columns)}) VALUES {values} {table.on_conflict}"
+
+
+def _read_all(reads: list[Sequence[Query]], path: Path, connection: sqlite3.Connection) -> list[Any]:
+    execute = connection.cursor().execute
+    results: list[Any] = []
+    several = len(reads) > 1 or len(reads[0]) > 1
+    if several:
+        execute("BEGIN")
+    for queries in reads:
+        try:
+            results.append([execute(sql, parameters).fetchall() for sql, parameters in queries])
+        except (sqlite3.Error, ValueError, OverflowError) as error:
+            results.append(_explain(error, path))
+    if connection.in_transaction:
+        execute("COMMIT")
+    return results
+
+
+def is_locked(error: BaseException | None) -> bool:
+    return getattr(error, "sqlite_errorname", "").startswith(("SQLITE_BUSY", "SQLITE_LOCKED"))
+
+
+def _explain(error: Exception, path: Path) -> StoreError:
+    name = getattr(error, "sqlite_errorname", "")
+    if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
+        return StoreError(f"{path} is damaged or is not a database ({error}). It was left as it is. Restore a backup.")
+    if is_locked(error):
+        return StoreError(f"Another program is holding the write lock of {path}.")
+    return StoreError(f"The store {path} failed: {error}. Check the disk's free space and the file's permissions.")

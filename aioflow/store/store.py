@@ -1,0 +1,73 @@
+"""The store's body: the engine's own queries, the same on every dialect."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from aioflow.store.database import Database, Row, marks
+from aioflow.store.schema import CALLBACKS, RUNS, TASKS, WAITS
+
+RUN_COLUMNS = ", ".join(RUNS.columns)
+
+
+class Store:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+
+    async def rows(self, sql: str, *parameters: Any, urgent: bool = False) -> list[Row]:
+        return (await self.database.read([(sql, parameters)], urgent))[0]
+
+    async def value(self, sql: str, *parameters: Any, urgent: bool = False) -> Any:
+        rows = await self.rows(sql, *parameters, urgent=urgent)
+        return rows[0][0] if rows else None
+
+    async def meta(self, name: str) -> str | None:
+        found: str | None = await self.value("SELECT value FROM meta WHERE name = ?", name, urgent=True)
+        return found
+
+    async def last_seq(self) -> int:
+        return await self.value("SELECT max(last_seq) FROM events", urgent=True) or 0
+
+    async def find_run(self, dag_id: str, run_id: str, urgent: bool = False) -> Row | None:
+        sql = f"SELECT {RUN_COLUMNS} FROM runs WHERE dag_id = ? AND run_id = ?"
+        rows = await self.rows(sql, dag_id, run_id, urgent=urgent)
+        return rows[0] if rows else None
+
+    async def live_runs(self) -> list[Row]:
+        """For each DAG and state: how many runs are not done with, and when the first is needed."""
+        return await self.rows(
+            "SELECT dag_id, state, count(*), min(wake_at) FROM runs WHERE wake_at >= 0 GROUP BY dag_id, state",
+            urgent=True,
+        )
+
+    async def next_runs(self, dag_id: str, states: Sequence[str], limit: int) -> list[Row]:
+        """Key and wake time of the runs outside memory that are needed first."""
+        sql = (
+            "SELECT key, wake_at FROM runs WHERE dag_id = ? AND state = ? AND wake_at >= 0 AND wake_at > 0 "
+            "ORDER BY wake_at, key LIMIT ?"
+        )
+        found = await self.database.read([(sql, (dag_id, state, limit)) for state in states], urgent=True)
+        return sorted((row for rows in found for row in rows), key=lambda row: row[1])[:limit]
+
+    async def waiting_on(self, key: str, limit: int) -> list[int]:
+        sql = "SELECT run FROM waits WHERE key = ? AND key > '' LIMIT ?"
+        return [run for (run,) in await self.rows(sql, key, limit, urgent=True)]
+
+    async def whole_runs(self, keys: Sequence[int]) -> list[list[Row]]:
+        """The rows of these runs, of their tasks, of their waits and of their pending callbacks."""
+        chosen = marks(keys)
+        tables = (TASKS, WAITS, CALLBACKS)
+        found = await self.database.read(
+            [
+                (f"SELECT {RUN_COLUMNS} FROM runs WHERE key IN ({chosen})", keys),
+                *(
+                    (f"SELECT {', '.join(table.columns)} FROM {table.name} WHERE run IN ({chosen})", keys)
+                    for table in tables
+                ),
+            ],
+            urgent=True,
+        )
+        return found
+
+    async def events_after(self, seq: int, commits: int) -> list[Row]:
+        sql = "SELECT last_seq, at, events FROM events WHERE last_seq > ? ORDER BY last_seq LIMIT ?"
+        return await self.rows(sql, seq, commits)
