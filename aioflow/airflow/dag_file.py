@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from aioflow.airflow.missing import on_missing
 from aioflow.airflow.namespace import Namespace
+from aioflow.connections.secrets import mask
 from aioflow.exceptions import AirflowException
 from aioflow.model.dag import DAG, collecting
 from aioflow.model.host import Secrets, ambient
@@ -47,6 +48,8 @@ class DagFile:
     dags: list[DAG] = field(default_factory=list)
     imported: list[DAG] = field(default_factory=list)
     """DAGs that a sibling made, and that this file binds to a name."""
+    lines: dict[DAG, int | None] = field(default_factory=dict)
+    """Where the file declares each DAG, unless it calls a sibling to do so."""
     errors: list[Problem] = field(default_factory=list)
     warnings: list[Problem] = field(default_factory=list)
     reads: dict[tuple[str, str], str | None] = field(default_factory=dict, repr=False)
@@ -124,23 +127,19 @@ def _run(namespace: Namespace, loaded: DagFile) -> None:
     own = {id(dag): dag for dag in made if id(dag) not in by_siblings}
     named = {id(value): value for value in list(vars(module).values()) if issubclass(type(value), DAG)}
     for key, dag in (own | named).items():
-        if key not in named and not getattr(dag, "auto_register", True):
+        if key not in named and not dag.auto_register:
             continue
+        line = loaded.lines[dag] = dag.lineno if dag.fileloc == file else None
         try:
             dag.validate()
         except Exception as error:
-            loaded.errors.append(Problem(file, line_of(dag, file), _describe(error)))
+            loaded.errors.append(Problem(file, line, _describe(error)))
             continue
         if key in own:
             dag.fileloc = file
         dag.origin = loaded.origin
+        loaded.warnings += [Problem(file, line, message) for message in dag.warnings]
         (loaded.dags if key in own else loaded.imported).append(dag)
-
-
-def line_of(dag: DAG, file: str) -> int | None:
-    """The line of the file that declares the DAG."""
-    made_in, line = dag.declared_at
-    return line if made_in == file else None
 
 
 def problem_of(error: BaseException, file: str, ours: Iterable[str]) -> Problem:
@@ -160,8 +159,6 @@ def problem_at(stack: Iterable[tuple[str, int]], file: str, ours: Iterable[str],
 
 
 def _describe(error: BaseException) -> str:
-    from aioflow.connections.secrets import mask
-
     if isinstance(error, SystemExit):
         text = f"The file exits while it loads, with SystemExit({error.code!r}). "
         text += 'Remove the exit, or put it under `if __name__ == "__main__":`.'

@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass, field
 
-from aioflow.airflow.dag_file import DagFile, Origin, Problem, line_of, load_file, lock
+from aioflow.airflow.dag_file import DagFile, Origin, Problem, load_file, lock
 from aioflow.airflow.discovery import may_hold_dags, python_files
 from aioflow.airflow.namespace import Namespace, read_or_none
 from aioflow.exceptions import InvalidRequest
@@ -133,7 +133,7 @@ class Folder:
         for file, dag in sorted(made, key=lambda pair: owners.get(pair[1].dag_id) != pair[0]):
             first = dags.setdefault(dag.dag_id, dag)
             if first is not dag:
-                changes.errors.append(_duplicate(first, dag, file))
+                changes.errors.append(self._duplicate(first, dag, file))
         for loaded in files:
             changes.errors += loaded.errors
             changes.warnings += loaded.warnings
@@ -147,6 +147,16 @@ class Folder:
         self._dags = dags
         return changes
 
+    def _duplicate(self, first: DAG, second: DAG, file: str) -> Problem:
+        other = first.origin.file
+        line = self._files[other].lines[first]
+        return Problem(
+            file,
+            self._files[file].lines[second],
+            f"The DAG id {second.dag_id!r} is used twice: in {other}{f':{line}' if line else ''} and in {file}. "
+            "Only the first is loaded. Rename one of them.",
+        )
+
 
 def load_path(
     path: str | os.PathLike[str],
@@ -159,17 +169,6 @@ def load_path(
     """Load a DAG file, or a folder of them. A file's faults are reported, not raised. This blocks."""
     found = Folder(path, airflow_version=airflow_version, trial=trial, timeout=timeout, safe_mode=safe_mode).refresh()
     return Loaded(found.dags, found.errors, found.warnings)
-
-
-def _duplicate(first: DAG, second: DAG, file: str) -> Problem:
-    other = first.origin.file
-    line = line_of(first, other)
-    return Problem(
-        file,
-        line_of(second, file),
-        f"The DAG id {second.dag_id!r} is used twice: in {other}{f':{line}' if line else ''} and in {file}. "
-        "Only the first is loaded. Rename one of them.",
-    )
 
 
 def _major_version(version: int | str | None) -> int | None:

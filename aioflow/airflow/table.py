@@ -28,9 +28,9 @@ ROWS: list[tuple[str, str]] = [
     ("airflow airflow.version", "aioflow.airflow.utils:__version__=VERSION"),
     ("airflow.version", "aioflow.airflow.utils:version=VERSION"),
     # Tasks and their order
-    ("airflow.decorators airflow.sdk airflow.sdk.definitions.decorators", "aioflow:task task_group setup teardown"),
-    ("airflow.decorators.task_group airflow.sdk.definitions.decorators.task_group", "aioflow:task_group"),
-    ("airflow.decorators.setup_teardown", "aioflow:setup_task=setup teardown_task=teardown"),
+    ("airflow.decorators airflow.sdk airflow.sdk.definitions.decorators", "aioflow.model.taskflow:task task_group setup teardown"),
+    ("airflow.decorators.task_group airflow.sdk.definitions.decorators.task_group", "aioflow.model.taskflow:task_group"),
+    ("airflow.decorators.setup_teardown", "aioflow.model.taskflow:setup_task=setup teardown_task=teardown"),
     (
         "airflow.models airflow.models.baseoperator airflow.operators airflow.sdk airflow.sdk.bases.operator",
         "aioflow.model.operator:BaseOperator",
@@ -38,10 +38,10 @@ ROWS: list[tuple[str, str]] = [
     ("airflow.models airflow.models.operator", "aioflow.model.operator:Operator=BaseOperator"),
     (
         "airflow.models.baseoperator airflow.utils.helpers airflow.sdk airflow.sdk.bases.operator",
-        "aioflow:chain chain_linear cross_downstream",
+        "aioflow.model.edges:chain chain_linear cross_downstream",
     ),
-    ("airflow.utils.task_group airflow.sdk airflow.sdk.definitions.taskgroup", "aioflow:TaskGroup"),
-    ("airflow.utils.edgemodifier airflow.sdk airflow.sdk.definitions.edges", "aioflow:Label"),
+    ("airflow.utils.task_group airflow.sdk airflow.sdk.definitions.taskgroup", "aioflow.model.task_group:TaskGroup"),
+    ("airflow.utils.edgemodifier airflow.sdk airflow.sdk.definitions.edges", "aioflow.model.edges:Label EdgeModifier"),
     (
         "airflow airflow.models airflow.models.xcom_arg airflow.sdk airflow.sdk.definitions.xcom_arg",
         "aioflow.model.xcom_arg:XComArg",
@@ -68,20 +68,32 @@ ROWS: list[tuple[str, str]] = [
         "aioflow.model.task_instance:XCOM_RETURN_KEY=RETURN_VALUE",
     ),
     # Operators
-    (f"{standard('operators.bash')} airflow.operators.bash_operator airflow.operators", "aioflow.operators:BashOperator"),
+    (f"{standard('operators.bash')} airflow.operators.bash_operator airflow.operators", "aioflow.operators.bash:BashOperator"),
     (
         f"{standard('operators.python')} airflow.operators.python_operator airflow.operators",
-        "aioflow.operators:PythonOperator BranchPythonOperator ShortCircuitOperator",
+        "aioflow.operators.python:PythonOperator BranchPythonOperator ShortCircuitOperator",
     ),
     (
         f"{standard('operators.empty')} airflow.operators.dummy airflow.operators.dummy_operator airflow.operators",
-        "aioflow.operators:EmptyOperator DummyOperator=EmptyOperator",
+        "aioflow.operators.empty:EmptyOperator DummyOperator=EmptyOperator",
     ),
-    (f"{standard('operators.branch')} airflow.operators.branch_operator", "aioflow.operators:BaseBranchOperator"),
+    (f"{standard('operators.branch')} airflow.operators.branch_operator", "aioflow.operators.branch:BaseBranchOperator BranchMixIn"),
     (
         f"{standard('operators.latest_only')} airflow.operators.latest_only_operator",
-        "aioflow.operators:LatestOnlyOperator",
+        "aioflow.operators.branch:LatestOnlyOperator",
     ),
+    (standard("operators.datetime"), "aioflow.operators.branch:BranchDateTimeOperator"),
+    (standard("operators.weekday"), "aioflow.operators.branch:BranchDayOfWeekOperator"),
+    (standard("utils.weekday"), "aioflow.operators.branch:WeekDay"),
+    (
+        "airflow.models airflow.models.skipmixin airflow.providers.standard.utils.skipmixin",
+        "aioflow.operators.branch:SkipMixin",
+    ),
+    (
+        "airflow.models airflow.models.mappedoperator airflow.sdk.definitions.mappedoperator",
+        "aioflow.model.mapped_operator:MappedOperator",
+    ),
+    ("airflow.models.param airflow.sdk.definitions.param", "aioflow.model.dag:DagParam"),
     # Errors and enums
     (
         "airflow.exceptions airflow.sdk.exceptions",

@@ -28,7 +28,7 @@ class Runners:
         if self._workers is None:
             from aioflow.engine.workers import Workers
 
-            self._workers = Workers(self.leader.host, airflow_version=self.leader.settings.airflow_version)
+            self._workers = Workers(self.leader.host)
         return self._workers
 
     def warm(self, dags: Iterable[DAG]) -> None:

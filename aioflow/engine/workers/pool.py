@@ -46,8 +46,7 @@ class _Family:
 class Workers:
     """At most `size` attempts run at once. An attempt that only waits, in `Host.idle`, is not counted."""
 
-    def __init__(self, host: Host, size: int | None = None, airflow_version: int | str | None = None) -> None:
-        """`airflow_version` is not needed here: each DAG remembers the one that it was loaded with."""
+    def __init__(self, host: Host, size: int | None = None) -> None:
         self._host = host
         self._size = size or DEFAULT_SIZE
         self._free = self._size
@@ -65,8 +64,7 @@ class Workers:
 
     def warm(self, dags: Iterable[DAG]) -> None:
         """Start what these DAGs' tasks will need, without waiting for it."""
-        origins = {origin_of(dag) for dag in dags if any(map(_needs_worker, dag.task_dict.values()))}
-        wanted = [origin for origin in origins if origin is not None]
+        wanted = [origin for origin in set(map(origin_of, dags)) if origin is not None]
         if wanted and not self._closed:
             self._live_root()
             # Of a folder's many files, few run soon.
@@ -293,12 +291,6 @@ class Workers:
             parent.cancel()
         elif _usable(parent) and (process := parent.result()) is not None:
             process.kill()
-
-
-def _needs_worker(task: BaseOperator) -> bool:
-    if task.runner is not None:
-        return bool(task.runner == "process")
-    return task.dag.dialect.def_runner == "process" and not task.runs_async and not task.is_noop
 
 
 def _usable(parent: "asyncio.Task[Process | None]") -> bool:
