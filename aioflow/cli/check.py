@@ -1,38 +1,26 @@
 """`aioflow check`: load DAG files, run no task, and report every problem at once."""
 
-import contextlib
 import json
 import os
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 import click
 
 from aioflow.airflow import install
 from aioflow.airflow.loader import LOAD_TIMEOUT, Loaded, Problem, load_path
+from aioflow.cli import common
 from aioflow.connections.environment import register_environment
 from aioflow.engine.home import stored_secrets
+from aioflow.engine.options import home_of
 from aioflow.model.host import ambient
 
 
 @click.command()
 @click.argument("path", type=click.Path(exists=True, path_type=Path))
-@click.option("--json", "as_json", is_flag=True, help="Print the DAGs, errors and warnings as JSON.")
-@click.option(
-    "--home",
-    type=click.Path(file_okay=False, path_type=Path),
-    default=".aioflow",
-    envvar="AIOFLOW_HOME",
-    show_default=True,
-    help="The home whose variables and connections the files may read.",
-)
-@click.option(
-    "--airflow-version",
-    type=click.Choice(["2", "3"]),
-    envvar="AIOFLOW_AIRFLOW_VERSION",
-    help="Which Airflow the files were written for. By default each file's imports tell.",
-)
+@common.json_option
+@common.home_option
+@common.airflow_version_option
 @click.option(
     "--timeout",
     type=click.FloatRange(0, 86400, min_open=True),
@@ -40,35 +28,18 @@ from aioflow.model.host import ambient
     show_default=True,
     help="Seconds that one file may take to load.",
 )
-def check(path: Path, as_json: bool, home: Path, airflow_version: str | None, timeout: float) -> None:
+def check(path: Path, as_json: bool, home: Path | None, airflow_version: str | None, timeout: float) -> None:
     """Load a DAG file or folder and report every problem. No task is run."""
     install()
     register_environment()
-    token = ambient.set(stored_secrets(home))
-    try:
-        with _stdout_to_stderr():
-            loaded = load_path(path, airflow_version=airflow_version, trial=True, timeout=timeout)
-    finally:
-        ambient.reset(token)
+    ambient.set(stored_secrets(home_of(home)))
+    with common.stdout_reserved():
+        loaded = load_path(path, airflow_version=airflow_version, trial=True, timeout=timeout)
     if not loaded.dags and not loaded.errors:
         message = "No DAG was found. Declare one at the top level of a file, and call each @dag function."
         loaded.errors.append(Problem(os.path.abspath(path), None, message))
     click.echo(_as_json(loaded) if as_json else _as_text(loaded))
     sys.exit(1 if loaded.errors else 0)
-
-
-@contextlib.contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """What the files print, and what their child processes do, must not mix with the report."""
-    sys.stdout.flush()
-    original = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(original, 1)
-        os.close(original)
 
 
 def _as_json(loaded: Loaded) -> str:
