@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from aioflow.airflow.missing import missing_name, note_missing
-from aioflow.airflow.table import ROWS
+from aioflow.airflow.table import REEXPORTS, ROWS
 
 
 class AirflowModule(ModuleType):
@@ -25,9 +25,10 @@ class AirflowModule(ModuleType):
             return [key for key in offered if not key.startswith("_")]
         if name.startswith("__") or name == "_pytestfixturefunction":
             raise AttributeError(name)
+        for package in (path, *REEXPORTS.get(path, ())):
+            if f"{package}.{name}" in _index():
+                return module_at(f"{package}.{name}")
         full_name = f"{path}.{name}"
-        if full_name in _index():
-            return module_at(full_name)
         note_missing(full_name)
         return missing_name(full_name)
 
@@ -48,6 +49,8 @@ def _index() -> dict[str, dict[str, tuple[str, str]]]:
             index.setdefault(path, {}).update(offered)
             while path := path.rpartition(".")[0]:
                 index.setdefault(path, {})
+    for path, others in REEXPORTS.items():
+        index[path] = {name: source for other in others for name, source in index[other].items()} | index.get(path, {})
     return index
 
 

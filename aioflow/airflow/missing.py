@@ -14,7 +14,7 @@ from aioflow.exceptions import AirflowException
 on_missing: ContextVar[Callable[[str, int, str], None] | None] = ContextVar("aioflow_on_missing", default=None)
 """While a file loads: told the file, the line and the name."""
 
-_PLUMBING = ("importlib", "_frozen_importlib", "aioflow.airflow.", "typing")
+_PLUMBING = ("importlib", "_frozen_importlib", "aioflow.", "typing")
 _IMPORT_ERRORS = {"ImportError", "ModuleNotFoundError"}
 
 

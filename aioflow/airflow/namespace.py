@@ -25,6 +25,8 @@ from aioflow.model.dag import collecting
 loading: ContextVar["Namespace | None"] = ContextVar("aioflow_loading", default=None)
 
 _PREFIX = "aioflow_dags_"
+# Airflow's examples name their folder so. A copy of them finds its own siblings.
+_EXAMPLES = "airflow.example_dags."
 _namespaces: dict[str, "Namespace"] = {}
 # Top-level modules that the host can import too. They keep their own names, so that there is one copy of each.
 _shared: dict[str, "Namespace"] = {}
@@ -139,6 +141,8 @@ class Namespace:
         fromlist: Sequence[str] | None = (),
         level: int = 0,
     ) -> ModuleType:
+        if fromlist and name.startswith(_EXAMPLES):
+            name = name.removeprefix(_EXAMPLES)
         if level:
             name = importlib.util.resolve_name("." * level + name, (globals or {}).get("__package__"))
         elif is_airflow(name):

@@ -16,6 +16,12 @@ def s3_operator(module: str) -> str:
     return f"{provider}.s3 {provider}.{module} airflow.contrib.operators.{module}_operator"
 
 
+REEXPORTS = {
+    "airflow.providers.common.compat.sdk": ("airflow.sdk", "airflow.sdk.exceptions", "airflow.timetables.base"),
+    "airflow.providers.standard.version_compat": ("airflow.sdk",),
+}
+"""Modules that offer again all the names and submodules of others."""
+
 ROWS: list[tuple[str, str]] = [
     # DAGs
     ("airflow airflow.models airflow.models.dag", "aioflow.airflow.dag:DAG"),
