@@ -5,7 +5,6 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from aioflow.core.plan import Node
-from aioflow.exceptions import AirflowFailException
 from aioflow.model.attempt import Outcome, drive, run_attempt
 from aioflow.model.dag import DAG
 from aioflow.model.host import running
@@ -43,13 +42,9 @@ class Runners:
     def choose(self, node: Node) -> Runner:
         place = _place(node)
         runner: Runner = run_attempt if place == "loop" else self._in_thread
-        if place == "process" and self.workers.can_run(node.operator.dag):
+        # A task that asks for a process outright fails there, with the reason, if no worker can find its DAG.
+        if place == "process" and (node.operator.runner or self.workers.can_run(node.operator.dag)):
             runner = self._in_process
-        elif node.operator.runner == "process":
-            raise AirflowFailException(
-                f"Task {node.task_id!r} asks for runner='process', but a worker could not find its DAG. "
-                "Define the DAG at the top level of a file or an importable module."
-            )
         node.runner = runner
         return runner
 

@@ -11,7 +11,7 @@ from aioflow.airflow.dag_file import Origin
 from aioflow.engine.workers.locate import ModuleOrigin, origin_of
 from aioflow.engine.workers.process import Process, WorkerDied
 from aioflow.engine.workers.remote import Job, PackedError, answer, unpack_outcome
-from aioflow.exceptions import AirflowException, EngineStopped
+from aioflow.exceptions import AirflowException, AirflowFailException, EngineStopped
 from aioflow.model.attempt import Outcome, outcome_of, summarise
 from aioflow.model.dag import DAG
 from aioflow.model.host import Host
@@ -129,7 +129,7 @@ class Workers:
     async def _run_in_family(self, ti: TaskInstance, on_start: Callable[[], object] | None) -> Outcome:
         origin = origin_of(ti.task.dag)
         if origin is None:
-            raise AirflowException(
+            raise AirflowFailException(
                 f"Task {ti.task_id!r} is to run in a worker process, but a worker cannot find the DAG {ti.dag_id!r}. "
                 "Bind the DAG to a name at the top level of a module (a main script also needs "
                 "`if __name__ == \"__main__\":`), or use runner='thread'."
