@@ -49,7 +49,7 @@ def client(home: Path | None) -> "Engine":
     """An engine that only talks to a home."""
     from aioflow.engine.engine import Engine
 
-    return Engine(home=home, alone=True)
+    return Engine(home=home, lead=False)
 
 
 def load_dag(file: Path, dag_id: str | None, secrets: "Secrets | None", airflow_version: str | None = None) -> "DAG":

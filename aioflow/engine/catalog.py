@@ -18,6 +18,8 @@ from aioflow.store.schema import AT_ONCE, DAG_STATES, DAGS, NEVER
 if TYPE_CHECKING:
     from aioflow.engine.leader import Leader
 
+# Begins the version of a DAG that a follower has, and that no leader has loaded yet.
+OFFERED = "offered"
 _LIVE = "dag_id = ? AND state = 'running' AND wake_at >= 0"
 
 

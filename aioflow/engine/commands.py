@@ -4,6 +4,7 @@ That is what lets workers and other processes have the whole API. A handler take
 """
 
 import asyncio
+import os
 from collections.abc import Callable
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -14,14 +15,14 @@ from aioflow.connections.variable import register_variable
 from aioflow.core import repair
 from aioflow.core.admission import DEFAULT_POOL
 from aioflow.core.records import MAPPED, Run, Task
-from aioflow.engine.catalog import LiveDag
+from aioflow.engine.catalog import OFFERED, LiveDag
 from aioflow.engine.runs import RESERVED_ID, check_name
 from aioflow.exceptions import AirflowNotFoundException, InvalidRequest, RunConflict
 from aioflow.model import codec
 from aioflow.model.params import ParamsDict, check_conf
 from aioflow.model.waits import signal_key
 from aioflow.store.database import storable
-from aioflow.store.schema import CONNECTIONS, POOLS, SIGNALS, VARIABLES
+from aioflow.store.schema import CONNECTIONS, META, POOLS, SIGNALS, VARIABLES
 
 if TYPE_CHECKING:
     from aioflow.engine.leader import Leader
@@ -66,19 +67,30 @@ def suggest(name: str, known: list[str]) -> str:
 
 @command
 def trigger(
-    leader: "Leader", dag_id: str, conf: str = "{}", run_id: str | None = None, logical_date: float | None = None
+    leader: "Leader",
+    dag_id: str,
+    conf: str = "{}",
+    run_id: str | None = None,
+    logical_date: float | None = None,
+    vouched: bool = False,
 ) -> Any:
-    """`conf` is stored text. The reply is the run's key and id."""
+    """`conf` is stored text, and `vouched` means that the sender has the DAG. The reply is the run's key and id."""
     live = leader.catalog.dags.get(dag_id)
     if live is None or live.dag is None or run_id is not None:
-        return _trigger_after_reads(leader, dag_id, conf, run_id, logical_date)
+        return _trigger_after_reads(leader, dag_id, conf, run_id, logical_date, vouched)
     return _create(leader, live, conf, None, logical_date)
 
 
 async def _trigger_after_reads(
-    leader: "Leader", dag_id: str, conf: str, run_id: str | None, logical_date: float | None
+    leader: "Leader", dag_id: str, conf: str, run_id: str | None, logical_date: float | None, vouched: bool
 ) -> list[Any]:
     live = await known_dag(leader, dag_id)
+    if live.dag is None and not vouched and not leader.alone:
+        version = await leader.store.value("SELECT version FROM dags WHERE dag_id = ?", dag_id, urgent=True)
+        if not version.startswith(OFFERED):
+            raise AirflowNotFoundException(
+                f"DAG {dag_id!r} is no longer loaded. Restore it, or see whether its file fails `aioflow check`."
+            )
     if live.dag is None and (structure := await leader.history.structure(dag_id)):
         ParamsDict.from_description(structure["params"]).check(codec.decode(conf), dag_id)
     if run_id is None:
@@ -220,12 +232,18 @@ def wait_status(leader: "Leader", waits: list[list[Any]]) -> list[list[Any] | No
     return found
 
 
+def _secrets_changed(leader: "Leader") -> None:
+    """Followers then read them again, so as to mask them too."""
+    leader.commits.put(META, ("secrets", os.urandom(8).hex()))
+
+
 @command
 def set_variables(leader: "Leader", entries: list[list[Any]]) -> None:
     """Key, value and description (None keeps the old one) of each. One bad entry changes nothing."""
     for key, value, _ in entries:
         check_name("variable's key", key)
         register_variable(key, value)
+    _secrets_changed(leader)
     for key, value, description in entries:
         leader.secrets.variables[key] = value
         leader.commits.execute(
@@ -253,6 +271,7 @@ def set_connections(leader: "Leader", entries: dict[str, str]) -> None:
     parsed = [Connection.parse(conn_id, text) for conn_id, text in entries.items()]
     for conn_id in entries:
         check_name("connection's id", conn_id)
+    _secrets_changed(leader)
     for conn_id, connection in zip(entries, parsed, strict=True):
         connection.register_secrets()
         text = leader.secrets.connections[conn_id] = connection.to_json()

@@ -144,6 +144,7 @@ class Commits:
         self._writing = batch
         if steps:
             await self.write(steps)
+            leader.seat.ring_followers()
         else:
             await asyncio.sleep(0)
         self._writing = None
@@ -183,7 +184,7 @@ class Commits:
         pause = 0.01
         while True:
             try:
-                await self.leader.store.database.write(steps)
+                await self.leader.seat.write(steps)
                 break
             except StoreError as error:
                 if str(error) != str(self.fault):

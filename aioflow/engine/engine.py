@@ -38,11 +38,14 @@ class Engine(SettingsMethods):
         trust_conf: bool | None = None,
         airflow_version: int | str | None = None,
         base_url: str | None = None,
+        lead: bool | None = None,
         alone: bool = False,
         echo: Callable[[str, int, str], None] | None = None,
         inherit: StoredSecrets | None = None,
     ) -> None:
-        """With `alone`, it runs only what it is asked to: no schedule and no run left by another engine.
+        """With `lead=False` it is a pure client, which needs no DAGs and runs no task.
+
+        With `alone`, it runs only what it is asked to: no schedule and no run left by another engine.
 
         `echo` gets each piece of a task's log, after the task's id and index.
         `inherit` holds variables and connections to fall back on.
@@ -56,6 +59,7 @@ class Engine(SettingsMethods):
             airflow_version=setting("airflow_version", airflow_version, None, str),
             base_url=setting("base_url", base_url, "http://127.0.0.1:8080", str).rstrip("/"),
             resources={} if resources is None else resources,
+            lead=alone or setting("lead", lead, True, flag),
             alone=alone,
             echo=echo,
         )
@@ -80,6 +84,10 @@ class Engine(SettingsMethods):
             self._session = None
         if session.failure is not None and error is None:
             raise session.failure
+
+    @property
+    def is_leader(self) -> bool:
+        return self.leader is not None
 
     async def trigger(
         self,

@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from datetime import datetime
 from typing import NamedTuple, Self
 
@@ -45,20 +45,28 @@ class EventHub:
         """Whether this process logs the changes, as only the leader does."""
         self.closed: EngineStopped | None = None
         self.subscribers = 0
+        self.on_interest: Callable[[], None] = lambda: None
         self._recent: deque[Commit] = deque()
         self._sleepers: list[asyncio.Future[None]] = []
         self._run_waiters: dict[tuple[str, str], list[asyncio.Future[str]]] = {}
 
+    @property
+    def has_audience(self) -> bool:
+        return bool(self.subscribers or self._run_waiters or self._sleepers)
+
     def publish(self, last_seq: int, at: float, rows: Sequence[EventRow]) -> None:
-        self.last_seq = last_seq
         recent = self._recent
+        if recent and recent[-1][0] != last_seq - len(rows):
+            recent.clear()
+        self.last_seq = last_seq
         if self.subscribers:
             recent.append((last_seq, at, rows))
             while recent[0][0] < last_seq - RECENT:
                 recent.popleft()
-            self._wake_subscribers()
         elif recent:
             recent.clear()
+        if self._sleepers:
+            self._wake_subscribers()
         if waiters := self._run_waiters:
             for row in rows:
                 if row[2] is None and row[5] in FINISHED:
@@ -72,6 +80,8 @@ class EventHub:
             raise self.closed
         waiter: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._run_waiters.setdefault((dag_id, run_id), []).append(waiter)
+        if not self.journal:
+            self.on_interest()
         return waiter
 
     def forget(self, dag_id: str, run_id: str, waiter: "asyncio.Future[str]") -> None:
@@ -97,6 +107,8 @@ class EventHub:
                 return ()
             sleeper = asyncio.get_running_loop().create_future()
             self._sleepers.append(sleeper)
+            if not self.journal and not self.subscribers:
+                self.on_interest()
             try:
                 await sleeper
             except asyncio.CancelledError:
@@ -104,7 +116,7 @@ class EventHub:
                     self._sleepers.remove(sleeper)
                 raise
         recent = self._recent
-        if recent and recent[0][0] - len(recent[0][2]) <= seq:
+        if recent and recent[0][0] - len(recent[0][2]) <= seq < recent[-1][0]:
             newer = []
             for commit in reversed(recent):
                 if commit[0] <= seq:
@@ -139,13 +151,23 @@ class Events:
         if unknown := sorted(states - _TASK_STATES.keys()):
             raise InvalidRequest(f"{unknown[0]!r} is not a state. The states are: {', '.join(TaskState)}.")
         self._hub = hub
+        self._from_now = since is None
         self._read_to = self.position = hub.last_seq if since is None else since
         self._wanted = [(at, {value}) for at, value in enumerate((dag_id, run_id, task_id)) if value is not None]
         self._wanted += [(5, states)] if states else []
         self._ready: Iterator[Event] = iter(())
 
     async def __aenter__(self) -> Self:
-        self._hub.subscribers += 1
+        hub = self._hub
+        if not hub.journal:
+            # A follower that nobody was listening to is a little behind.
+            last_seq = await hub.store.last_seq()
+            if not hub.has_audience and not hub.journal:
+                hub.last_seq = max(hub.last_seq, last_seq)
+            if self._from_now:
+                self._read_to = self.position = last_seq
+            hub.on_interest()
+        hub.subscribers += 1
         return self
 
     async def __aexit__(self, *_: object) -> None:

@@ -1,8 +1,6 @@
-"""The home folder: its store, and the lock that makes one process its leader."""
+"""Opening a home's store."""
 
 import asyncio
-import fcntl
-import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -44,40 +42,3 @@ def stored_secrets(home: Path, database: str | None = None) -> StoredSecrets:
         with ThreadPoolExecutor(1) as thread:
             thread.submit(asyncio.run, read()).result()
     return secrets
-
-
-class FileLock:
-    """The system drops it when its holder dies, so a takeover needs no timeout."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._descriptor: int | None = None
-
-    def acquire(self) -> bool:
-        descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(descriptor)
-            return False
-        self._descriptor = descriptor
-        _held.add(self)
-        return True
-
-    def release(self) -> None:
-        _held.discard(self)
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-            self._descriptor = None
-
-
-_held: set[FileLock] = set()
-
-
-def _drop_inherited() -> None:
-    """A forked child that kept its copy would hold the lock after the leader's death."""
-    for lock in list(_held):
-        lock.release()
-
-
-os.register_at_fork(after_in_child=_drop_inherited)

@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import logging
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine
 from types import CoroutineType
 from typing import Any, TypeVar
 
@@ -20,6 +20,7 @@ from aioflow.engine.commits import Commits
 from aioflow.engine.events import EventHub
 from aioflow.engine.history import History
 from aioflow.engine.host import LocalHost
+from aioflow.engine.inbox import Inbox
 from aioflow.engine.journal import log
 from aioflow.engine.logs import Logs
 from aioflow.engine.options import Options
@@ -29,10 +30,11 @@ from aioflow.engine.runners import Runners
 from aioflow.engine.runs import Runs
 from aioflow.engine.scope import Scope
 from aioflow.engine.shutdown import wind_down
+from aioflow.engine.sources import Source
 from aioflow.engine.stored_secrets import StoredSecrets
 from aioflow.engine.waits import Waits
 from aioflow.exceptions import EngineStopped, InvalidRequest, StoreError
-from aioflow.model.dag import DAG
+from aioflow.store.seat import Seat
 
 T = TypeVar("T")
 
@@ -43,7 +45,7 @@ WORKER_PATIENCE = 10.0
 
 class Leader:
     def __init__(
-        self, settings: Options, clock: Clock, history: History, hub: EventHub, secrets: StoredSecrets
+        self, settings: Options, clock: Clock, history: History, hub: EventHub, secrets: StoredSecrets, seat: Seat
     ) -> None:
         self.settings = settings
         self.clock = clock
@@ -53,6 +55,7 @@ class Leader:
         self.rows = history.rows
         self.hub = hub
         self.secrets = secrets
+        self.seat = seat
         self.alone = settings.alone
         self.stopping = self.starts_early = False
         self.pools: dict[str, int] = {}
@@ -73,8 +76,9 @@ class Leader:
         self._unfollow: Callable[[], None] = lambda: None
         self._started = False
 
-    async def start(self, dags: Sequence[DAG], start_paused: bool) -> None:
-        store = self.store
+    async def start(self, source: Source, on_reply: Callable[[], None]) -> None:
+        store, dags = self.store, source.dags
+        self.source = source
         last_seq = await store.last_seq()
         # Every run has an event, and the last event is never pruned, so a pruned run's key is not used again.
         last_key = max(last_seq, await store.value("SELECT max(key) FROM runs", urgent=True) or 0)
@@ -92,13 +96,15 @@ class Leader:
         await self.pager.start()
         self.serve(self.commits.run())
         self._unfollow = self.clock.follow(self._is_idle)
-        await self.catalog.load(dags, start_paused)
+        await self.catalog.load(dags, source.start_paused)
         self.runners.warm(dags)
         self.pager.report_missing()
+        self.serve(Inbox(self, on_reply).serve())
         await self.commits.committed()
 
     async def stop(self) -> None:
         self.stopping = True
+        self.seat.listen(None, as_leader=True)
         reason = EngineStopped("The engine has stopped. Make this call inside its `async with` block.")
         try:
             if self._started:

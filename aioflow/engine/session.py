@@ -3,30 +3,41 @@
 import asyncio
 import contextvars
 import logging
-from contextlib import AsyncExitStack
+from collections.abc import Callable
+from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
 from typing import Any
 
 import anyio
 
 from aioflow.connections.secrets import Vault
+from aioflow.engine.catalog import OFFERED, dag_row
 from aioflow.engine.clock import Clock, resolve
 from aioflow.engine.events import EventHub
+from aioflow.engine.follower import Follower
 from aioflow.engine.history import History
-from aioflow.engine.home import FileLock, open_database
+from aioflow.engine.home import open_database
 from aioflow.engine.journal import log
 from aioflow.engine.leader import Leader
 from aioflow.engine.options import Options
 from aioflow.engine.rows import Rows
 from aioflow.engine.sources import Source
 from aioflow.engine.stored_secrets import StoredSecrets
-from aioflow.exceptions import EngineStopped, HomeInUse
+from aioflow.exceptions import EngineStopped, HomeInUse, StoreError
 from aioflow.model.attempt import format_error
+from aioflow.store.database import Execute
+from aioflow.store.seat import Seat, SeatLost
 from aioflow.store.store import Store
+
+# How often a follower tries for the leader's seat.
+ELECTION = 0.1
 
 
 class Session:
     history: History
     hub: EventHub
+    seat: Seat
+    follower: Follower
 
     def __init__(self, settings: Options, source: Source, clock: Clock, secrets: StoredSecrets | None) -> None:
         self.settings = settings
@@ -34,11 +45,15 @@ class Session:
         self.clock = clock
         self.leader: Leader | None = None
         self.failure: EngineStopped | None = None
+        self.on_failure: list[Callable[[EngineStopped], None]] = []
         self.secrets = StoredSecrets(Vault(settings.home))
         self.secrets.fallback = secrets
         loop = asyncio.get_running_loop()
         self._ready: asyncio.Future[None] = loop.create_future()
         self._leave: asyncio.Future[None] = loop.create_future()
+        self._stir = asyncio.Event()
+        self._candidate: Leader | None = None
+        self._own_dags: set[str] = set()
         self._supervisor = loop.create_task(self._supervise(), context=contextvars.Context())
 
     async def started(self) -> None:
@@ -46,6 +61,7 @@ class Session:
             await asyncio.wait([self._ready, self._supervisor], return_when=asyncio.FIRST_COMPLETED)
         except asyncio.CancelledError:
             self._supervisor.cancel()
+            await self.close()
             raise
         if not self._ready.done():
             self._supervisor.result()
@@ -53,6 +69,7 @@ class Session:
     async def close(self) -> None:
         """The shutdown runs to its end even if the caller is cancelled meanwhile."""
         resolve(self._leave)
+        self._stir.set()
         cancelled: asyncio.CancelledError | None = None
         while not self._supervisor.done():
             try:
@@ -63,42 +80,136 @@ class Session:
                 cancelled = error
         if cancelled is not None:
             raise cancelled
-        if not self._supervisor.cancelled():
-            self._supervisor.result()
 
     async def submit(self, name: str, arguments: dict[str, Any]) -> Any:
-        assert self.leader is not None
-        return await self.leader.submit(name, arguments)
+        if self.leader is not None:
+            return await self.leader.submit(name, arguments)
+        if name == "trigger" and arguments["dag_id"] in self._own_dags:
+            arguments["vouched"] = True
+        return await self.follower.submit(name, arguments)
 
     async def _supervise(self) -> None:
+        try:
+            async with AsyncExitStack() as stack:
+                await self._open(stack)
+                try:
+                    async with anyio.create_task_group() as services:
+                        services.start_soon(self.follower.read)
+                        services.start_soon(self.follower.write)
+                        await self._take_part()
+                        services.cancel_scope.cancel()
+                except ExceptionGroup as group:
+                    raise group.exceptions[0] from group.exceptions[0].__cause__
+        except Exception as error:
+            if not self._ready.done():
+                raise
+            self._fail(error)
+        finally:
+            if self._ready.done():
+                reason = self.failure or EngineStopped("The engine has stopped. Its runs go on when one starts again.")
+                self.hub.close(reason)
+                self.follower.close(reason)
+
+    async def _open(self, stack: AsyncExitStack) -> None:
+        settings, source = self.settings, self.source
+        if source.path is None:
+            await source.load(self.secrets)
+        database = await open_database(settings.home, settings.database)
+        stack.push_async_callback(database.aclose)
+        self.seat = database.seat()
+        stack.push_async_callback(self.seat.aclose)
+        store = Store(database)
+        await self.secrets.load(store)
+        if source.path is not None:
+            await source.load(self.secrets)
+        self._own_dags = {dag.dag_id for dag in source.dags}
+        self.history = History(store, Rows(self.secrets.vault))
+        self.hub = EventHub(store, await store.last_seq())
+        self.follower = Follower(self.history, self.hub, self.seat, self.secrets, self._stir.set)
+
+    async def _take_part(self) -> None:
+        """Lead when the seat is free, and follow otherwise."""
         settings = self.settings
-        async with AsyncExitStack() as stack:
-            if self.source.path is None:
-                await self.source.load(self.secrets)
-            database = await open_database(settings.home, settings.database)
-            stack.push_async_callback(database.aclose)
-            store = Store(database)
-            lock = FileLock(settings.home / "leader.lock")
-            if not lock.acquire():
-                raise HomeInUse(f"Another engine is running on {settings.home}. Stop it, or give this one another home.")
-            stack.callback(lock.release)
-            if self.source.path is not None:
-                await self.secrets.load(store)
-                await self.source.load(self.secrets)
-            self.history = History(store, Rows(self.secrets.vault))
-            self.hub = EventHub(store, await store.last_seq())
-            stack.callback(self.hub.close, EngineStopped("The engine stopped before the run ended. It will go on."))
-            leader = Leader(settings, self.clock, self.history, self.hub, self.secrets)
-            stack.push_async_callback(leader.stop)
-            await leader.start(self.source.dags, self.source.start_paused)
-            self.leader = leader
-            resolve(self._ready)
-            await asyncio.wait([self._leave, leader.failure], return_when=asyncio.FIRST_COMPLETED)
-            if leader.failure.done():
-                self._fail(leader.failure.result())
+        while not self._leave.done():
+            self._stir.clear()
+            if (settings.lead or self.follower.pending) and await self._take_seat():
+                await self._lead()
+                continue
+            if not self._ready.done():
+                if settings.alone:
+                    raise HomeInUse(
+                        f"Another engine is running on {settings.home}. "
+                        "Ask it with `aioflow trigger`, stop it, or give this one another home."
+                    )
+                await self._offer_dags()
+                resolve(self._ready)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(ELECTION):
+                    await self._stir.wait()
+
+    async def _take_seat(self) -> bool:
+        try:
+            return await self.seat.take(lambda lost: self._candidate.fail(lost) if self._candidate else None)
+        except StoreError:
+            if not self._ready.done():
+                raise
+            return False
+
+    async def _lead(self) -> None:
+        """A pure client that finds nobody leading carries out the waiting commands itself, and runs no task."""
+        briefly = not self.settings.lead
+        settings = replace(self.settings, alone=True) if briefly else self.settings
+        leader = self._candidate = Leader(settings, self.clock, self.history, self.hub, self.secrets, self.seat)
+        try:
+            await self.follower.catch_up()
+            self.follower.reads_events = False
+            starting = asyncio.ensure_future(leader.start(Source.none() if briefly else self.source, self.follower.poke))
+            try:
+                await asyncio.wait([starting, leader.failure], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                starting.cancel()
+            if not leader.failure.done():
+                starting.result()
+                resolve(self._ready)
+                if briefly:
+                    await self._until_answered(leader)
+                else:
+                    self.leader = leader
+                    await asyncio.wait([self._leave, leader.failure], return_when=asyncio.FIRST_COMPLETED)
+        except (StoreError, SeatLost) as error:
+            if not self._ready.done():
+                raise
+            log(logging.ERROR, "this process could not take over; trying again", reason=str(error))
+            await asyncio.sleep(ELECTION)
+        finally:
+            self.leader = None
+            await leader.stop()
+            await self.seat.leave()
+            self._candidate = None
+            self.follower.reads_events = True
+            self.follower.poke()
+        if leader.failure.done():
+            if not isinstance(cause := leader.failure.result(), SeatLost):
+                raise cause
+            log(logging.ERROR, "this process no longer leads", reason=str(cause))
+
+    async def _until_answered(self, leader: Leader) -> None:
+        while self.follower.pending and not leader.failure.done() and not self._leave.done():
+            await asyncio.sleep(0.002)
+
+    async def _offer_dags(self) -> None:
+        """Then a trigger for a DAG that only newer code has can wait for a leader that knows it."""
+        store = self.history.store
+        known = {dag_id for (dag_id,) in await store.rows("SELECT dag_id FROM dags")} if self._own_dags else set()
+        rows = [dag_row(dag) for dag in self.source.dags if dag.dag_id not in known]
+        if rows:
+            offers = [(dag_id, f"{OFFERED} {version}", structure) for dag_id, version, structure in rows]
+            sql = "INSERT INTO dags (dag_id, version, structure) VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
+            await store.write_patiently([Execute(sql, offers)])
 
     def _fail(self, error: BaseException) -> None:
         log(logging.CRITICAL, "the engine has died", reason=format_error(error))
         self.failure = EngineStopped(f"The engine has died of {error!r}. What was committed is safe: start it again.")
         self.failure.__cause__ = error
-        self.hub.close(self.failure)
+        for tell in self.on_failure:
+            tell(self.failure)

@@ -34,6 +34,10 @@ class Source:
         if not isinstance(dags, str | os.PathLike):
             self.dags = [dags] if isinstance(dags, DAG) else list(dags)
 
+    @classmethod
+    def none(cls) -> "Source":
+        return cls((), None, {})
+
     @property
     def start_paused(self) -> bool:
         return self.path is not None and self.path.is_dir()

@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from aioflow.store.seat import Seat
 
 Row = Sequence[Any]
 Query = tuple[str, Sequence[Any]]
@@ -49,6 +52,9 @@ class Database(Protocol):
 
     async def read(self, queries: Sequence[Query], urgent: bool = False) -> list[list[Row]]:
         """Answer from one snapshot. `urgent` reads are the engine's own, and never queue behind users' reads."""
+
+    def seat(self) -> "Seat":
+        """This process's means of leading, or of reaching the leader."""
 
     async def aclose(self) -> None: ...
 

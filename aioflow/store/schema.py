@@ -62,6 +62,7 @@ MIGRATIONS: list[str] = [
     CREATE TABLE connections (conn_id TEXT PRIMARY KEY, value TEXT NOT NULL);
     CREATE TABLE pools (name TEXT PRIMARY KEY, slots BIGINT NOT NULL, description TEXT NOT NULL);
     CREATE TABLE inbox (seq {serial}, id TEXT NOT NULL, command TEXT NOT NULL);
+    CREATE INDEX inbox_by_id ON inbox (id);
     CREATE TABLE replies (id TEXT PRIMARY KEY, at DOUBLE PRECISION NOT NULL, reply TEXT NOT NULL)
     """,
 ]

@@ -17,6 +17,7 @@ import aiosqlite
 from aioflow.exceptions import StoreError
 from aioflow.store.database import Query, Row, Step, Table, Upsert
 from aioflow.store.schema import MIGRATIONS, pending_statements
+from aioflow.store.seat import FileSeat, refuse_network_file_system
 
 T = TypeVar("T")
 
@@ -135,6 +136,7 @@ class SqliteDatabase:
 
     @classmethod
     async def open(cls, path: Path) -> Self:
+        refuse_network_file_system(path.parent)
         database = cls(path)
         try:
             # Runs and XComs are the owner's business alone. SQLite gives the WAL the same mode.
@@ -155,6 +157,9 @@ class SqliteDatabase:
 
     async def read(self, queries: Sequence[Query], urgent: bool = False) -> list[list[Row]]:
         return await self._threads[1 if urgent else 2].read(queries)
+
+    def seat(self) -> FileSeat:
+        return FileSeat(self, self.path)
 
     async def aclose(self) -> None:
         for thread in reversed(self._threads):

@@ -1,0 +1,136 @@
+"""A process that does not lead: its commands go through the store, and it reads events from there."""
+
+import asyncio
+import json
+import logging
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count, islice
+from typing import Any
+
+from aioflow.engine.clock import resolve
+from aioflow.engine.events import EventHub
+from aioflow.engine.history import History
+from aioflow.engine.inbox import unpack_reply
+from aioflow.engine.journal import log
+from aioflow.engine.stored_secrets import StoredSecrets
+from aioflow.exceptions import EngineStopped, StoreError
+from aioflow.model import codec
+from aioflow.store.database import Execute, Query, Step, delete, marks
+from aioflow.store.schema import REPLIES
+from aioflow.store.seat import Seat
+
+POLL = 0.5
+_ALWAYS_SECRET = ("set_variable", "set_connection")
+
+
+class Follower:
+    def __init__(
+        self, history: History, hub: EventHub, seat: Seat, secrets: StoredSecrets, on_sent: Callable[[], None]
+    ) -> None:
+        self.store = history.store
+        self.rows = history.rows
+        self.hub = hub
+        self.seat = seat
+        self.secrets = secrets
+        self.pending: dict[str, asyncio.Future[str]] = {}
+        self.reads_events = True
+        """False while this process leads, and so publishes them itself."""
+        self._on_sent = on_sent
+        self._ids = (f"{prefix}-{number}" for prefix in [uuid.uuid4().hex] for number in count())
+        self._outbox: list[tuple[str, str]] = []
+        self._collected: list[tuple[str]] = []
+        self._to_write, self._news = asyncio.Event(), asyncio.Event()
+        self._reading = asyncio.Lock()
+        self._listening = False
+        self._secrets_stamp: str | None = None
+        hub.on_interest = self._news.set
+
+    async def submit(self, name: str, arguments: dict[str, Any]) -> Any:
+        text = codec.encode([name, arguments])
+        sealed = self.rows.vault.encrypt(text) if name.startswith(_ALWAYS_SECRET) else self.rows.seal(text)
+        request = next(self._ids)
+        reply = self.pending[request] = asyncio.get_running_loop().create_future()
+        self._outbox.append((request, sealed))
+        self._to_write.set()
+        return unpack_reply(self.rows.unseal(await reply))
+
+    async def write(self) -> None:
+        """All the commands that gather while one commit is under way share the next."""
+        while True:
+            await self._to_write.wait()
+            self._to_write.clear()
+            self._listen()
+            steps: list[Step] = [Execute("INSERT INTO inbox (id, command) VALUES (?, ?)", self._outbox)]
+            if self._collected:
+                steps.append(delete(REPLIES, self._collected))
+            self._outbox, self._collected = [], []
+            await self.store.write_patiently(steps)
+            self.seat.ring_leader()
+            self._on_sent()
+
+    async def read(self) -> None:
+        fault = ""
+        while True:
+            self._news.clear()
+            self._listen()
+            try:
+                await self.catch_up()
+                fault = ""
+            except StoreError as error:
+                if str(error) != fault:
+                    log(logging.ERROR, "the store cannot be read; trying again", reason=str(error))
+                fault = str(error)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(POLL if self.reads_events or self.pending else None):
+                    await self._news.wait()
+
+    def poke(self) -> None:
+        self._news.set()
+
+    async def catch_up(self) -> None:
+        async with self._reading:
+            while await self._read_once():
+                pass
+
+    def close(self, reason: EngineStopped) -> None:
+        for reply in self.pending.values():
+            if not reply.done():
+                reply.set_exception(reason)
+
+    def _listen(self) -> None:
+        """A process that awaits nothing is not woken by every commit."""
+        wanted = bool(self.pending) or (self.reads_events and self.hub.has_audience)
+        if wanted != self._listening:
+            self._listening = wanted
+            self.seat.listen(self._news.set if wanted else None, as_leader=False)
+
+    async def _read_once(self) -> bool:
+        """True if there may be more."""
+        hub = self.hub
+        if not self.reads_events and not self.pending:
+            return False
+        awaited = list(islice(self.pending, 5000))
+        detailed = self.reads_events and hub.has_audience
+        queries: list[Query] = [
+            ("SELECT value FROM meta WHERE name = 'secrets'", ()),
+            ("SELECT last_seq, at, events FROM events WHERE last_seq > ? ORDER BY 1 LIMIT 64", (hub.last_seq,))
+            if detailed
+            else ("SELECT coalesce(max(last_seq), 0) FROM events", ()),
+        ]
+        if awaited:
+            queries.append((f"SELECT id, reply FROM replies WHERE id IN ({marks(awaited)})", awaited))
+        stamp, events, *replies = await self.store.database.read(queries, urgent=True)
+        if detailed and self.reads_events:
+            for last_seq, at, rows in events:
+                hub.publish(last_seq, at, json.loads(rows))
+        elif self.reads_events and not hub.has_audience:
+            hub.last_seq = events[0][0]
+        for request, reply in replies[0] if replies else ():
+            self._collected.append((request,))
+            resolve(self.pending.pop(request), reply)
+        if stamp and stamp[0][0] != self._secrets_stamp and self.reads_events:
+            await self.secrets.load(self.store)
+            self._secrets_stamp = stamp[0][0]
+        return len(events) == 64 or (len(awaited) == 5000 and bool(replies[0]))

@@ -1,0 +1,96 @@
+"""Commands from other processes. Each is taken, carried out and answered in one commit, so it happens once."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from aioflow import exceptions
+from aioflow.connections.secrets import mask
+from aioflow.engine.journal import log
+from aioflow.model import codec
+from aioflow.model.attempt import format_error
+from aioflow.store.schema import REPLIES
+
+if TYPE_CHECKING:
+    from aioflow.engine.leader import Leader
+
+POLL = 1.0
+PAGE = 256
+# A reply that nobody has collected after this many seconds belongs to a process that has died.
+REPLY_LIFE = 3600.0
+
+
+class Inbox:
+    def __init__(self, leader: "Leader", on_reply: Callable[[], None]) -> None:
+        """`on_reply` tells this process, which may have sent commands before it came to lead."""
+        self.leader = leader
+        self._on_reply = on_reply
+        self._rung = asyncio.Event()
+        self._taken: set[str] = set()
+        self._answered: list[str] = []
+        self._swept_at = 0.0
+
+    async def serve(self) -> None:
+        leader = self.leader
+        leader.seat.listen(self._rung.set, as_leader=True)
+        while not leader.stopping:
+            self._rung.clear()
+            if await self.take() < PAGE:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(POLL):
+                        await self._rung.wait()
+
+    async def take(self) -> int:
+        leader = self.leader
+        # Forgotten only now, since a read that began before their commit could still have shown them.
+        self._taken.difference_update(self._answered)
+        self._answered = []
+        sql = "SELECT id, command, EXISTS (SELECT 1 FROM replies WHERE replies.id = inbox.id) FROM inbox ORDER BY seq LIMIT ?"
+        rows = await leader.persist(partial(leader.store.rows, sql, PAGE + len(self._taken), urgent=True))
+        fresh = 0
+        for name, command, answered in rows:
+            if name in self._taken or leader.stopping:
+                continue
+            self._taken.add(name)
+            fresh += 1
+            if answered:
+                # Its sender never heard that its first write had landed.
+                self._close(name)
+            else:
+                leader.spawn(self._carry_out(name, command))
+        if fresh and time.time() - self._swept_at > REPLY_LIFE:
+            self._swept_at = time.time()
+            leader.commits.execute("DELETE FROM replies WHERE at < ?", self._swept_at - REPLY_LIFE)
+        return fresh
+
+    async def _carry_out(self, name: str, command: str) -> None:
+        leader = self.leader
+        try:
+            reply = codec.encode({"value": await leader.handle(*codec.decode(leader.rows.unseal(command)))})
+        except Exception as error:
+            if not isinstance(error, exceptions.AirflowException):
+                log(logging.ERROR, "a command failed", reason=format_error(error))
+            kind = next(kind for kind in type(error).__mro__ if kind is Exception or kind in vars(exceptions).values())
+            reply = codec.encode({"error": kind.__name__, "message": mask(str(error))})
+        leader.commits.put(REPLIES, (name, time.time(), leader.rows.seal(reply)))
+        self._close(name)
+
+    def _close(self, name: str) -> None:
+        self.leader.commits.execute("DELETE FROM inbox WHERE id = ?", name)
+        self.leader.commits.then(partial(self._closed, name))
+
+    def _closed(self, name: str) -> None:
+        self._answered.append(name)
+        self._on_reply()
+
+
+def unpack_reply(text: str) -> Any:
+    reply = codec.decode(text)
+    if "error" not in reply:
+        return reply["value"]
+    kind = getattr(exceptions, reply["error"], exceptions.AirflowException)
+    raise (exceptions.AirflowException if kind is exceptions.MissingExtra else kind)(reply["message"])
