@@ -10,6 +10,12 @@ def standard(module: str) -> str:
     return f"airflow.{module} airflow.providers.standard.{module}"
 
 
+def provided(provider: str, kind: str) -> str:
+    """A provider's module of hooks or operators, and its place in Airflow 1.10."""
+    name = provider.rpartition(".")[2]
+    return f"airflow.providers.{provider}.{kind}s.{name} airflow.{kind}s.{name}_{kind}"
+
+
 def s3_operator(module: str) -> str:
     """The Amazon provider's module of S3 operators, and the two older ones that this operator had to itself."""
     provider = "airflow.providers.amazon.aws.operators"
@@ -146,6 +152,56 @@ ROWS: list[tuple[str, str]] = [
     ),
     ("airflow.compat.functools", "functools:cached_property cache"),
     # Variables, connections and hooks
+    (
+        "airflow.models airflow.models.variable airflow.sdk airflow.sdk.definitions.variable",
+        "aioflow.connections:Variable",
+    ),
+    (
+        "airflow.models airflow.models.connection airflow.sdk airflow.sdk.definitions.connection",
+        "aioflow.connections:Connection",
+    ),
+    (
+        "airflow.hooks airflow.hooks.base airflow.hooks.base_hook airflow.sdk airflow.sdk.bases.hook",
+        "aioflow.hooks.base:BaseHook",
+    ),
+    (
+        "airflow.utils.log.secrets_masker airflow.sdk.log airflow.sdk.execution_time.secrets_masker",
+        "aioflow.connections.secrets:mask_secret redact=mask_value",
+    ),
+    # SQL and HTTP
+    (
+        "airflow.providers.common.sql.hooks.sql airflow.hooks.dbapi airflow.hooks.dbapi_hook",
+        "aioflow.hooks.sql:DbApiHook",
+    ),
+    (
+        "airflow.providers.common.sql.hooks.sql airflow.providers.common.sql.hooks.handlers",
+        "aioflow.hooks.sql:fetch_all_handler fetch_one_handler",
+    ),
+    (
+        "airflow.providers.common.sql.operators.sql airflow.operators.sql",
+        "aioflow.operators.sql:BaseSQLOperator SQLExecuteQueryOperator BranchSQLOperator",
+    ),
+    (
+        "airflow.providers.common.sql.operators.sql airflow.operators.sql",
+        "aioflow.operators.sql_checks:SQLCheckOperator SQLValueCheckOperator SQLIntervalCheckOperator "
+        "SQLThresholdCheckOperator SQLColumnCheckOperator SQLTableCheckOperator",
+    ),
+    (
+        "airflow.operators.check_operator",
+        "aioflow.operators.sql_checks:CheckOperator=SQLCheckOperator ValueCheckOperator=SQLValueCheckOperator "
+        "IntervalCheckOperator=SQLIntervalCheckOperator ThresholdCheckOperator=SQLThresholdCheckOperator",
+    ),
+    ("airflow.operators.sql_branch_operator", "aioflow.operators.sql:BranchSqlOperator=BranchSQLOperator"),
+    (provided("postgres", "hook"), "aioflow.hooks.databases:PostgresHook"),
+    (provided("postgres", "operator"), "aioflow.operators.sql:PostgresOperator"),
+    (provided("mysql", "hook"), "aioflow.hooks.databases:MySqlHook"),
+    (provided("mysql", "operator"), "aioflow.operators.sql:MySqlOperator"),
+    (provided("sqlite", "hook"), "aioflow.hooks.databases:SqliteHook"),
+    (provided("sqlite", "operator"), "aioflow.operators.sql:SqliteOperator"),
+    (provided("microsoft.mssql", "hook"), "aioflow.hooks.databases:MsSqlHook"),
+    (provided("microsoft.mssql", "operator"), "aioflow.operators.sql:MsSqlOperator"),
+    (provided("http", "hook"), "aioflow.hooks.http:HttpHook"),
+    (provided("http", "operator"), "aioflow.operators.http:HttpOperator SimpleHttpOperator"),
     # Schedules and assets
     ("airflow.timetables.base airflow.sdk", "aioflow.timetables:Timetable DagRunInfo DataInterval TimeRestriction"),
     (

@@ -11,6 +11,10 @@ COMMANDS = {
     "run": "aioflow.cli.run:run",
     "check": "aioflow.cli.check:check",
     "preview": "aioflow.cli.preview:preview",
+    "render": "aioflow.cli.render:render",
+    "connections": "aioflow.cli.settings:connections",
+    "variables": "aioflow.cli.settings:variables",
+    "pools": "aioflow.cli.settings:pools",
 }
 
 

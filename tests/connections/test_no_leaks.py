@@ -1,0 +1,105 @@
+"""A password that tasks mishandle in every way must reach no log, event, output or file."""
+
+import json
+import os
+import subprocess
+import sys
+from urllib.parse import quote
+
+import pytest
+from support.servers import free_port
+
+# Every encoding of it keeps these two ends, so looking for them finds all its forms.
+HEAD, TAIL = "Hd7Qx", "Tl9Zw"
+PASSWORD = f"{HEAD} /é'\"@{TAIL}"
+
+CARELESS = """
+import json, logging, os, sys
+from aioflow import DAG, task
+from aioflow.connections import Variable, get_connection
+from aioflow.operators import BashOperator, HttpOperator, SQLExecuteQueryOperator
+
+password = get_connection("secret").password
+print("while loading", password)
+
+def spill():
+    print(password, repr(password), json.dumps(password), get_connection("secret").get_uri())
+    print(password[:7], end="", flush=True)
+    print(password[7:], file=sys.stdout)
+    logging.getLogger("mine").warning("%s", {"password": password})
+    raise ValueError(password)
+
+async def spill_on_the_loop():
+    spill()
+
+def alert(context):
+    raise RuntimeError(f"alerting about {context['exception']}")
+
+with DAG("careless", default_args={"on_failure_callback": alert}):
+    for runner in ("thread", "process"):
+        task(spill, task_id=runner, runner=runner)()
+    task(spill_on_the_loop)()
+    passed = task(lambda: [password], task_id="returned")()
+    task(lambda value: value == password, task_id="received", map_index_template="{{ task.op_kwargs }}").expand(value=passed)
+    task(lambda: Variable.set("copy", password), task_id="stored")()
+    BashOperator(task_id="shell", bash_command='echo "$P"; env; exit 1', env={"P": "{{ conn.secret.password }}"}, append_env=True)
+    BashOperator(task_id="last_line", bash_command="echo {{ conn.secret.password | quote }}")
+    BashOperator(task_id="broken_template", bash_command="echo " + password + " {{ oops(")
+    HttpOperator(task_id="url", http_conn_id=None, endpoint=os.environ["DEAD"] + "/{{ conn.secret.password | urlencode }}")
+    SQLExecuteQueryOperator(task_id="sql", conn_id="lite", sql="SELECT {{ conn.secret.password }}")
+"""
+
+READ_BACK = """
+import asyncio, logging, sys
+from aioflow import Engine
+
+async def main():
+    logging.basicConfig(level=logging.DEBUG)
+    async with Engine() as engine:
+        run = await engine.get_run("careless", sys.argv[1])
+        for each in await run.tasks():
+            print(each, await run.log(each.task_id))
+        async with engine.events(since=0) as events:
+            async for event in events:
+                print(event)
+                if event.task_id is None and event.state == "failed":
+                    break
+
+asyncio.run(main())
+"""
+
+
+@pytest.mark.parametrize("source", ["store", "environment"])
+def test_a_password_appears_nowhere_also_after_a_restart(home, tmp_path, source):
+    (tmp_path / "careless.py").write_text(CARELESS)
+    uri = f"http://ann:{quote(PASSWORD, safe='')}@h"
+    environment = {**os.environ, "AIOFLOW_HOME": str(home), "DEAD": f"http://127.0.0.1:{free_port()}"}
+    environment["AIOFLOW_CONN_LITE"] = "sqlite://lite.db"
+    seen = {}
+
+    def python(name, *arguments):
+        command = [sys.executable, "-c", *arguments]
+        done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        seen[name] = done.stdout + done.stderr
+        seen.update({f"{file} after {name}": file.read_text("latin-1") for file in home.rglob("*") if file.is_file()})
+        return done
+
+    command = "from aioflow.cli.main import main; main()"
+    if source == "store":
+        python("set", command, "connections", "set", "secret", uri)
+    else:
+        environment["AIRFLOW_CONN_SECRET"] = uri
+    conf = json.dumps({"given": PASSWORD})
+    ran = python("run", command, "run", "careless.py", "--home", str(home), "--conf", conf, "--json")
+    assert ran.stdout, ran.stderr
+    report = json.loads(ran.stdout)
+    tasks = {each["task_id"]: each for each in report["tasks"]}
+    assert tasks["received"]["xcom"] == {"return_value": True}
+    assert tasks["last_line"]["xcom"] == {"return_value": "***"}
+    assert python("restart", READ_BACK, report["run_id"]).returncode == 0, seen["restart"]
+    assert seen["restart"].count("ValueError: ***") >= 3
+    python("list", command, "variables", "list")
+    leaks = [
+        (place, line) for place, text in seen.items() for line in text.splitlines() if HEAD in line or TAIL in line
+    ]
+    assert leaks == []
