@@ -183,6 +183,10 @@ class _Names(Mapping[str, Any]):
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
+    def copy(self) -> dict[str, Any]:
+        """Jinja asks for this only to fill in the locals of a template's traceback."""
+        return {}
+
 
 def render(rendering: "Rendering", text: str, maybe_file: bool) -> Any:
     task, ti = rendering.task, rendering.ti
