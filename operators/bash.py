@@ -1,25 +1,32 @@
 """Running a shell command as a task."""
 
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import AsyncIterator, Callable, Container, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from aioflow.exceptions import AirflowException, AirflowSkipException
+from aioflow.exceptions import AirflowException, AirflowFailException, AirflowSkipException
 from aioflow.model.attempt import call
+from aioflow.model.calling import CallsPython
 from aioflow.model.context import Context, context_variables
-from aioflow.model.host import Host, dual
+from aioflow.model.host import Host, dual, is_async
+from aioflow.model.invoke import awaitable, then
 from aioflow.model.operator import BaseOperator
+from aioflow.model.pending import without_blocking
 from aioflow.model.process import describe_exit, run_process
 from aioflow.model.task_instance import TaskInstance
 from aioflow.model.task_log import write_lines
-from aioflow.model.templates import shown
+from aioflow.model.templates import render_value, shown
 
 # Linux refuses a single argument of 128 KiB.
 _LONGEST_ARGUMENT = 100_000
+# In stored text, up to the first character that JSON or quoting might have changed.
+_TEMPLATE_OPENING = re.compile(r"""\{[{%#][^'"\\]{0,20}""")
 
 
 class BashOperator(BaseOperator):
@@ -61,6 +68,49 @@ class BashOperator(BaseOperator):
         status, last_line = await run_bash(ti, self.bash_command, self.get_env(context), self.cwd, self.output_encoding)
         check_exit("The command", status, self.skip_on_exit_code, last_line)
         return last_line if self.output_processor is None else await call(ti, self.output_processor, last_line)
+
+
+class DecoratedBashOperator(BashOperator, CallsPython):
+    """`@task.bash`: the function returns the command, which is then rendered and run."""
+
+    template_fields: Sequence[str] = (*CallsPython.template_fields, "env", "cwd")
+    # Arguments such as "deploy.sh" are not templates to load. Only the command may be one.
+    template_ext: Sequence[str] = ()
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(bash_command=None, **kwargs)
+
+    @classmethod
+    def instances_run_async(cls, arguments: Mapping[str, Any]) -> bool:
+        return is_async(arguments.get("python_callable"))
+
+    @awaitable
+    def execute(self, context: Any) -> Any:
+        return then(self.call_python(context), partial(self._run, context))
+
+    @dual
+    async def _run(self, context: Context, command: Any) -> Any:
+        if not isinstance(command, str) or not command.strip():
+            raise AirflowException(f"{self.signature.name} returned {command!r}. With @task.bash, return the command.")
+        ti: TaskInstance = context["ti"]
+        _refuse_template_from_conf(ti, command)
+        self.template_ext = BashOperator.template_ext
+        render = partial(render_value, command, ti, task=self, field="bash_command")
+        self.bash_command = await without_blocking(ti.host, render)
+        ti.note("rendered", {**(ti.notes or {}).get("rendered", {}), "bash_command": shown(self.bash_command)})
+        return await super().execute(context)
+
+
+def _refuse_template_from_conf(ti: TaskInstance, command: str) -> None:
+    """Rendering would undo the function's own quoting of such text."""
+    if ti.host.trust_conf:
+        return
+    for opening in _TEMPLATE_OPENING.findall(ti.run.conf):
+        if opening in command:
+            raise AirflowFailException(
+                f"The command of task {ti.task_id!r} holds {opening!r}, as the run's conf does, and would be rendered "
+                'as a template. Pass the value in env= and write "$NAME" in the command.'
+            )
 
 
 def exit_codes(codes: int | Container[int] | None) -> Container[int]:

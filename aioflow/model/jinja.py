@@ -20,10 +20,10 @@ from aioflow.model.host import block_on, on_loop
 from aioflow.model.macros import DATE_FILTERS
 from aioflow.model.pending import WouldBlock, force
 from aioflow.model.quoting import LANGUAGES, SHELL, Language
+from aioflow.model.templates import Rendering, renders_natively
 
 if TYPE_CHECKING:
     from aioflow.model.dag import DAG
-    from aioflow.model.templates import Rendering
 
 LARGEST_FILE_ON_LOOP = 2**16
 
@@ -112,13 +112,15 @@ class _ById:
         return isinstance(other, _ById) and other.dag is self.dag
 
 
-def environment_for(dag: "DAG", language: Language = SHELL, guarded: bool = False) -> jinja2.Environment:
+def environment_for(
+    dag: "DAG", language: Language = SHELL, guarded: bool = False, native: bool | None = None
+) -> jinja2.Environment:
     """DAGs from one file that bring no macros, filters or options of their own share an environment."""
     search = dag.template_searchpath or ()
     return _environment(
         dag.fileloc,
         (search,) if isinstance(search, str | os.PathLike) else tuple(search),
-        bool(dag.render_template_as_native_obj),
+        bool(dag.render_template_as_native_obj) if native is None else native,
         dag.template_undefined or jinja2.StrictUndefined,
         _ById(dag) if dag.user_defined_macros or dag.user_defined_filters or dag.jinja_environment_kwargs else None,
         language,
@@ -164,7 +166,7 @@ def _compile(environment: jinja2.Environment, text: str) -> jinja2.Template:
 class _Names(Mapping[str, Any]):
     """What a template can name. Jinja's own `render` would copy the context, and so work out every key."""
 
-    def __init__(self, rendering: "Rendering", shared: Mapping[str, Any]) -> None:
+    def __init__(self, rendering: Rendering, shared: Mapping[str, Any]) -> None:
         self._own = rendering.names or {}
         self._context = rendering.ti.context
         self._shared = shared
@@ -188,14 +190,14 @@ class _Names(Mapping[str, Any]):
         return {}
 
 
-def render(rendering: "Rendering", text: str, maybe_file: bool) -> Any:
+def render(rendering: Rendering, text: str, maybe_file: bool) -> Any:
     task, ti = rendering.task, rendering.ti
     kind = task.template_guards.get(rendering.field)
     if kind is not None and kind not in LANGUAGES:
         raise DagDefinitionError(f"template_guards has {kind!r} for {rendering.field}. Use {', '.join(LANGUAGES)}.")
     language = LANGUAGES[kind or "shell"]
     guarded = kind is not None and has_conf(ti.run) and not ti.host.trust_conf
-    environment = environment_for(task.dag, language, guarded)
+    environment = environment_for(task.dag, language, guarded, renders_natively(task))
     reads = conf_reads.get()
     try:
         if not guarded:
@@ -214,7 +216,7 @@ def render(rendering: "Rendering", text: str, maybe_file: bool) -> Any:
             rendering.fields_from_conf |= {rendering.field}
 
 
-def _fill(environment: jinja2.Environment, rendering: "Rendering", text: str, maybe_file: bool) -> Any:
+def _fill(environment: jinja2.Environment, rendering: Rendering, text: str, maybe_file: bool) -> Any:
     # Airflow takes "REPORT.SQL" for text. It is a file here only if there is one.
     is_file = maybe_file and (
         text.endswith(tuple(rendering.task.template_ext))

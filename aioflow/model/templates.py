@@ -74,7 +74,7 @@ class Rendering:
             text = text.replace("\r\n", "\n").replace("\r", "\n")
         if text.endswith("\n"):
             text = text[:-1]
-        return _as_native(text) if dag.render_template_as_native_obj else text
+        return _as_native(text) if renders_natively(task) else text
 
     def _other(self, value: Any) -> Any:
         if isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -99,6 +99,11 @@ class Rendering:
             object.__setattr__(value, name, self.value(_field(value, name)))
         self._open = outer
         return value
+
+
+def renders_natively(task: "BaseOperator") -> bool:
+    own = task.render_template_as_native_obj
+    return bool(task.dag.render_template_as_native_obj if own is None else own)
 
 
 def _as_native(text: str) -> Any:
