@@ -1,17 +1,16 @@
 """An operator that calls an HTTP endpoint."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from aioflow.connections.http import Response
 from aioflow.exceptions import AirflowException
 from aioflow.hooks.http import HttpHook
+from aioflow.model.calling import invoke_with_context
 from aioflow.model.context import Context
 from aioflow.model.host import dual
 from aioflow.model.invoke import invoke
 from aioflow.model.operator import BaseOperator
-from aioflow.model.signature import signature_of
 
 _PAGE_FIELDS = ("endpoint", "data", "headers", "extra_options")
 
@@ -77,10 +76,10 @@ class HttpOperator(BaseOperator):
         if self.log_response:
             for page in pages:
                 self.log.info("%s", page.text)
-        if self.response_check and not await _with_context(context, self.response_check, response):
+        if self.response_check and not await invoke_with_context(self.response_check, context, response):
             raise AirflowException(f"response_check refused the response, whose status was {pages[-1].status_code}.")
         if self.response_filter:
-            return await _with_context(context, self.response_filter, response)
+            return await invoke_with_context(self.response_filter, context, response)
         return [page.text for page in pages] if self.pagination_function else pages[0].text
 
     async def _fetch_pages(self) -> list[Response]:
@@ -98,14 +97,6 @@ class HttpOperator(BaseOperator):
             if not isinstance(changes, Mapping) or changes.keys() - set(_PAGE_FIELDS):
                 raise AirflowException(f"pagination_function must return None, or a dict of {', '.join(_PAGE_FIELDS)}.")
             request = _merge(first, {name: value for name, value in changes.items() if value})
-
-
-def _with_context(context: Context, function: Callable[..., Any], response: Any) -> Any:
-    """Call the function with the response, and with the context keys that it takes."""
-    signature = signature_of(function)
-    offered = context if signature.takes_any_keyword else signature.keywords
-    names = {name for name in offered if name in context} - {*signature.positional[:1], *signature.bound}
-    return invoke(partial(function, response, **{name: context[name] for name in names}))
 
 
 def _merge(base: Any, changes: Any) -> Any:

@@ -1,1 +1,93 @@
-"""Sensors."""
+"""Sensors, and what your own are built from. Each is imported when it is first named."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from aioflow.model.checks import Check, NotYet, Outage, Watch
+    from aioflow.model.sensor import BaseSensor, BaseSensorOperator, PokeReturnValue, SharedSensor, poke_mode_only
+    from aioflow.sensors.bash import BashSensor
+    from aioflow.sensors.external_task import ExternalTaskMarker, ExternalTaskSensor
+    from aioflow.sensors.filesystem import FileSensor
+    from aioflow.sensors.http import HttpSensor
+    from aioflow.sensors.python import PythonSensor
+    from aioflow.sensors.s3 import S3KeySensor
+    from aioflow.sensors.signal import SignalSensor
+    from aioflow.sensors.sql import SqlSensor
+    from aioflow.sensors.temporal import (
+        DateTimeSensor,
+        DateTimeSensorAsync,
+        DayOfWeekSensor,
+        TimeDeltaSensor,
+        TimeDeltaSensorAsync,
+        TimeSensor,
+        TimeSensorAsync,
+        WaitSensor,
+    )
+    from aioflow.sensors.triggers import (
+        BaseTrigger,
+        DateTimeTrigger,
+        FileTrigger,
+        TaskDeferred,
+        TimeDeltaTrigger,
+        TriggerEvent,
+    )
+
+_NAMES = {
+    "model.checks": "Check NotYet Outage Watch",
+    "model.sensor": "BaseSensor BaseSensorOperator PokeReturnValue SharedSensor poke_mode_only",
+    "sensors.bash": "BashSensor",
+    "sensors.external_task": "ExternalTaskMarker ExternalTaskSensor",
+    "sensors.filesystem": "FileSensor",
+    "sensors.http": "HttpSensor",
+    "sensors.python": "PythonSensor",
+    "sensors.s3": "S3KeySensor",
+    "sensors.signal": "SignalSensor",
+    "sensors.sql": "SqlSensor",
+    "sensors.temporal": "DateTimeSensor DateTimeSensorAsync DayOfWeekSensor TimeDeltaSensor TimeDeltaSensorAsync"
+    " TimeSensor TimeSensorAsync WaitSensor",
+    "sensors.triggers": "BaseTrigger DateTimeTrigger FileTrigger TaskDeferred TimeDeltaTrigger TriggerEvent",
+}
+_MODULES = {name: f"aioflow.{module}" for module, names in _NAMES.items() for name in names.split()}
+
+__all__ = [
+    "BaseSensor",
+    "BaseSensorOperator",
+    "BaseTrigger",
+    "BashSensor",
+    "Check",
+    "DateTimeSensor",
+    "DateTimeSensorAsync",
+    "DateTimeTrigger",
+    "DayOfWeekSensor",
+    "ExternalTaskMarker",
+    "ExternalTaskSensor",
+    "FileSensor",
+    "FileTrigger",
+    "HttpSensor",
+    "NotYet",
+    "Outage",
+    "PokeReturnValue",
+    "PythonSensor",
+    "S3KeySensor",
+    "SharedSensor",
+    "SignalSensor",
+    "SqlSensor",
+    "TaskDeferred",
+    "TimeDeltaSensor",
+    "TimeDeltaSensorAsync",
+    "TimeDeltaTrigger",
+    "TimeSensor",
+    "TimeSensorAsync",
+    "TriggerEvent",
+    "WaitSensor",
+    "Watch",
+    "poke_mode_only",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(_MODULES[name]), name)

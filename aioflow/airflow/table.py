@@ -40,8 +40,14 @@ ROWS: list[tuple[str, str]] = [
     ("airflow airflow.version", "aioflow.airflow.utils:__version__=VERSION"),
     ("airflow.version", "aioflow.airflow.utils:version=VERSION"),
     # Tasks and their order
-    ("airflow.decorators airflow.sdk airflow.sdk.definitions.decorators", "aioflow.model.taskflow:task task_group setup teardown"),
-    ("airflow.decorators.task_group airflow.sdk.definitions.decorators.task_group", "aioflow.model.taskflow:task_group"),
+    (
+        "airflow.decorators airflow.sdk airflow.sdk.definitions.decorators",
+        "aioflow.model.taskflow:task task_group setup teardown",
+    ),
+    (
+        "airflow.decorators.task_group airflow.sdk.definitions.decorators.task_group",
+        "aioflow.model.taskflow:task_group",
+    ),
     ("airflow.decorators.setup_teardown", "aioflow.model.taskflow:setup_task=setup teardown_task=teardown"),
     (
         "airflow.models airflow.models.baseoperator airflow.operators airflow.sdk airflow.sdk.bases.operator",
@@ -80,7 +86,10 @@ ROWS: list[tuple[str, str]] = [
         "aioflow.model.task_instance:XCOM_RETURN_KEY=RETURN_VALUE",
     ),
     # Operators
-    (f"{standard('operators.bash')} airflow.operators.bash_operator airflow.operators", "aioflow.operators.bash:BashOperator"),
+    (
+        f"{standard('operators.bash')} airflow.operators.bash_operator airflow.operators",
+        "aioflow.operators.bash:BashOperator",
+    ),
     (
         f"{standard('operators.python')} airflow.operators.python_operator airflow.operators",
         "aioflow.operators.python:PythonOperator BranchPythonOperator ShortCircuitOperator",
@@ -89,7 +98,10 @@ ROWS: list[tuple[str, str]] = [
         f"{standard('operators.empty')} airflow.operators.dummy airflow.operators.dummy_operator airflow.operators",
         "aioflow.operators.empty:EmptyOperator DummyOperator=EmptyOperator",
     ),
-    (f"{standard('operators.branch')} airflow.operators.branch_operator", "aioflow.operators.branch:BaseBranchOperator BranchMixIn"),
+    (
+        f"{standard('operators.branch')} airflow.operators.branch_operator",
+        "aioflow.operators.branch:BaseBranchOperator BranchMixIn",
+    ),
     (
         f"{standard('operators.latest_only')} airflow.operators.latest_only_operator",
         "aioflow.operators.branch:LatestOnlyOperator",
@@ -135,7 +147,10 @@ ROWS: list[tuple[str, str]] = [
     ("airflow.settings", "aioflow.airflow.dates:TIMEZONE=utc"),
     ("airflow.settings airflow.configuration", "aioflow.airflow.configuration:AIRFLOW_HOME"),
     ("airflow.settings", "aioflow.airflow.configuration:DAGS_FOLDER PLUGINS_FOLDER"),
-    ("airflow.configuration airflow.settings airflow.sdk airflow.sdk.configuration", "aioflow.airflow.configuration:conf"),
+    (
+        "airflow.configuration airflow.settings airflow.sdk airflow.sdk.configuration",
+        "aioflow.airflow.configuration:conf",
+    ),
     ("airflow.utils.decorators", "aioflow.airflow.utils:apply_defaults"),
     ("airflow.utils.session airflow.utils.db", "aioflow.airflow.utils:provide_session NEW_SESSION"),
     ("airflow.utils.log.logging_mixin", "aioflow.airflow.utils:LoggingMixin"),
@@ -240,6 +255,52 @@ ROWS: list[tuple[str, str]] = [
         "aioflow.operators:TriggerDagRunOperator",
     ),
     # Sensors
+    (
+        "airflow.sensors.base airflow.sensors.base_sensor_operator airflow.operators.sensors airflow.sensors"
+        " airflow.sdk airflow.sdk.bases.sensor",
+        "aioflow.sensors:BaseSensorOperator PokeReturnValue poke_mode_only",
+    ),
+    (f"{standard('sensors.python')} airflow.contrib.sensors.python_sensor", "aioflow.sensors:PythonSensor"),
+    (f"{standard('sensors.bash')} airflow.contrib.sensors.bash_sensor", "aioflow.sensors:BashSensor"),
+    (f"{standard('sensors.filesystem')} airflow.contrib.sensors.file_sensor", "aioflow.sensors:FileSensor"),
+    (
+        f"{standard('sensors.date_time')} airflow.sensors.date_time_sensor",
+        "aioflow.sensors:DateTimeSensor DateTimeSensorAsync",
+    ),
+    (
+        "airflow.sensors.time_sensor airflow.providers.standard.sensors.time airflow.operators.sensors",
+        "aioflow.sensors:TimeSensor TimeSensorAsync",
+    ),
+    (
+        f"{standard('sensors.time_delta')} airflow.sensors.time_delta_sensor airflow.operators.sensors",
+        "aioflow.sensors:TimeDeltaSensor TimeDeltaSensorAsync WaitSensor",
+    ),
+    (f"{standard('sensors.weekday')} airflow.contrib.sensors.weekday_sensor", "aioflow.sensors:DayOfWeekSensor"),
+    (
+        f"{standard('sensors.external_task')} airflow.sensors.external_task_sensor airflow.operators.sensors"
+        " airflow.sensors",
+        "aioflow.sensors:ExternalTaskSensor ExternalTaskMarker",
+    ),
+    (
+        "airflow.providers.http.sensors.http airflow.sensors.http_sensor airflow.operators.sensors",
+        "aioflow.sensors:HttpSensor",
+    ),
+    (
+        "airflow.providers.common.sql.sensors.sql airflow.sensors.sql airflow.sensors.sql_sensor"
+        " airflow.operators.sensors",
+        "aioflow.sensors:SqlSensor",
+    ),
+    (
+        "airflow.triggers.base",
+        "aioflow.model.triggers:BaseTrigger TriggerEvent BaseTaskEndEvent TaskSuccessEvent TaskFailedEvent"
+        " TaskSkippedEvent",
+    ),
+    (
+        "airflow.exceptions airflow.sdk.exceptions",
+        "aioflow.model.triggers:TaskDeferred TaskDeferralError TaskDeferralTimeout",
+    ),
+    (standard("triggers.temporal"), "aioflow.sensors:DateTimeTrigger TimeDeltaTrigger"),
+    (standard("triggers.file"), "aioflow.sensors:FileTrigger"),
     # Providers
     (
         "airflow.notifications.basenotifier airflow.sdk airflow.sdk.bases.notifier"

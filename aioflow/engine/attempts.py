@@ -18,6 +18,7 @@ from aioflow.model.attempt import Outcome, outcome_of, run_attempt, run_callback
 from aioflow.model.host import running
 from aioflow.model.operator import BaseOperator
 from aioflow.model.task_instance import TaskInstance
+from aioflow.model.triggers import has_fired
 
 if TYPE_CHECKING:
     from aioflow.engine.leader import Leader
@@ -82,7 +83,7 @@ class Attempts:
             if wait is not None:
                 ti.wait, ti.pushed = wait, dict(task.xcom or ())
                 # A check is harmless to repeat, so it needs no commit. Work that follows a trigger may not be.
-                attempt.quiet = wait.kind != "trigger" or wait.answer is None
+                attempt.quiet = not has_fired(wait, progress.now)
                 if not attempt.quiet:
                     progress.record(task, "running")
             (at_once if attempt.quiet or run.plan.pipelined else starting).append(attempt)

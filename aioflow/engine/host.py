@@ -4,8 +4,8 @@ import asyncio
 import concurrent.futures
 import logging
 import time
-from collections.abc import Callable, Coroutine
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -41,11 +41,17 @@ class LocalHost:
         return self.leader.secrets.connection(conn_id)
 
     async def sleep(self, seconds: float) -> None:
+        with self.asleep():
+            await self.leader.timers.sleep(seconds)
+
+    @contextmanager
+    def asleep(self) -> Iterator[None]:
+        """The caller only waits for the engine, so a virtual clock need not wait for it."""
         scope = _current_scope() or Scope()
         scope.sleeping += 1
         self.leader.clock.nudge()
         try:
-            await self.leader.timers.sleep(seconds)
+            yield
         finally:
             scope.sleeping -= 1
             scope.began = time.monotonic()

@@ -1,12 +1,16 @@
 """Tasks that hold no slot: parked ones, and those that wait for a retry."""
 
+import asyncio
 import json
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from aioflow.core.records import PARKED, Changes, Run, Task
+from aioflow.engine.clock import resolve
+from aioflow.engine.holds import Holds
 from aioflow.engine.watches import Watches
 from aioflow.model.attempt import Outcome
+from aioflow.model.checks import Watcher
 from aioflow.model.waits import Wait, run_key
 from aioflow.store.database import marks, storable
 from aioflow.store.schema import AT_ONCE, META, NEVER, WAITS
@@ -17,13 +21,16 @@ if TYPE_CHECKING:
 # After a restart, polling waits make their first checks in slices, not all at once.
 RESTART_SLICE = 500
 RESTART_SPACING = 0.25
+# How many waiters on one key are woken before the loop has a turn.
+WAKE_SLICE = 1000
 _WAITERS = "SELECT run FROM waits WHERE key > '' AND key"
 
 
 class Waits:
     def __init__(self, leader: "Leader", watched: str | None) -> None:
         self.leader = leader
-        self.watches = Watches(leader.host, leader.timers, self.resume)
+        self.watches = Watches(leader.host, leader.timers, self._answered)
+        self._holds = leader.host.service(Watcher).holder = Holds(leader, self.watches, self._watch_dag)
         self._keyed: dict[str, set[Task]] = {}
         self._again: dict[Task, Any] = {}
         self._firing: list[str] = []
@@ -40,7 +47,7 @@ class Waits:
         leader, wait, old = self.leader, outcome.wait, task.wait
         assert wait is not None
         progress = leader.progress
-        wait.since, wait.checks = (old.since, old.checks + 1) if old else (progress.now, 1)
+        wait.since, wait.checks = (old.since, old.checks + wait.checks) if old else (progress.now, wait.checks)
         wait.answer = None
         state = "deferred" if wait.deferred else "up_for_reschedule"
         if old is not None:
@@ -127,11 +134,34 @@ class Waits:
         self._firing.append(key)
         self.leader.commits.wake()
         if answer is not None:
-            for task in list(self._keyed.get(key, ())):
-                self.resume(task, answer)
+            self._resume_all([key], answer)
 
     async def aclose(self) -> None:
         await self.watches.aclose()
+
+    def _answered(self, waiter: "Task | asyncio.Future[Any]", answer: Any) -> None:
+        if isinstance(waiter, Task):
+            self.resume(waiter, answer)
+        else:
+            resolve(waiter, answer)
+
+    def _resume_all(self, keys: list[str], answer: Any) -> None:
+        waiting = [(key, task) for key in keys for task in self._keyed.get(key, ())]
+        self._resume_slice(waiting, answer)
+        if waiting:
+            self.leader.spawn(self._resume_rest(waiting, answer))
+
+    def _resume_slice(self, waiting: list[tuple[str, Task]], answer: Any) -> None:
+        for key, task in waiting[:WAKE_SLICE]:
+            # Since the key fired, the task may have come to wait for another, or its run have left memory.
+            if task in self._keyed.get(key, ()):
+                self.resume(task, answer)
+        del waiting[:WAKE_SLICE]
+
+    async def _resume_rest(self, waiting: list[tuple[str, Task]], answer: Any) -> None:
+        while waiting:
+            await asyncio.sleep(0)
+            self._resume_slice(waiting, answer)
 
     def _arm(self, task: Task, wait: Wait) -> None:
         self._sleep(task)
@@ -221,9 +251,8 @@ class Waits:
         commits.then(partial(self._fired, keys))
 
     def _fired(self, keys: list[str]) -> None:
-        for key in keys:
-            for task in list(self._keyed.get(key, ())):
-                self.resume(task)
+        self._holds.ring(keys)
+        self._resume_all(keys, None)
         self.leader.spawn(self._rouse(keys))
 
     async def _rouse(self, keys: list[str]) -> None:

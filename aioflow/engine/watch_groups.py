@@ -186,15 +186,13 @@ class Group:
 
     def _tell(self, watch: Watch, value: Any, asked_at: float) -> None:
         if type(value) is not NotYet:
-            try:
-                held = None if watch.screen is None else watch.screen(value)
-            except Exception as error:
-                self.owner.deliver(watch, Answer(None, asked_at, self.due, error, error.__traceback__))
-                return
-            if held is None:
-                self.owner.deliver(watch, Answer(value, asked_at, self.due))
-                return
-            value = held
+            value = watch.screened(value)
+        if isinstance(value, Exception):
+            self.owner.deliver(watch, Answer(None, asked_at, self.due, value, value.__traceback__))
+            return
+        if type(value) is not NotYet:
+            self.owner.deliver(watch, Answer(value, asked_at, self.due))
+            return
         wait = watch.wait
         if asked_at >= watch.limit:
             if value.again_at is None or watch.limit != wait.deadline:

@@ -11,7 +11,7 @@ from typing import Any
 
 from aioflow.engine.watch_groups import Group, Timer, Timers
 from aioflow.model.attempt import format_error
-from aioflow.model.checks import Answer, Check, Watch, Watcher
+from aioflow.model.checks import Answer, Check, Watch
 from aioflow.model.host import Host, ambient
 from aioflow.model.triggers import TaskDeferralError, TriggerEvent, TriggerSpec
 from aioflow.model.waits import Wait
@@ -44,7 +44,6 @@ class Watches:
         self._triggers: dict[int, tuple[asyncio.Task[None], Timer | None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._closed = False
-        host.service(Watcher).hold = self.hold
 
     def add(self, token: Any, wait: Wait) -> None:
         watch = wait.watch
@@ -88,15 +87,6 @@ class Watches:
         group = self._group_of(wait)
         return wait.last_answer, None if group is None else group.next_check(wait.watch), wait.checks
 
-    async def hold(self, wait: Wait) -> Answer:
-        """Wait for the answer in the caller's own coroutine."""
-        answered: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
-        self.add(answered, wait)
-        try:
-            return await answered
-        finally:
-            self.remove(answered, wait)
-
     async def aclose(self) -> None:
         self._closed = True
         for timer in (self._sweeper, *(timer for _, timer in self._triggers.values())):
@@ -114,10 +104,7 @@ class Watches:
     def deliver(self, watch: Watch, answer: Answer) -> None:
         token = watch.token
         self.remove(token, watch.wait)
-        if not isinstance(token, asyncio.Future):
-            self._wake(token, answer)
-        elif not token.done():
-            token.set_result(answer)
+        self._wake(token, answer)
 
     def enqueue(self, group: Group) -> None:
         name = group.check.lane

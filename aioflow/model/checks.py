@@ -10,7 +10,7 @@ import random
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import TracebackType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from aioflow.exceptions import AirflowException
 from aioflow.model.host import Host, is_async
@@ -48,6 +48,8 @@ class Check:
 
     __slots__ = ()
 
+    kind: ClassVar[str] = "poll"
+    """For people and filters."""
     batch_size: ClassVar[int] = 500
     """The most keys in one call of `ask`."""
     concurrency: ClassVar[int] = 8
@@ -63,12 +65,19 @@ class Check:
         return type(self)
 
     @property
-    def time_limit(self) -> float:
+    def time_limit(self) -> float | None:
         """A call that takes more seconds than this is an `Outage`."""
         return 60.0
 
+    def describe(self, key: Any) -> str:
+        """What a wait on this key waits for, for people."""
+        return type(self).__name__ if key is None else f"{type(self).__name__} {key}"
+
     def ask(self, host: Host, keys: Sequence[Any]) -> Mapping[Any, Any] | Awaitable[Mapping[Any, Any]]:
-        """Give each key's answer. Leave a key out, or give `NotYet`, to keep it waiting. A `def` runs in a thread."""
+        """Give each key's answer. A `def` runs in a thread.
+
+        Leave a key out, or give `NotYet`, to keep it waiting. Give an exception to fail that key alone.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define ask(self, host, keys).")
 
     def subscribe(self, host: Host, nudge: Nudge) -> Callable[[], None] | None:
@@ -127,6 +136,16 @@ class Watch:
         self.patient = True
         self.token: Any = None
 
+    def screened(self, value: Any) -> Any:
+        """The answer, or the `NotYet` or the exception that the screen puts in its place."""
+        if self.screen is None or isinstance(value, NotYet | Exception):
+            return value
+        try:
+            held = self.screen(value)
+        except Exception as error:
+            return error
+        return value if held is None else held
+
 
 @dataclass(slots=True)
 class Answer:
@@ -145,14 +164,16 @@ class Answer:
         return self.value
 
 
+class Holder(Protocol):
+    async def hold(self, wait: Wait) -> Answer | None:
+        """Return when a task that parked with this wait would be run again. It must have a `watch` or a `key`."""
+
+
 class Watcher:
-    """The engine's watches, for task code that keeps its coroutine: `host.service(Watcher)`."""
+    """The engine's waits, for task code that keeps its coroutine: `host.service(Watcher)`."""
 
-    hold: Callable[[Wait], Awaitable[Answer]] | None = None
-    """Waits for a watch's answer. It is `None` in a worker, where sensors ask for themselves."""
-
-    async def aclose(self) -> None:
-        self.hold = None
+    holder: Holder | None = None
+    """It is `None` in a worker, where sensors ask for themselves."""
 
 
 async def ask(check: Check, host: Host, keys: Sequence[Any]) -> Mapping[Any, Any]:
@@ -170,3 +191,14 @@ async def ask(check: Check, host: Host, keys: Sequence[Any]) -> Mapping[Any, Any
             f"{type(check).__name__}.ask returned {type(found).__name__}. Return a dict from each key to its answer."
         )
     return found
+
+
+def frozen(value: Any) -> Hashable:
+    """A stand-in that can be a field of a check: it is equal only for equal values of the same types."""
+    if value is None or type(value) is str:
+        return value
+    if isinstance(value, Mapping):
+        return dict, *((frozen(key), frozen(item)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return type(value), *map(frozen, value)
+    return type(value), value if isinstance(value, Hashable) else id(value)

@@ -14,6 +14,7 @@ class Dialect:
     def_runner: str = "thread"
     poke_interval: float = 30
     sensors_tolerate_outages: bool = True
+    file_sensor_root: str = ""
     on_interrupt: str = "rerun"
     skipping_branch_stores_result: bool = True
     bare_pull_reads_any_task: bool = True
@@ -22,6 +23,8 @@ class Dialect:
     mapped_results_are_lazy: bool = False
     exit_zero_succeeds: bool = False
     legacy_context: bool = True
+    positionals_may_shadow_context: bool = True
+    empty_group_passes_edges: bool = False
 
 
 NATIVE = Dialect()
@@ -33,11 +36,13 @@ AIRFLOW_2 = Dialect(
     def_runner="process",
     poke_interval=60,
     sensors_tolerate_outages=False,
+    file_sensor_root="/",
     on_interrupt="fail",
     pull_keeps_gaps=False,
     xcom_keys_become_text=True,
     mapped_results_are_lazy=True,
     exit_zero_succeeds=True,
+    positionals_may_shadow_context=False,
 )
 AIRFLOW_3 = replace(
     AIRFLOW_2,
@@ -50,4 +55,5 @@ AIRFLOW_3 = replace(
     pull_keeps_gaps=True,
     exit_zero_succeeds=False,
     legacy_context=False,
+    empty_group_passes_edges=True,
 )

@@ -177,6 +177,13 @@ async def resume(ti: "TaskInstance", wait: Wait) -> Any:
         raise
 
 
+def has_fired(wait: Wait, now: float) -> bool:
+    """Whether running the task again may call the method that it named to `defer`."""
+    return wait.data.startswith(DEFERRAL) and (
+        wait.answer is not None or (wait.kind == "time" and wait.due is not None and now >= wait.due)
+    )
+
+
 def try_deadline(ti: "TaskInstance") -> float | None:
     """When `execution_timeout` ends this try, parked or not."""
     limit = ti.task.execution_timeout

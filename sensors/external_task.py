@@ -1,0 +1,208 @@
+"""Waiting for a run, tasks or a group of another DAG."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from aioflow.exceptions import AirflowException, AirflowSkipException
+from aioflow.model.arguments import aware
+from aioflow.model.calling import invoke_with_context
+from aioflow.model.checks import NotYet
+from aioflow.model.host import dual
+from aioflow.model.names import hint
+from aioflow.model.sensor import BaseSensor
+from aioflow.model.states import RunState, TaskState
+from aioflow.model.waits import Wait, run_key
+from aioflow.operators.empty import EmptyOperator
+
+
+class ExternalTaskSensor(BaseSensor):
+    """Waits until the other DAG's run, or all the named tasks in it, are in `allowed_states`."""
+
+    template_fields = (
+        "external_dag_id",
+        "external_task_id",
+        "external_task_ids",
+        "external_task_group_id",
+        "external_run_id",
+    )
+    ui_color = "#4db7db"
+    # The run ids or logical dates that the last check looked at.
+    _runs: Collection[str | float] = ()
+
+    def __init__(
+        self,
+        *,
+        external_dag_id: Any,
+        external_task_id: Any = None,
+        external_task_ids: Any = None,
+        external_task_group_id: Any = None,
+        external_run_id: Any = None,
+        allowed_states: Iterable[str | None] | None = None,
+        skipped_states: Iterable[str | None] | None = None,
+        failed_states: Iterable[str | None] | None = None,
+        execution_delta: timedelta | float | None = None,
+        execution_date_fn: Callable[..., Any] | None = None,
+        check_existence: bool = False,
+        poll_interval: timedelta | float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if poll_interval is not None:
+            kwargs.setdefault("poke_interval", poll_interval)
+        super().__init__(**kwargs)
+        self._at_most_one(
+            external_task_id=external_task_id,
+            external_task_ids=external_task_ids or None,
+            external_task_group_id=external_task_group_id,
+        )
+        self._at_most_one(
+            execution_delta=execution_delta, execution_date_fn=execution_date_fn, external_run_id=external_run_id
+        )
+        self.external_dag_id = external_dag_id
+        self.external_task_id = external_task_id
+        self.external_task_ids = (external_task_ids or None) if external_task_id is None else [external_task_id]
+        self.external_task_group_id = external_task_group_id
+        self.external_run_id = external_run_id
+        self.allowed_states = self._states("allowed_states", allowed_states or ["success"])
+        self.skipped_states = self._states("skipped_states", skipped_states or [])
+        self.failed_states = self._states("failed_states", failed_states or [])
+        named = [*self.allowed_states, *self.skipped_states, *self.failed_states]
+        if len(set(named)) < len(named):
+            raise self.refusal("has a state in more than one of allowed_states, skipped_states and failed_states.")
+        if isinstance(execution_delta, int | float):
+            execution_delta = timedelta(seconds=execution_delta)
+        self.execution_delta = execution_delta
+        self.execution_date_fn = execution_date_fn
+        self.check_existence = check_existence
+
+    @dual
+    async def poke(self, context: Any) -> Any:
+        ti = context["ti"]
+        self._runs = await self._wanted_runs(context)
+        task_ids = await self._wanted_tasks(ti)
+        if task_ids == []:
+            return NotYet(f"DAG {self.external_dag_id!r} has no group {self.external_task_group_id!r} with tasks")
+        found = [pair for run in self._runs for pair in await self._states_in(ti, run, task_ids)]
+        for name, state in found:
+            if state in self.failed_states:
+                raise (AirflowSkipException if self.soft_fail else AirflowException)(f"{name} is {state}.")
+        for name, state in found:
+            if state in self.skipped_states:
+                raise AirflowSkipException(f"{name} is {state}.")
+        for name, state in found:
+            if state not in self.allowed_states:
+                return NotYet(f"{name} is {state or 'not started'}")
+        return True
+
+    def plan_wait(self, wait: Wait, context: Any) -> None:
+        wait.kind, wait.what = "external", f"DAG {self.external_dag_id}"
+        # A wait has one key, so several runs are polled.
+        if len(self._runs) == 1:
+            (run,) = self._runs
+            wait.due, wait.key = None, run_key(self.external_dag_id, run)
+            wait.what = self._name_run(run)
+
+    async def _wanted_runs(self, context: Any) -> list[str | float]:
+        if self.external_run_id is not None:
+            return [str(self.external_run_id)]
+        if self.execution_date_fn is not None:
+            dates = await invoke_with_context(self.execution_date_fn, context, context["logical_date"])
+        else:
+            dates = datetime.fromtimestamp(context["ti"].run.logical_date, UTC) - (self.execution_delta or timedelta())
+        listed = dates if isinstance(dates, list | tuple | set) else [dates]
+        return [aware("The result of execution_date_fn", date).timestamp() for date in listed]
+
+    async def _wanted_tasks(self, ti: Any) -> list[str] | None:
+        given, group = self.external_task_ids, self.external_task_group_id
+        task_ids = [given] if isinstance(given, str) else list(given) if given else None
+        if group is None and not self.check_existence:
+            return task_ids
+        structure = await ti.host.request("dag_structure", dag_id=self.external_dag_id)
+        if self.check_existence:
+            self._check_existence(structure, task_ids or [])
+        return task_ids if group is None else _tasks_in(structure, group)
+
+    async def _states_in(self, ti: Any, run: str | float, task_ids: list[str] | None) -> list[tuple[str, str | None]]:
+        which = {"run_id" if isinstance(run, str) else "logical_date": run}
+        found = await ti.host.request("external_state", dag_id=self.external_dag_id, task_ids=task_ids or [], **which)
+        name = self._name_run(run)
+        if found is None:
+            return [(name, "missing")]
+        if task_ids is None:
+            return [(name, found["state"])]
+        # One instance stands for all those of its task that share its state.
+        states = dict.fromkeys((task_id, state or None) for task_id, _, state in found["tasks"] if task_id in task_ids)
+        recorded = {task_id for task_id, _ in states}
+        unrecorded = [(task_id, None) for task_id in task_ids if task_id not in recorded]
+        return [(f"task {task_id} of {name}", state) for task_id, state in (*states, *unrecorded)]
+
+    def _name_run(self, run: str | float) -> str:
+        label = run if isinstance(run, str) else datetime.fromtimestamp(run, UTC).isoformat()
+        return f"the run {label} of DAG {self.external_dag_id}"
+
+    def _check_existence(self, structure: dict[str, Any] | None, task_ids: list[str]) -> None:
+        if structure is None:
+            raise AirflowException(f"There is no DAG {self.external_dag_id!r}. Load it, or drop check_existence.")
+        group_ids = [] if self.external_task_group_id is None else [self.external_task_group_id]
+        for kind, wanted in (("task", task_ids), ("group", group_ids)):
+            known = {item[f"{kind}_id"] for item in structure[f"{kind}s"]}
+            for name in wanted:
+                if name not in known:
+                    raise AirflowException(f"DAG {self.external_dag_id!r} has no {kind} {name!r}.{hint(name, known)}")
+
+    def _at_most_one(self, **arguments: Any) -> None:
+        given = [name for name, value in arguments.items() if value is not None]
+        if len(given) > 1:
+            raise self.refusal(f"has {' and '.join(given)}. Keep one.")
+
+    def _states(self, argument: str, given: Iterable[str | None]) -> list[str | None]:
+        of_tasks = self.external_task_ids is not None or self.external_task_group_id is not None
+        valid: list[str] = list(TaskState if of_tasks else RunState)
+        states: list[str | None] = [given] if isinstance(given, str) else list(dict.fromkeys(given))
+        for state in states:
+            if state not in valid and not (state is None and of_tasks):
+                raise self.refusal(
+                    f"has {str(state)!r} in {argument}, which is not a state of a {'task' if of_tasks else 'run'}. "
+                    f"Use {', '.join(valid)}."
+                )
+        return states
+
+
+def _tasks_in(structure: dict[str, Any] | None, group_id: str) -> list[str]:
+    if structure is None:
+        return []
+    children: dict[str, list[str]] = {}
+    for group in structure["groups"]:
+        children.setdefault(group["parent"], []).append(group["group_id"])
+    inside, pending = set(), [group_id]
+    while pending:
+        inside.add(name := pending.pop())
+        pending += children.get(name, ())
+    return [task["task_id"] for task in structure["tasks"] if task["group"] in inside]
+
+
+class ExternalTaskMarker(EmptyOperator):
+    """Shows that a task of another DAG depends on this point. It runs as an empty task."""
+
+    template_fields = ("external_dag_id", "external_task_id", "logical_date")
+    ui_color = "#4db7db"
+
+    def __init__(
+        self,
+        *,
+        external_dag_id: str,
+        external_task_id: str,
+        logical_date: datetime | str | None = None,
+        execution_date: datetime | str | None = None,
+        recursion_depth: int = 10,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.external_dag_id = external_dag_id
+        self.external_task_id = external_task_id
+        self.logical_date = self.execution_date = logical_date or execution_date
+        self.recursion_depth = recursion_depth
+
+    def definition_warnings(self) -> Iterator[str]:
+        yield from super().definition_warnings()
+        yield f"Clearing it does not clear {self.external_task_id!r} of DAG {self.external_dag_id!r}. Clear both."

@@ -1,0 +1,213 @@
+"""Waiting for a file to arrive whole."""
+
+import os
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+import anyio
+
+from aioflow.connections.connection import find_connection, get_connection
+from aioflow.exceptions import AirflowFailException
+from aioflow.model.checks import Check, NotYet, Nudge, Watch
+from aioflow.model.host import Host
+from aioflow.model.sensor import SharedSensor
+from aioflow.sensors._listing import NAME, Matches, Patterns, is_pattern, look, nearest_folder
+from aioflow.sensors._notifications import Folder, Notifications
+
+DEFAULT_CONNECTION = "fs_default"
+
+
+class FileSensor(SharedSensor):
+    """Waits for a file, a glob's match or a folder with a file in it, and returns the path.
+
+    It counts once it has been seen unchanged for `settle` seconds, has no known writer, and its `marker` exists.
+    """
+
+    template_fields = ("filepath", "marker")
+    ui_color = "#91818a"
+    fs_conn_id = DEFAULT_CONNECTION
+    recursive = False
+    settle: float = 2
+    marker: str | None = None
+
+    def __init__(
+        self,
+        *,
+        filepath: Any,
+        fs_conn_id: str = DEFAULT_CONNECTION,
+        recursive: bool = False,
+        settle: timedelta | float = 2,
+        marker: str | None = None,
+        start_from_trigger: bool = False,
+        trigger_kwargs: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.filepath = os.fspath(filepath) if isinstance(filepath, os.PathLike) else filepath
+        self.fs_conn_id = fs_conn_id
+        self.recursive = recursive
+        self.settle = self.seconds("settle", settle)
+        self.marker = marker
+
+    @property
+    def path(self) -> str:
+        path = os.fspath(self.filepath) if isinstance(self.filepath, os.PathLike) else self.filepath
+        if not isinstance(path, str) or not path or "\0" in path:
+            raise AirflowFailException(f"filepath is {path!r}, which is not a path. Check its template.")
+        if os.path.isabs(path):
+            return path
+        if self.fs_conn_id == DEFAULT_CONNECTION:
+            connection = find_connection(self.fs_conn_id)
+        else:
+            connection = get_connection(self.fs_conn_id)
+        root = self.dag.dialect.file_sensor_root if connection is None else connection.extra_dejson.get("path", "")
+        return os.path.join(root, path)
+
+    def watch(self, context: Any) -> Watch:
+        if self.marker is not None and (not isinstance(self.marker, str) or not self.marker or "\0" in self.marker):
+            raise AirflowFailException(f"marker is {self.marker!r}. Give a name such as '_SUCCESS' or '{NAME}.done'.")
+        return watch_path(self.path, self.settle, self.marker, self.recursive)
+
+
+def watch_path(path: str, settle: float, marker: str | None = None, recursive: bool = False) -> Watch:
+    folder, key = os.path.split(os.path.abspath(path))
+    while is_pattern(folder):
+        folder, parent = os.path.split(folder)
+        key = os.path.join(parent, key)
+    return Watch(FolderCheck(folder, settle, marker, recursive), key)
+
+
+class _Threads:
+    """Threads of their own, so that looking for files never queues behind users' tasks."""
+
+    def __init__(self) -> None:
+        self.limiter = anyio.CapacityLimiter(16)
+
+
+@dataclass(slots=True, unsafe_hash=True)
+class FolderCheck(Check):
+    """All the waits under one folder. A key is a path or a pattern relative to it."""
+
+    kind = "file"
+    batch_size = 1_000_000
+    concurrency = 2
+    min_gap = 0
+    absent = NotYet("no such file")
+
+    folder: str
+    settle: float
+    marker: str | None
+    recursive: bool
+    _seen: dict[str, dict[str, tuple[Hashable, float]]] = field(default_factory=dict, compare=False, repr=False)
+    _hints: "_Hints | None" = field(default=None, compare=False, repr=False)
+
+    @property
+    def lane(self) -> Hashable:
+        # A mount that hangs holds up only the folders near it.
+        return "file", *self.folder.split(os.sep, 3)[:3]
+
+    def describe(self, key: str) -> str:
+        return f"file {os.path.join(self.folder, key)}"
+
+    def subscribe(self, host: Host, nudge: Nudge) -> Callable[[], None]:
+        self._hints = _Hints(self, host.service(Notifications), nudge)
+        return self._hints.detach
+
+    def joined(self, key: str) -> None:
+        if self._hints is not None and is_pattern(key):
+            self._hints.patterns.add(key)
+
+    def left(self, key: str) -> None:
+        self._seen.pop(key, None)
+        if self._hints is not None and is_pattern(key):
+            self._hints.patterns.discard(key)
+
+    async def ask(self, host: Host, keys: Sequence[str]) -> dict[str, str | NotYet]:
+        limiter = host.service(_Threads).limiter
+        hints = self._hints
+        while True:
+            began = host.now()
+            nearest, found = await anyio.to_thread.run_sync(self._look, keys, abandon_on_cancel=True, limiter=limiter)
+            # What arrived between the look and a new kernel watch would be missed, so look again.
+            if hints is None or not hints.follow(nearest):
+                break
+        if hints is not None and found:
+            hints.notifications.drain()
+        if self._seen:
+            for key in self._seen.keys() & (set(keys) - found.keys()):
+                del self._seen[key]
+        return {key: self._verdict(key, matches, began, host.now()) for key, matches in found.items()}
+
+    def _look(self, keys: Sequence[str]) -> tuple[tuple[str, int, int], dict[str, Matches | str]]:
+        return nearest_folder(self.folder), look(self.folder, keys, self.marker, self.recursive)
+
+    def _verdict(self, key: str, matches: Matches | str, began: float, now: float) -> str | NotYet:
+        before = self._seen.pop(key, {})
+        if isinstance(matches, str):
+            return NotYet(matches)
+        seen = {}
+        answer = None
+        for path, version in matches.items():
+            if self._hints is not None and self._hints.is_being_written(path):
+                answer = NotYet(f"{path} is being written", now + self.settle if self.settle else None)
+                continue
+            known, since = before.get(path, (None, now))
+            if not self.settle or (known == version and began >= since + self.settle):
+                return path
+            seen[path] = version, since if known == version else now
+        if not seen:
+            return self.absent if answer is None else answer
+        self._seen[key] = seen
+        first = min(seen, key=lambda path: seen[path][1])
+        return NotYet(f"{first} is settling", seen[first][1] + self.settle)
+
+
+class _Hints:
+    """Follows the folder, or its nearest ancestor while it does not exist, and nudges the keys that change."""
+
+    def __init__(self, check: FolderCheck, notifications: Notifications, nudge: Nudge) -> None:
+        self.check = check
+        self.notifications = notifications
+        self.nudge = nudge
+        self.patterns = Patterns()
+        self._following = ("", 0, 0)
+        self._folder: Folder | None = None
+        self._closed = False
+
+    def follow(self, nearest: tuple[str, int, int]) -> bool:
+        """Whether a new kernel watch has begun."""
+        if self._closed or (nearest == self._following and self._folder is not None and self._folder.live):
+            return False
+        previous, self._following = self._folder, nearest
+        self._folder = self.notifications.attach(nearest[0], self)
+        if previous is self._folder:
+            return False
+        if previous is not None:
+            self.notifications.detach(previous, self)
+            self.nudge(None)
+        return self._folder is not None
+
+    def detach(self) -> None:
+        self._closed = True
+        if self._folder is not None:
+            self.notifications.detach(self._folder, self)
+
+    def is_being_written(self, path: str) -> bool:
+        parent, name = os.path.split(path)
+        return self._folder is not None and parent == self._following[0] and name in self._folder.writers
+
+    def changed(self, name: str | None) -> None:
+        followed, marker = self._following[0], self.check.marker
+        if name is None or name == marker:
+            self.nudge(None)
+        elif followed != self.check.folder:
+            if (self.check.folder + os.sep).startswith(os.path.join(followed, name, "")):
+                self.nudge(None)
+        else:
+            self.nudge([name, *self.patterns.matching(name)])
+            head, found, tail = (marker or "").partition(NAME)
+            marked = name[len(head) : len(name) - len(tail)]
+            if found and marked and name == head + marked + tail:
+                self.nudge([marked, *self.patterns.matching(marked)])

@@ -1,0 +1,43 @@
+"""Waiting for `engine.send`: webhooks and approvals."""
+
+from typing import Any
+
+from aioflow.exceptions import AirflowFailException
+from aioflow.model import codec
+from aioflow.model.checks import NotYet
+from aioflow.model.host import dual
+from aioflow.model.sensor import BaseSensor, PokeReturnValue
+from aioflow.model.waits import Wait, signal_key
+
+_NOT_SENT = NotYet("not sent")
+
+
+class SignalSensor(BaseSensor):
+    """Waits until the signal has been sent, whether before or after the wait began, and returns its payload."""
+
+    template_fields = ("signal",)
+    parks_unasked = True
+
+    def __init__(self, *, signal: Any = None, name: Any = None, **kwargs: Any) -> None:
+        """`name`, as `engine.send` calls it, is another spelling of `signal`."""
+        super().__init__(**kwargs)
+        if (signal is None) == (name is None):
+            raise self.refusal("needs the signal's name, once. Give signal='approved-{{ run_id }}', for example.")
+        self.signal = name if signal is None else signal
+
+    @dual
+    async def poke(self, context: Any) -> Any:
+        ti = context["ti"]
+        payload = None if ti.wait is None else ti.wait.answer
+        if payload is None:
+            payload = await ti.host.request("signal", name=self._name())
+        return _NOT_SENT if payload is None else PokeReturnValue(True, codec.decode(payload))
+
+    def plan_wait(self, wait: Wait, context: Any) -> None:
+        wait.kind, wait.due = "signal", None
+        wait.what = wait.key = signal_key(self._name())
+
+    def _name(self) -> str:
+        if self.signal is None or self.signal == "":
+            raise AirflowFailException("The signal's name is empty, so nothing could send it. Check its template.")
+        return str(self.signal)
