@@ -1,4 +1,4 @@
-"""Airflow's `conf` and folder settings. There is no airflow.cfg: options come from `AIRFLOW__SECTION__KEY` variables."""
+"""Airflow's `conf` and folder settings. Options come from `AIRFLOW__SECTION__KEY` variables."""
 
 import os
 from collections.abc import Callable

@@ -5,7 +5,7 @@ import threading
 import traceback
 import warnings
 from collections.abc import Iterable
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -90,16 +90,13 @@ def load_file(origin: Origin) -> DagFile:
         namespace = Namespace.of(origin.folder)
         namespace.pinned = dict(origin.sources)
         cwd = os.getcwd()
-        restore = (
-            (on_missing, on_missing.set(lacks)),
-            (stated_version, stated_version.set(origin.airflow_version)),
-            (ambient, ambient.set(store and _Reads(store, loaded.reads))),
-        )
+        context = copy_context()
+        context.run(on_missing.set, lacks)
+        context.run(stated_version.set, origin.airflow_version)
+        context.run(ambient.set, None if store is None else _Reads(store, loaded.reads))
         try:
-            _run(namespace, loaded)
+            context.run(_run, namespace, loaded)
         finally:
-            for variable, token in restore:
-                variable.reset(token)  # type: ignore[attr-defined]
             os.chdir(cwd)
         ours = namespace.needs(origin.file)
         origin.sources.update({file: namespace.sources[file] for file in ours if file in namespace.sources})

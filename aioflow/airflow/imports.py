@@ -76,7 +76,11 @@ def import_airflow(name: str, fromlist: Sequence[str] | None) -> ModuleType:
 
 class _Finder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        return ModuleSpec(name, self, is_package=True) if is_airflow(name) else None  # type: ignore[arg-type]
+        parent, _, child = name.rpartition(".")
+        # `mock.patch` imports as much of a dotted name as it can, and must stop at a class.
+        if not is_airflow(name) or (name not in _index() and child in _index().get(parent, ())):
+            return None
+        return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
         return module_at(spec.name)

@@ -73,42 +73,45 @@ class Folder:
             unreadable: list[OSError] = []
             found = [self.path] if self._single else list(python_files(self._folder, unreadable.append))
             namespace = Namespace.of(self._folder)
+            namespace.notice_new_files()
             namespace.drop_changed()
             contents = {file: read_or_none(file) for file in found}
-            # A new file may be the sibling that a broken one lacked.
-            any_new = not self._seen.issuperset(found)
-            self._seen = set(found)
             wanted = [
                 file
                 for file, source in contents.items()
                 if os.path.lexists(file) and (self._load_all or source is None or may_hold_dags(source))
             ]
-            stale = [file for file in wanted if self._is_stale(file, namespace, contents, any_new)]
+            outdated = self._outdated(namespace, contents, any_new=not self._seen.issuperset(found))
+            self._seen = set(found)
+            stale = [file for file in wanted if file in outdated or file not in self._files]
             gone = sorted(self._files.keys() - set(wanted))
             for file in gone:
                 del self._files[file]
             self._load(stale, contents)
             changes = self._gather(stale + gone)
-        changes.errors += [Problem(error.filename, None, f"It cannot be read: {error.strerror}.") for error in unreadable]
+        changes.errors += [
+            Problem(error.filename, None, f"It cannot be read: {error.strerror}.") for error in unreadable
+        ]
         return changes
 
-    def _is_stale(
-        self, file: str, namespace: Namespace, contents: dict[str, bytes | None], any_new: bool
-    ) -> bool:
-        loaded = self._files.get(file)
-        if loaded is None:
-            return True
+    def _outdated(self, namespace: Namespace, contents: dict[str, bytes | None], any_new: bool) -> set[str]:
+        """The loaded files that would not give the same result now."""
         store = ambient.get()
-        if store and any(getattr(store, kind)(key) != value for (kind, key), value in loaded.reads.items()):
-            # A sibling may be what read it.
-            namespace.drop(set(loaded.origin.sources))
-            return True
-        for needed, source in loaded.origin.sources.items():
-            if needed not in contents:
-                contents[needed] = read_or_none(needed)
-            if contents[needed] != source:
-                return True
-        return any_new and bool(loaded.errors) and not loaded.fatal
+        changed: set[str] = set()
+        for loaded in self._files.values():
+            if store is not None and any(getattr(store, kind)(key) != was for (kind, key), was in loaded.reads.items()):
+                # Any of its siblings may be what read the value.
+                changed.update(loaded.origin.sources)
+        namespace.drop(changed)
+        outdated = set()
+        for file, loaded in self._files.items():
+            sources = loaded.origin.sources
+            contents.update({needed: read_or_none(needed) for needed in sources if needed not in contents})
+            edited = any(needed in changed or contents[needed] != source for needed, source in sources.items())
+            # A new file may be the sibling that a broken one lacked.
+            if edited or contents.get(file) != sources.get(file) or (any_new and loaded.errors and not loaded.fatal):
+                outdated.add(file)
+        return outdated
 
     def _load(self, files: list[str], contents: dict[str, bytes | None]) -> None:
         origins = [

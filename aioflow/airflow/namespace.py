@@ -13,7 +13,7 @@ import stat
 import sys
 import sysconfig
 import zlib
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextvars import ContextVar
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
@@ -74,7 +74,8 @@ class Namespace:
     def run_file(self, file: str) -> ModuleType:
         """Run a DAG file afresh. Its module's name depends on its path alone."""
         *folders, stem = (part.replace(".", "_") for part in os.path.relpath(file, self.folder).split(os.sep))
-        name = ".".join([self.package, *folders, stem])
+        # Another file may import this one as a sibling, and that module must not be replaced.
+        name = ".".join([self.package, *folders, f"{stem}_as_dag_file"])
         loader = _Loader(name, file, self)
         module = importlib.util.module_from_spec(importlib.util.spec_from_file_location(name, file, loader=loader))  # type: ignore[arg-type]
         sys.modules[name] = module
@@ -100,15 +101,19 @@ class Namespace:
             todo += fresh
         return found
 
-    def drop_changed(self) -> None:
+    def drop_changed(self, keep: Container[str] = ()) -> None:
         """Forget the siblings that changed on disk, and those that import them, so that they are run again."""
+        files = {file: source for file, source in list(self.sources.items()) if file not in keep}
+        if changed := {file for file, source in files.items() if read_or_none(file) != source}:
+            self.drop({file for file in files if not changed.isdisjoint(self.needs(file))})
+
+    def notice_new_files(self) -> None:
         importlib.invalidate_caches()
         self._names.clear()
-        changed = {file for file, source in list(self.sources.items()) if read_or_none(file) != source}
-        if changed:
-            self.drop({file for file in list(self._modules) if not changed.isdisjoint(self.needs(file))})
 
     def drop(self, files: set[str]) -> None:
+        if not files:
+            return
         names = {name for file in files for name in self._modules.pop(file, ())}
         # A package that is run again would lack the attributes of the submodules that stayed.
         packages = tuple(f"{name}." for name in names)

@@ -45,7 +45,9 @@ def check(path: Path, as_json: bool, home: Path | None, airflow_version: str | N
 def _as_json(loaded: Loaded) -> str:
     return json.dumps(
         {
-            "dags": [{"dag_id": dag.dag_id, "file": dag.origin.file, "tasks": len(dag.task_dict)} for dag in loaded.dags],
+            "dags": [
+                {"dag_id": dag.dag_id, "file": dag.origin.file, "tasks": len(dag.task_dict)} for dag in loaded.dags
+            ],
             "errors": [problem._asdict() for problem in loaded.errors],
             "warnings": [problem._asdict() for problem in loaded.warnings],
         },
@@ -56,7 +58,8 @@ def _as_json(loaded: Loaded) -> str:
 def _as_text(loaded: Loaded) -> str:
     width = max((len(dag.dag_id) for dag in loaded.dags), default=0)
     lines = [
-        f"{dag.dag_id:{width}}  {_count(len(dag.task_dict), 'task'):>11}  {dag.dialect.name:8}  {_short(dag.origin.file)}"
+        f"{dag.dag_id:{width}}  {_count(len(dag.task_dict), 'task'):>11}  {dag.dialect.name:8}  "
+        f"{_short(dag.origin.file)}"
         for dag in loaded.dags
     ]
     for kind, colour, problems in (("warning", "yellow", loaded.warnings), ("error", "red", loaded.errors)):

@@ -204,7 +204,8 @@ class Workers:
         self._free -= 1
 
     def _family(self, origin: Origin | ModuleOrigin) -> _Family:
-        family = self._families[origin] = self._families.pop(origin, None) or _Family(origin)
+        family = self._families.pop(origin) if origin in self._families else _Family(origin)
+        self._families[origin] = family
         if self._sweep_timer is None:
             self._sweep_timer = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._sweep)
         return family

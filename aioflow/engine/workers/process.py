@@ -42,7 +42,7 @@ class Process:
         """Its latest output, when `on_output` is not set."""
         self.on_output: Callable[[str], None] | None = None
         self.on_idle: Callable[[bool], None] | None = None
-        self.on_call: Callable[[str, tuple[Any, ...]], Any] = lambda name, args: store and getattr(store, name)(*args)
+        self.on_call: Callable[[str, tuple[Any, ...]], Any] = lambda name, args: _read(store, name, args)
         self._store = store
         self._parent: Process | None = None
         self._popen: subprocess.Popen[bytes] | None = None
@@ -274,6 +274,11 @@ class Process:
             self._reply.set_exception(WorkerDied(f"The worker process {self.ended.result()}."))
 
 
+def _read(store: Secrets | None, name: str, args: tuple[Any, ...]) -> Any:
+    """A file that is loading asks for a variable or a connection."""
+    return None if store is None else getattr(store, name)(*args)
+
+
 def _close_all(descriptors: list[int]) -> None:
     while descriptors:
         os.close(descriptors.pop())
@@ -284,4 +289,4 @@ def _cause_of(code: int) -> str:
         return f"exited with status {code}"
     if code == -signal.SIGKILL:
         return "was killed by SIGKILL, which can mean that the machine ran out of memory"
-    return f"was killed by {signal.Signals(-code).name if -code in iter(signal.Signals) else f'signal {-code}'}"
+    return f"was killed by {next((known.name for known in signal.Signals if known == -code), f'signal {-code}')}"

@@ -134,7 +134,7 @@ class PackedError(NamedTuple):
 
 
 def pack_outcome(outcome: Outcome) -> bytes:
-    error = outcome.exception and PackedError.of(outcome.exception)
+    error = None if outcome.exception is None else PackedError.of(outcome.exception)
     try:
         return pickle.dumps((replace(outcome, exception=None) if error else outcome, error))
     except Exception as cause:
@@ -143,9 +143,9 @@ def pack_outcome(outcome: Outcome) -> bytes:
 
 
 def unpack_outcome(packed: bytes) -> Outcome:
-    outcome: Outcome
-    outcome, error = pickle.loads(packed)
-    outcome.exception = error and error.unpack()
+    sent: tuple[Outcome, PackedError | None] = pickle.loads(packed)
+    outcome, error = sent
+    outcome.exception = None if error is None else error.unpack()
     return outcome
 
 

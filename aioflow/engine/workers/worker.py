@@ -13,6 +13,8 @@ from queue import SimpleQueue
 from types import FrameType
 from typing import Any, NoReturn
 
+from aioflow.airflow.dag_file import Origin
+from aioflow.airflow.namespace import Namespace
 from aioflow.engine.workers.channel import Channel
 from aioflow.engine.workers.remote import THREAD_PREFIX, Job, PackedError, Services, pack_outcome
 from aioflow.exceptions import AirflowException
@@ -99,6 +101,9 @@ class Worker:
             )
             self.log(str(error))
             return Outcome("failed", {}, error=str(error), exception=error)
+        if isinstance(dag.origin, Origin):
+            # The engine reloads for the siblings that it knows of. These are the ones that tasks have imported.
+            Namespace.of(dag.origin.folder).drop_changed(keep=dag.origin.sources)
         ti = job.instance(dag.task_dict[job.task_id], self, self._services)
         os.environ.update(context_variables(ti))
         try:
