@@ -7,7 +7,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Coroutine, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, TextIO
 
@@ -79,6 +79,26 @@ def parse_conf(text: str | None) -> Any:
         raise InvalidRequest(f"""--conf is not JSON ({error}). Write it as in --conf '{{"id": 7}}'.""") from None
 
 
+class _MaskedStream:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(mask(text))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextmanager
+def masked_output() -> Iterator[None]:
+    """Mask what is printed outside any task, such as by a DAG file while it loads."""
+    streams: Any = _MaskedStream(sys.stdout), _MaskedStream(sys.stderr)
+    with redirect_stdout(streams[0]), redirect_stderr(streams[1]):
+        yield
+
+
 @contextmanager
 def stdout_reserved() -> Iterator[TextIO]:
     """Send all that DAG files, tasks and their children print to stderr. Gives the real stdout."""
@@ -86,7 +106,8 @@ def stdout_reserved() -> Iterator[TextIO]:
     with os.fdopen(os.dup(1), "w", encoding="utf-8") as real:
         os.dup2(2, 1)
         try:
-            yield real
+            with masked_output():
+                yield real
         finally:
             sys.stdout.flush()
             os.dup2(real.fileno(), 1)

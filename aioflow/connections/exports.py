@@ -9,6 +9,7 @@ from typing import Any
 
 from aioflow.connections import connection, variable
 from aioflow.connections.connection import Connection
+from aioflow.connections.secrets import MASK
 from aioflow.exceptions import InvalidRequest
 
 FORMATS = ("json", "yaml", "env")
@@ -32,7 +33,7 @@ def read_connections(data: bytes, file_format: str | None = None) -> list[Connec
             found.append(Connection.from_dict(fields, name))
         else:
             raise InvalidRequest(f"Connection {name!r} is neither a URI nor a set of fields.")
-        if found[-1].password == "***":
+        if found[-1].password == MASK:
             raise InvalidRequest(
                 f"Connection {name!r} has a masked password. Use `export`, not `list`, to make the file."
             )
@@ -45,6 +46,8 @@ def read_variables(data: bytes, file_format: str | None = None) -> list[dict[str
     for key, entry in _entries(data, file_format, ("key",), variable.ENV_PREFIXES).items():
         value, description = (entry["value"], entry["description"]) if _is_described(entry) else (entry, None)
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        if text == MASK:
+            raise InvalidRequest(f"Variable {key!r} is masked. Use `export`, not `list`, to make the file.")
         found.append({"key": key, "value": text, "description": description})
     return found
 
@@ -100,6 +103,8 @@ def _entries(
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InvalidRequest(f"Line {line} is not UTF-8. Save the file as UTF-8.") from None
+    if not text.strip():
+        raise InvalidRequest("The file is empty. The export that made it may have failed.")
     file_format = file_format or _format_of(text)
     if file_format == "env":
         parsed: Any = _parse_env(text, env_prefixes)

@@ -9,7 +9,7 @@ import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import compress, count
 from pathlib import Path
@@ -172,14 +172,39 @@ def mask(text: str) -> str:
     if not _known:
         return text
     data = _encode(text)
+    spans = sorted(_index.spans(data))
+    return _blank(data, spans) if spans else text
+
+
+@contextmanager
+def masking_echoes(sent: str) -> Iterator[None]:
+    """A server's error may quote any piece of what it was sent. This masks pieces of secrets in such an error."""
+    try:
+        yield
+    except Exception as error:
+        source = _encode(sent)
+        pieces = {
+            source[at : at + _GRAM] for start, end in _index.spans(source) for at in range(start, end - _GRAM + 1)
+        }
+        if pieces:
+            error.args = tuple(_blank_pieces(each, pieces) for each in error.args)
+        raise
+
+
+def _blank_pieces(value: Any, pieces: set[bytes]) -> Any:
+    if not isinstance(value, str | bytes):
+        return value
+    data = _encode(value) if isinstance(value, str) else value
+    return _blank(data, [(at, at + _GRAM) for at in range(len(data)) if data[at : at + _GRAM] in pieces])
+
+
+def _blank(data: bytes, spans: list[tuple[int, int]]) -> str:
     kept, position = [], 0
-    for start, end in sorted(_index.spans(data)):
+    for start, end in spans:
         if start >= position:
             kept.append(data[position:start])
         position = max(position, end)
-    if not kept:
-        return text
-    return MASK.encode().join([*kept, data[position:]]).decode("utf-8", "surrogatepass")
+    return MASK.encode().join([*kept, data[position:]]).decode("utf-8", "replace")
 
 
 def mask_value(value: Any) -> Any:

@@ -197,7 +197,7 @@ async def fetch(
     def query(session: Session) -> list[tuple[Any, ...]]:
         # Inside one long transaction, MySQL would go on showing the rows as they were when it began.
         driver.set_autocommit(session.conn, True)
-        with closing(session.conn.cursor()) as cursor:
+        with secrets.masking_echoes(sql), closing(session.conn.cursor()) as cursor:
             driver.execute(cursor, sql, parameters)
             rows = [] if cursor.description is None else cursor.fetchmany(limit) if limit else cursor.fetchall()
             driver.finish(cursor)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from aioflow.connections.connection import Connection
 from aioflow.connections.drivers import Driver, database_type
+from aioflow.connections.secrets import masking_echoes
 from aioflow.connections.services import load, require
 from aioflow.connections.sql import Session, in_session
 from aioflow.exceptions import InvalidRequest
@@ -181,17 +182,20 @@ class DbApiHook(BaseHook):
             if not statements:
                 raise InvalidRequest("There is no SQL to run: `sql` is empty.")
             results = []
-            for statement in statements:
-                session.check()
-                if self.log_sql:
-                    self.log.info("Running %s", statement)
-                self.driver.execute(cursor, statement, parameters)
-                if self.log_sql and getattr(cursor, "rowcount", -1) not in (-1, None):
-                    self.log.info("Rows: %s", cursor.rowcount)
-                if handler is not None:
-                    description = cursor.description
-                    results.append((handler(cursor), description))
-                self.driver.finish(cursor)
+            # Splitting may have cut a secret in two, so only the whole script shows where they are.
+            whole = sql if isinstance(sql, str) else "\n".join(statements)
+            if self.log_sql:
+                self.log.info("Running %s", whole)
+            with masking_echoes(whole):
+                for statement in statements:
+                    session.check()
+                    self.driver.execute(cursor, statement, parameters)
+                    if self.log_sql and getattr(cursor, "rowcount", -1) not in (-1, None):
+                        self.log.info("Rows: %s", cursor.rowcount)
+                    if handler is not None:
+                        description = cursor.description
+                        results.append((handler(cursor), description))
+                    self.driver.finish(cursor)
             return results[-1:] if single else results
 
         results = await self.in_transaction(work, autocommit)

@@ -69,7 +69,8 @@ def test_awkward_values_survive_a_round_trip(file_format):
         (b"a=db://h\nb=db://u:hidden\xe9@h\n", "Line 2 is not UTF-8"),
         (b'{"a": {"password": "hidden", "port": "x"}}', "port"),
         (b'[{"conn_id": "a", "password": "***"}]', "masked"),
-        (b"", "no table"),
+        (b"hidden", "no table"),
+        (b"\r\n", "empty"),
     ],
 )
 def test_a_bad_file_is_refused_by_place_and_never_quoted(data, problem):

@@ -40,12 +40,15 @@ with DAG("careless", default_args={"on_failure_callback": alert}):
         task(spill, task_id=runner, runner=runner)()
     task(spill_on_the_loop)()
     passed = task(lambda: [password], task_id="returned")()
-    task(lambda value: value == password, task_id="received", map_index_template="{{ task.op_kwargs }}").expand(value=passed)
+    received = task(lambda value: value == password, task_id="received", map_index_template="{{ task.op_kwargs }}")
+    received.expand(value=passed)
     task(lambda: Variable.set("copy", password), task_id="stored")()
-    BashOperator(task_id="shell", bash_command='echo "$P"; env; exit 1', env={"P": "{{ conn.secret.password }}"}, append_env=True)
+    env = {"P": "{{ conn.secret.password }}"}
+    BashOperator(task_id="shell", bash_command='echo "$P"; env; exit 1', env=env, append_env=True)
     BashOperator(task_id="last_line", bash_command="echo {{ conn.secret.password | quote }}")
     BashOperator(task_id="broken_template", bash_command="echo " + password + " {{ oops(")
-    HttpOperator(task_id="url", http_conn_id=None, endpoint=os.environ["DEAD"] + "/{{ conn.secret.password | urlencode }}")
+    url = os.environ["DEAD"] + "/{{ conn.secret.password | urlencode }}"
+    HttpOperator(task_id="url", http_conn_id=None, endpoint=url)
     SQLExecuteQueryOperator(task_id="sql", conn_id="lite", sql="SELECT {{ conn.secret.password }}")
 """
 
@@ -102,4 +105,4 @@ def test_a_password_appears_nowhere_also_after_a_restart(home, tmp_path, source)
     leaks = [
         (place, line) for place, text in seen.items() for line in text.splitlines() if HEAD in line or TAIL in line
     ]
-    assert leaks == []
+    assert not leaks, "\n".join(f"{place}: {line[:300]!r}" for place, line in leaks)

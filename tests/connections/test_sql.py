@@ -15,7 +15,7 @@ from support.servers import PASSWORD, free_port
 from support.tasks import in_task
 from support.tds import TdsServer
 
-from aioflow.connections import Connection, sql
+from aioflow.connections import Connection, secrets, sql
 from aioflow.exceptions import InvalidRequest
 from aioflow.hooks.databases import MsSqlHook, MySqlHook, PostgresHook
 from aioflow.hooks.sql import DbApiHook, fetch_all_handler
@@ -130,6 +130,14 @@ def test_mysql_loads_local_files_only_when_allowed(mariadb_url, table, tmp_path)
         MySqlHook(connection=connection).bulk_load(table, tmp_path / "it's")
     hook.bulk_load(table, tmp_path / "it's")
     assert hook.get_records(f"SELECT * FROM {table}") == [(1, "one")]
+
+
+def test_an_error_that_quotes_part_of_a_statement_shows_no_part_of_a_secret(db):
+    secret = "Aq1x'; Bq2x " + "Cq3x" * 30
+    secrets.register(secret)
+    with pytest.raises(Exception, match=r"\*\*\*") as refused:
+        db.run(f"SELECT '{secret}'")
+    assert "q2x" not in str(refused.value) and "q3x" not in str(refused.value)
 
 
 def test_a_users_hook_needs_only_get_conn(postgres_url):
