@@ -8,6 +8,7 @@ from typing import Any, Self
 from aioflow.engine.clock import Clock
 from aioflow.engine.events import Events
 from aioflow.engine.options import Options, count, flag, home_of, seconds, setting
+from aioflow.engine.overview import OverviewMethods
 from aioflow.engine.records import WaitInfo, moment, moment_if, timestamp
 from aioflow.engine.residents import no_such_run
 from aioflow.engine.run import Run
@@ -22,7 +23,7 @@ from aioflow.model.waits import signal_key
 MAX_INPUT_BYTES = 16 * 2**20
 
 
-class Engine(SettingsMethods):
+class Engine(OverviewMethods, SettingsMethods):
     """Runs DAGs durably on the current event loop, for as long as its `async with` block lasts."""
 
     def __init__(

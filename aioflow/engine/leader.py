@@ -17,6 +17,7 @@ from aioflow.engine.catalog import Catalog
 from aioflow.engine.clock import Clock, Timers, resolve
 from aioflow.engine.commands import COMMANDS, QUERIES
 from aioflow.engine.commits import Commits
+from aioflow.engine.directory import Directory
 from aioflow.engine.events import EventHub
 from aioflow.engine.history import History
 from aioflow.engine.host import LocalHost
@@ -96,6 +97,7 @@ class Leader:
         await self.pager.start()
         self.serve(self.commits.run())
         self._unfollow = self.clock.follow(self._is_idle)
+        await Directory(self).start(source)
         await self.catalog.load(dags, source.start_paused)
         self.runners.warm(dags)
         self.pager.report_missing()

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +27,7 @@ class Source:
         self.folder: Folder | None = None
         self.errors: list[Any] = []
         """A folder's files that did not load, each with `file`, `line` and `message`."""
+        self.on_refresh: Callable[[], None] = lambda: None
         self._airflow_version = airflow_version
         self._resources = resources
         if clashes := sorted(set(resources).intersection(CONTEXT_KEYS)):
@@ -71,6 +72,7 @@ class Source:
             if error not in self.errors:
                 log(logging.ERROR, "a DAG file did not load", file=str(error.file), line=error.line, reason=error.message)
         self.dags, self.errors = changes.dags, changes.errors
+        self.on_refresh()
         return changes
 
     def _check_objects(self) -> None:

@@ -16,6 +16,10 @@ MIGRATIONS: list[str] = [
     CREATE TABLE meta (name TEXT PRIMARY KEY, value TEXT NOT NULL);
     CREATE TABLE dags (dag_id TEXT PRIMARY KEY, version TEXT NOT NULL, structure TEXT NOT NULL);
     CREATE TABLE dag_states (dag_id TEXT PRIMARY KEY, paused BIGINT NOT NULL);
+    CREATE TABLE dag_cards (
+        dag_id TEXT PRIMARY KEY, loaded BIGINT NOT NULL, words TEXT NOT NULL, tags TEXT NOT NULL, card TEXT NOT NULL
+    );
+    CREATE TABLE dag_files (file TEXT PRIMARY KEY, digest TEXT NOT NULL, text TEXT NOT NULL);
     CREATE TABLE runs (
         key {id}, dag_id TEXT NOT NULL, run_id TEXT NOT NULL, run_type TEXT NOT NULL,
         logical_date DOUBLE PRECISION NOT NULL, run_after DOUBLE PRECISION NOT NULL, conf TEXT NOT NULL,
@@ -70,6 +74,8 @@ MIGRATIONS: list[str] = [
 META = Table("meta", ("name",), ("value",))
 DAGS = Table("dags", ("dag_id",), ("version", "structure"))
 DAG_STATES = Table("dag_states", ("dag_id",), ("paused",))
+DAG_CARDS = Table("dag_cards", ("dag_id",), ("loaded", "words", "tags", "card"))
+DAG_FILES = Table("dag_files", ("file",), ("digest", "text"))
 RUNS = Table(
     "runs",
     ("key",),

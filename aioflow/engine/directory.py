@@ -1,0 +1,121 @@
+"""What a leader stores about its DAGs for processes that lack their code: a card each, the source and load errors."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from importlib.util import decode_source
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import anyio.to_thread
+
+from aioflow.connections.secrets import mask, mask_value
+from aioflow.model.dag import DAG
+from aioflow.store.database import storable
+from aioflow.store.schema import DAG_CARDS, DAG_FILES, META
+
+if TYPE_CHECKING:
+    from aioflow.engine.catalog import LiveDag
+    from aioflow.engine.leader import Leader
+    from aioflow.engine.sources import Source
+
+LOAD_ERRORS = "load_errors"
+MAX_SOURCE_BYTES = 2**20
+
+
+class Directory:
+    def __init__(self, leader: "Leader") -> None:
+        self.leader = leader
+        # The cards of the DAGs that the store lists as loaded, and a digest of each file that it holds.
+        self._cards: dict[str, int] = {}
+        self._files: dict[str, str] = {}
+        self._errors = "[]"
+
+    async def start(self, source: "Source") -> None:
+        """A restart with the same code writes nothing."""
+        leader = self.leader
+        cards, files, errors = await leader.store.database.read(
+            [
+                ("SELECT dag_id, card FROM dag_cards WHERE loaded = 1", ()),
+                ("SELECT file, digest FROM dag_files", ()),
+                ("SELECT value FROM meta WHERE name = ?", (LOAD_ERRORS,)),
+            ],
+            urgent=True,
+        )
+        self._cards = {dag_id: hash(card) for dag_id, card in cards}
+        self._files = {file: digest for file, digest in files}
+        self._errors = errors[0][0] if errors else "[]"
+        leader.catalog.on_change.append(self._changed)
+        if own_files := {str(dag.fileloc) for dag in source.dags if dag.origin is None}:
+            for file, content in await anyio.to_thread.run_sync(_read, own_files):
+                self._keep_source(file, content)
+        if not leader.alone:
+            for dag_id in self._cards.keys() - {dag.dag_id for dag in source.dags}:
+                self._unload(dag_id)
+            source.on_refresh = lambda: self._keep_errors(source)
+            self._keep_errors(source)
+
+    def _changed(self, live: "LiveDag") -> None:
+        dag = live.dag
+        if dag is None:
+            if not self.leader.alone:
+                self._unload(live.dag_id)
+            return
+        if dag.origin is not None and (content := dag.origin.sources.get(str(dag.fileloc))) is not None:
+            self._keep_source(str(dag.fileloc), content)
+        card = mask_value(_card(dag))
+        text = json.dumps(card, default=str)
+        if self._cards.get(dag.dag_id) != hash(text):
+            self._cards[dag.dag_id] = hash(text)
+            words = "\n".join((dag.dag_id, card["display_name"], card["description"] or "", *card["tags"]))
+            tags = "".join(f"\n{tag}\n" for tag in card["tags"])
+            self.leader.commits.put(DAG_CARDS, (dag.dag_id, 1, storable(words.lower()), storable(tags), text))
+
+    def _unload(self, dag_id: str) -> None:
+        if self._cards.pop(dag_id, None) is not None:
+            self.leader.commits.execute("UPDATE dag_cards SET loaded = 0 WHERE dag_id = ?", dag_id)
+
+    def _keep_source(self, file: str, content: bytes) -> None:
+        file, digest = storable(file), hashlib.blake2b(content, digest_size=8).hexdigest()
+        if self._files.get(file) != digest:
+            self._files[file] = digest
+            try:
+                text = decode_source(content) if len(content) <= MAX_SOURCE_BYTES else ""
+            except (SyntaxError, UnicodeError):
+                text = ""
+            self.leader.commits.put(DAG_FILES, (file, digest, storable(mask(text))))
+
+    def _keep_errors(self, source: "Source") -> None:
+        text = json.dumps([[str(file), line, mask(message)] for file, line, message in source.errors])
+        if text != self._errors and not self.leader.stopping:
+            self._errors = text
+            self.leader.commits.put(META, (LOAD_ERRORS, text))
+            self.leader.commits.put(META, (f"{LOAD_ERRORS}_at", str(self.leader.now())))
+
+
+def _card(dag: DAG) -> dict[str, object]:
+    return {
+        "display_name": str(dag.dag_display_name),
+        "description": None if dag.description is None else str(dag.description),
+        "tags": [str(tag) for tag in dag.tags],
+        "owners": sorted({str(task.owner) for task in dag.task_dict.values()}),
+        "file": str(dag.fileloc),
+        "schedule": dag.timetable.summary,
+        "schedule_description": dag.timetable.description,
+        "periodic": bool(dag.timetable.periodic),
+        "tasks": len(dag.task_dict),
+        "max_active_runs": dag.max_active_runs,
+        "max_active_tasks": dag.max_active_tasks,
+        "max_consecutive_failed_dag_runs": dag.max_consecutive_failed_dag_runs or 0,
+    }
+
+
+def _read(files: Iterable[str]) -> list[tuple[str, bytes]]:
+    found = []
+    for file in files:
+        try:
+            found.append((file, Path(file).read_bytes()))
+        except OSError:
+            # A DAG made in a notebook or at a prompt has no file.
+            continue
+    return found

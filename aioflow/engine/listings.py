@@ -1,0 +1,306 @@
+"""The engine's methods for listing DAGs, runs and task instances, a page at a time. They need no DAG code."""
+
+import json
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from aioflow.connections.secrets import mask
+from aioflow.core.records import MAPPED
+from aioflow.engine.base import EngineBase
+from aioflow.engine.commands import suggest
+from aioflow.engine.directory import LOAD_ERRORS
+from aioflow.engine.history import left_out
+from aioflow.engine.records import RunInfo, TaskInfo, moment, timestamp
+from aioflow.engine.residents import no_such_run
+from aioflow.exceptions import AirflowNotFoundException, InvalidRequest
+from aioflow.model.states import FINISHED
+from aioflow.store.database import Query, Row, marks, storable
+from aioflow.store.store import RUN_COLUMNS
+
+T = TypeVar("T")
+
+# Task instances across runs are counted up to here. An exact count would read every one.
+COUNT_LIMIT = 10_000
+RUN_ORDERS = ("key", "logical_date", "run_after", "started_at", "ended_at", "run_id", "state")
+_TASK = "task_id, map_index, tasks.state, try_number, tasks.started_at, tasks.ended_at, tasks.extra"
+_LATEST = "FROM runs WHERE runs.dag_id = {} ORDER BY logical_date DESC, key DESC LIMIT"
+_CARDS = "FROM dag_cards LEFT JOIN dag_states USING (dag_id)"
+
+Dates = Mapping[str, tuple[datetime | None, datetime | None]]
+
+
+@dataclass(frozen=True, slots=True)
+class Page(Generic[T]):
+    items: list[T]
+    total: int
+
+
+class RunBrief(NamedTuple):
+    run_id: str
+    state: str
+    logical_date: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class DagInfo:
+    dag_id: str
+    loaded: bool
+    """False once its file is gone or broken. Its history is still there."""
+    paused: bool
+    recent_runs: list[RunBrief]
+    """Latest first."""
+    display_name: str
+    description: str | None
+    tags: list[str]
+    owners: list[str]
+    file: str
+    schedule: str
+    schedule_description: str
+    periodic: bool
+    tasks: int
+    max_active_runs: int | None
+    max_active_tasks: int | None
+    max_consecutive_failed_dag_runs: int
+
+
+class LoadError(NamedTuple):
+    file: str
+    line: int | None
+    message: str
+    at: datetime
+
+
+class Instance(NamedTuple):
+    """A task instance, with the run that it belongs to."""
+
+    dag_id: str
+    run_id: str
+    logical_date: datetime
+    run_after: datetime
+    task: TaskInfo
+
+
+class _Where:
+    def __init__(self) -> None:
+        self.sql = "WHERE 1 = 1"
+        self.values: list[Any] = []
+
+    def add(self, condition: str, *values: Any) -> None:
+        """Skipped if a value is None."""
+        if None not in values:
+            self.sql += f" AND {condition}"
+            self.values += [storable(value) if isinstance(value, str) else value for value in values]
+
+    def among(self, column: str, values: Collection[str]) -> None:
+        if values:
+            self.add(f"{column} IN ({marks(list(values))})", *map(str, values))
+
+    def contains(self, column: str, *texts: str) -> None:
+        """Any of them."""
+        if texts:
+            escaped = (text.replace("!", "!!").replace("%", "!%").replace("_", "!_") for text in texts)
+            either = " OR ".join([f"{column} LIKE ? ESCAPE '!'"] * len(texts))
+            self.add(f"({either})", *(f"%{text}%" for text in escaped))
+
+
+class ListingMethods(EngineBase):
+    async def dags(
+        self,
+        search: str = "",
+        *,
+        dag_id: str | None = None,
+        tags: Sequence[str] = (),
+        all_tags: bool = False,
+        paused: bool | None = None,
+        loaded: bool | None = None,
+        last_state: str | None = None,
+        recent: int = 1,
+        descending: bool = False,
+        limit: int = 100,
+        offset: int = 0,
+    ) -> Page[DagInfo]:
+        """DAGs by id, each with its `recent` latest runs. Each word of `search` is in the id, description or a tag."""
+        where = _Where()
+        for word in search.lower().split():
+            where.contains("words", word)
+        for group in [[tag] for tag in tags] if all_tags else [list(tags)]:
+            where.contains("tags", *(f"\n{tag}\n" for tag in group))
+        where.add("dag_id = ?", dag_id)
+        where.add("coalesce(paused, 0) = ?", None if paused is None else int(paused))
+        where.add("loaded = ?", None if loaded is None else int(loaded))
+        where.add(f"(SELECT state {_LATEST.format('dag_cards.dag_id')} 1) = ?", last_state and str(last_state))
+        order = "dag_id DESC" if descending else "dag_id"
+        rows, total = await self._page("dag_id, loaded, paused, card", _CARDS, where, order, limit, offset)
+        sql = f"SELECT run_id, state, logical_date {_LATEST.format('?')} ?"
+        runs = await self.history.store.database.read([(sql, (row[0], recent)) for row in rows])
+        found = []
+        for (name, is_loaded, is_paused, card), latest in zip(rows, runs, strict=True):
+            briefs = [RunBrief(run_id, state, moment(date)) for run_id, state, date in latest]
+            found.append(DagInfo(name, bool(is_loaded), bool(is_paused), briefs, **json.loads(card)))
+        return Page(found, total)
+
+    async def get_dag(self, dag_id: str, recent: int = 1) -> DagInfo:
+        for found in (await self.dags(dag_id=dag_id, recent=recent)).items:
+            return found
+        raise await self._no_such_dag(dag_id)
+
+    async def dag_structure(self, dag_id: str) -> dict[str, Any]:
+        """What `DAG.describe()` gave when it was last loaded. Do not change it."""
+        structure = await self.history.structure(storable(dag_id))
+        if structure is None:
+            raise await self._no_such_dag(dag_id)
+        return structure
+
+    async def dag_source(self, dag_id: str) -> str | None:
+        """The text of its file as it was loaded. None if it has no file, or one over 1 MB."""
+        file = storable((await self.get_dag(dag_id)).file)
+        return mask(await self.history.store.value("SELECT text FROM dag_files WHERE file = ?", file) or "") or None
+
+    async def dag_tags(self) -> list[str]:
+        rows = await self.history.store.rows("SELECT DISTINCT tags FROM dag_cards WHERE loaded = 1")
+        return sorted({tag for (tags,) in rows for tag in tags.split("\n") if tag})
+
+    async def load_errors(self) -> list[LoadError]:
+        """The files of the leader's folder that do not load."""
+        sql = "SELECT value FROM meta WHERE name IN (?, ?) ORDER BY name"
+        rows = await self.history.store.rows(sql, LOAD_ERRORS, f"{LOAD_ERRORS}_at")
+        errors = json.loads(rows[0][0]) if rows else []
+        return [LoadError(file, line, mask(message), moment(float(rows[1][0]))) for file, line, message in errors]
+
+    async def runs(
+        self,
+        dag_id: str | None = None,
+        *,
+        states: Collection[str] = (),
+        run_types: Collection[str] = (),
+        search: str = "",
+        dates: Dates | None = None,
+        order: str | None = None,
+        limit: int = 100,
+        offset: int = 0,
+    ) -> Page[RunInfo]:
+        """Latest first: by logical date in one DAG, and by creation across all.
+
+        `order` is one of `RUN_ORDERS`, after a "-" to descend. `dates` gives any of its dates a first and a last value.
+        """
+        order = order or ("-key" if dag_id is None else "-logical_date")
+        for column in (order.removeprefix("-"), *(dates or ())):
+            if column not in RUN_ORDERS:
+                raise InvalidRequest(f"Runs have no {column!r} to go by. They have: {', '.join(RUN_ORDERS)}.")
+        where = await self._runs_of(dag_id, states)
+        where.among("state", states)
+        where.among("run_type", run_types)
+        for word in search.lower().split():
+            where.contains("lower(run_id)", word)
+        for column, (first, last) in (dates or {}).items():
+            where.add(f"{column} >= ?", first and timestamp(first))
+            where.add(f"{column} != 0 AND {column} <= ?", last and timestamp(last))
+        direction = " DESC" if order.startswith("-") else ""
+        order = ", ".join(column + direction for column in dict.fromkeys((order.removeprefix("-"), "key")))
+        rows, total = await self._page(RUN_COLUMNS, "FROM runs", where, order, limit, offset)
+        return Page([self.history.run_info(row) for row in rows], total)
+
+    async def task_instances(
+        self,
+        dag_id: str | None = None,
+        run_id: str | None = None,
+        *,
+        task_id: str | None = None,
+        map_index: int | None = None,
+        states: Collection[str] = (),
+        limit: int = 100,
+        offset: int = 0,
+    ) -> Page[Instance]:
+        """Those of one run come in the DAG's order, with the ones that have not begun.
+
+        With `states`, or across runs, it lists those that have a state, latest run first, and counts to `COUNT_LIMIT`.
+        """
+        if dag_id is not None and run_id is not None:
+            run = await self.history.store.find_run(storable(dag_id), storable(run_id))
+            if run is None:
+                raise no_such_run(dag_id, run_id)
+            if not states:
+                return await self._instances_of(run, task_id, map_index, limit, offset)
+        where = await self._runs_of(dag_id, states)
+        where.add(f"tasks.run = runs.key AND tasks.state NOT IN ('', '{MAPPED}')")
+        for column, value in (("run_id", run_id), ("task_id", task_id), ("map_index", map_index)):
+            where.add(f"{column} = ?", value)
+        where.among("tasks.state", states)
+        order = f"{'' if dag_id is None else 'logical_date DESC, '}key DESC, task_id, map_index"
+        columns, tables = f"dag_id, run_id, logical_date, run_after, {_TASK}", "FROM runs CROSS JOIN tasks"
+        rows, total = await self._page(columns, tables, where, order, limit, offset, max(COUNT_LIMIT, offset + limit + 1))
+        info = self.history.task_info
+        return Page([Instance(row[0], row[1], moment(row[2]), moment(row[3]), info(row[4:])) for row in rows], total)
+
+    async def wait_counts(self, dag_id: str | None = None, run_id: str | None = None) -> dict[str, int]:
+        """How many tasks are parked, by the kind of their wait."""
+        where = _Where()
+        where.add("dag_id = ?", dag_id)
+        where.add("run_id = ?", run_id)
+        among = f"WHERE run IN (SELECT key FROM runs {where.sql} AND wake_at >= 0)" if where.values else ""
+        rows = await self.history.store.rows(f"SELECT kind, count(*) FROM waits {among} GROUP BY kind", *where.values)
+        return {kind: count for kind, count in rows}
+
+    async def _instances_of(
+        self, run: Row, only: str | None, only_index: int | None, limit: int, offset: int
+    ) -> Page[Instance]:
+        """A mapping's length is in its head row, so only the instances on the page are read."""
+        history = self.history
+        key, dag_id, run_id, _, logical_date, run_after = run[:6]
+        structure = await history.structure(dag_id) or {"tasks": []}
+        where = _Where()
+        where.add("run = ? AND map_index = -1", key)
+        where.add("task_id = ?", only)
+        heads = {row[0]: row for row in await history.store.rows(f"SELECT {_TASK} FROM tasks {where.sql}", *where.values)}
+        absent = left_out(structure, logical_date)
+        known = dict.fromkeys([*(task["task_id"] for task in structure["tasks"]), *heads])
+        slots: list[tuple[str, int]] = []
+        reads: list[Query] = []
+        total = 0
+        for task_id in known if only is None else known.keys() & {only}:
+            head = heads.get(task_id)
+            if head is None and (run[9] in FINISHED or task_id in absent):
+                continue
+            is_mapped = head is not None and head[2] == MAPPED
+            indexes = range((history.rows.notes(head[6]) or {})["length"]) if head and is_mapped else range(-1, 0)
+            if only_index is not None:
+                indexes = range(only_index, only_index + (only_index in indexes))
+            shown = indexes[max(offset - total, 0) : max(offset + limit - total, 0)]
+            total += len(indexes)
+            slots += [(task_id, index) for index in shown]
+            if shown and is_mapped:
+                sql = f"SELECT {_TASK} FROM tasks WHERE run = ? AND task_id = ? AND map_index BETWEEN ? AND ?"
+                reads.append((sql, (key, task_id, shown[0], shown[-1])))
+        lanes = await history.store.database.read(reads) if reads else []
+        rows = {(row[0], row[1]): row for found in (heads.values(), *lanes) for row in found}
+        tasks = (history.task_info(rows[slot]) if slot in rows else TaskInfo(*slot, None) for slot in slots)
+        dates = moment(logical_date), moment(run_after)
+        return Page([Instance(dag_id, run_id, *dates, task) for task in tasks], total)
+
+    async def _runs_of(self, dag_id: str | None, states: Collection[str]) -> _Where:
+        where = _Where()
+        if dag_id is not None:
+            await self.dag_structure(dag_id)
+            where.add("dag_id = ?", dag_id)
+        if states and FINISHED.isdisjoint(states):
+            # Lets the search use the small index of live runs.
+            where.add("key IN (SELECT key FROM runs WHERE wake_at >= 0)")
+        return where
+
+    async def _page(
+        self, columns: str, tables: str, where: _Where, order: str, limit: int, offset: int, count_to: int | None = None
+    ) -> tuple[list[Row], int]:
+        if limit < 0 or offset < 0:
+            raise InvalidRequest(f"limit and offset must be 0 or more, not {limit} and {offset}.")
+        store, chosen = self.history.store, f"{tables} {where.sql}" if where.sql != _Where().sql else tables
+        rows = await store.rows(f"SELECT {columns} {chosen} ORDER BY {order} LIMIT ? OFFSET ?", *where.values, limit, offset)
+        if len(rows) < limit and (rows or not offset):
+            return rows, offset + len(rows)
+        counted = chosen if count_to is None else f"FROM (SELECT 1 {chosen} LIMIT {count_to}) AS counted"
+        return rows, await store.value(f"SELECT count(*) {counted}", *where.values)
+
+    async def _no_such_dag(self, dag_id: str) -> AirflowNotFoundException:
+        rows = await self.history.store.rows("SELECT dag_id FROM dag_cards WHERE loaded = 1 ORDER BY dag_id LIMIT 1000")
+        return AirflowNotFoundException(f"There is no DAG {dag_id!r}. {suggest(dag_id, [name for (name,) in rows])}")
