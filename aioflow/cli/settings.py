@@ -17,7 +17,7 @@ from aioflow.engine.home import stored_secrets
 from aioflow.engine.options import home_of
 from aioflow.engine.settings import PoolInfo, VariableInfo
 from aioflow.exceptions import AirflowNotFoundException, InvalidRequest
-from aioflow.hooks.checking import check_connection
+from aioflow.hooks.by_type import check_connection
 from aioflow.model.host import ambient
 from aioflow.model.names import hint
 

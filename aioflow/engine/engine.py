@@ -39,6 +39,7 @@ class Engine(OverviewMethods, SettingsMethods):
         trust_conf: bool | None = None,
         airflow_version: int | str | None = None,
         base_url: str | None = None,
+        secrets: Callable[[str, str], str | None] | None = None,
         lead: bool | None = None,
         alone: bool = False,
         echo: Callable[[str, int, str], None] | None = None,
@@ -48,6 +49,7 @@ class Engine(OverviewMethods, SettingsMethods):
 
         With `alone`, it runs only what it is asked to: no schedule and no run left by another engine.
 
+        `secrets` is asked for a "connection" or a "variable" by name, before the store is.
         `echo` gets each piece of a task's log, after the task's id and index.
         `inherit` holds variables and connections to fall back on.
         """
@@ -60,6 +62,7 @@ class Engine(OverviewMethods, SettingsMethods):
             airflow_version=setting("airflow_version", airflow_version, None, str),
             base_url=setting("base_url", base_url, "http://127.0.0.1:8080", str).rstrip("/"),
             resources={} if resources is None else resources,
+            secrets=secrets,
             lead=alone or setting("lead", lead, True, flag),
             alone=alone,
             echo=echo,

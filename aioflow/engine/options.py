@@ -25,6 +25,7 @@ class Options:
     airflow_version: str | None
     base_url: str
     resources: Mapping[str, Any] = field(default_factory=dict)
+    secrets: Callable[[str, str], str | None] | None = None
     lead: bool = True
     alone: bool = False
     echo: Callable[[str, int, str], None] | None = None

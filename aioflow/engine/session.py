@@ -46,7 +46,7 @@ class Session:
         self.leader: Leader | None = None
         self.failure: EngineStopped | None = None
         self.on_failure: list[Callable[[EngineStopped], None]] = []
-        self.secrets = StoredSecrets(Vault(settings.home))
+        self.secrets = StoredSecrets(Vault(settings.home), settings.secrets)
         self.secrets.fallback = secrets
         loop = asyncio.get_running_loop()
         self._ready: asyncio.Future[None] = loop.create_future()

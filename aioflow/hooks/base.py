@@ -30,5 +30,11 @@ class BaseHook:
     def get_connections(cls, conn_id: str) -> list[Connection]:
         return [cls.get_connection(conn_id)]
 
+    @classmethod
+    def get_hook(cls, conn_id: str, hook_params: dict[str, Any] | None = None) -> Any:
+        from aioflow.hooks.by_type import hook_for
+
+        return hook_for(cls.get_connection(conn_id), **(hook_params or {}))
+
     def get_conn(self) -> Any:
         raise NotImplementedError(f"{type(self).__name__} does not define get_conn().")

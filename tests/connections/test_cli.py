@@ -112,7 +112,7 @@ def test_connections_are_tested_against_their_servers(cli, postgres_url, http_se
     assert cli("connections", "test", "db", "--json")["ok"] and cli("connections", "test", "web", "--json")["ok"]
     assert "authentication failed" in cli("connections", "test", "wrong", status=1)
     assert "does not work" in cli("connections", "test", "dead", status=1)
-    assert "cannot be tested" in cli("connections", "test", "odd", status=2)
+    assert "no hook for the type" in cli("connections", "test", "odd", status=2)
 
 
 def test_render_fills_in_fields_masks_them_and_runs_nothing(cli, home, tmp_path):

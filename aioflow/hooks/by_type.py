@@ -1,4 +1,6 @@
-"""Finding out whether a connection works, whatever its type."""
+"""The hook for a connection of any type, and whether the connection works."""
+
+from typing import Any
 
 from aioflow.connections.connection import Connection
 from aioflow.connections.secrets import mask
@@ -8,7 +10,7 @@ from aioflow.hooks.sql import HOOKS
 from aioflow.model.invoke import invoke
 
 # Each type's hook, and the argument that names its connection.
-_TESTABLE = {
+_HOOKS = {
     **{conn_type: (hook, "conn_id") for conn_type, hook in HOOKS.items()},
     "http": ("aioflow.hooks.http:HttpHook", "http_conn_id"),
     "https": ("aioflow.hooks.http:HttpHook", "http_conn_id"),
@@ -19,11 +21,15 @@ _TESTABLE = {
 }
 
 
+def hook_for(connection: Connection, **arguments: Any) -> Any:
+    conn_type = (connection.conn_type or "").partition("+")[0]
+    if conn_type not in _HOOKS:
+        raise InvalidRequest(f"aioflow has no hook for the type {conn_type!r}, only for {', '.join(_HOOKS)}.")
+    hook, id_argument = _HOOKS[conn_type]
+    return load(hook)(**{id_argument: connection.conn_id}, **arguments)
+
+
 async def check_connection(connection: Connection) -> tuple[bool, str]:
     """Whether the system answers, and what it said."""
-    conn_type = (connection.conn_type or "").partition("+")[0]
-    if conn_type not in _TESTABLE:
-        raise InvalidRequest(f"Connections of type {conn_type!r} cannot be tested. These can: {', '.join(_TESTABLE)}.")
-    hook, argument = _TESTABLE[conn_type]
-    works, message = await invoke(load(hook)(**{argument: connection.conn_id}).test_connection)
+    works, message = await invoke(hook_for(connection).test_connection)
     return works, mask(message)
