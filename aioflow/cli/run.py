@@ -7,18 +7,19 @@ import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from aioflow.cli import common
 from aioflow.cli.progress import Progress, task_name
-from aioflow.engine.engine import Engine
-from aioflow.engine.home import stored_secrets
-from aioflow.engine.options import home_of
-from aioflow.engine.run import Run
+from aioflow.engine.launch import head_start
 from aioflow.model import codec
 from aioflow.model.task_log import capture_output
+
+if TYPE_CHECKING:
+    from aioflow.engine.engine import Engine
+    from aioflow.engine.run import Run
 
 # The failing tasks whose logs are repeated at the end, and how much of each.
 FAILURES_SHOWN = 3
@@ -47,6 +48,13 @@ def run(
     """Run one DAG once, to its end."""
     given = {"conf": common.parse_conf(conf), "logical_date": logical_date}
     with ExitStack() as stack:
+        if file.is_file() and b"airflow" in file.read_bytes():
+            # Its `def` tasks need workers, which start on another core while the engine is imported on this one.
+            stack.enter_context(head_start())
+        from aioflow.engine.engine import Engine
+        from aioflow.engine.home import stored_secrets
+        from aioflow.engine.options import home_of
+
         stdout = stack.enter_context(common.stdout_reserved())
         progress = Progress(sys.stderr)
         common.log_to_stderr()
@@ -65,7 +73,7 @@ def run(
     sys.exit(0 if report["state"] == "success" else 1)
 
 
-async def _run(engine: Engine, dag_id: str, given: dict[str, Any], progress: Progress, full: bool) -> dict[str, Any]:
+async def _run(engine: "Engine", dag_id: str, given: dict[str, Any], progress: Progress, full: bool) -> dict[str, Any]:
     loop = asyncio.get_running_loop()
     async with engine, engine.events() as events:
         # No schedule stands behind this run, so a pool that nobody has defined must not hold it for ever.
@@ -103,7 +111,7 @@ async def _keep_drawing(progress: Progress) -> None:
         await asyncio.sleep(0.1)
 
 
-async def _show_failures(run: Run, progress: Progress) -> None:
+async def _show_failures(run: "Run", progress: Progress) -> None:
     failed = [task for task in await run.tasks() if task.state == "failed"]
     for task in failed[:FAILURES_SHOWN]:
         lines = (await run.log(task.task_id, task.map_index) or task.error).splitlines()
@@ -114,7 +122,7 @@ async def _show_failures(run: Run, progress: Progress) -> None:
         progress.say(f"{len(failed) - FAILURES_SHOWN:,} more tasks failed.")
 
 
-async def _tasks(engine: Engine, run: Run) -> list[dict[str, Any]]:
+async def _tasks(engine: "Engine", run: "Run") -> list[dict[str, Any]]:
     xcoms = {(task_id, index): xcom for task_id, index, _, xcom in await engine.history.xcoms(run.key)}
     return [
         {

@@ -28,7 +28,7 @@ from aioflow.model.reaper import descendants, send_signal
 from aioflow.model.task_log import capture_output
 
 # Most tasks need these. Imported before the fork, they are paid for once.
-_SHARED_IMPORTS = ("pendulum", "jinja2.sandbox")
+_SHARED_IMPORTS = ("pendulum", "aioflow.model.jinja", "aioflow.operators.python")
 
 
 class Child:

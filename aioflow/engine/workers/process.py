@@ -8,22 +8,18 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 from aioflow.airflow.namespace import host_path
 from aioflow.connections import secrets
+from aioflow.engine import launch
 from aioflow.engine.workers.channel import READ_SIZE, Inbox, frame
 from aioflow.engine.workers.remote import PackedError
 from aioflow.exceptions import AirflowException
 from aioflow.model.host import Secrets
 
-_PROGRAM = (
-    "import sys; descriptor, *sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
-    "from aioflow.engine.workers.child import main; main(int(descriptor))"
-)
 _LONGEST_LINE = 2**20
 # As much as a pipe can hold. A process that writes without pause must not keep the loop to itself.
 _READS_AT_ONCE = 16
@@ -34,7 +30,7 @@ class WorkerDied(AirflowException):
 
 
 class Process:
-    def __init__(self, store: Secrets | None) -> None:
+    def __init__(self, ends: launch.Ends, store: Secrets | None) -> None:
         self._loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[str] = self._loop.create_future()
         """How it ended, as the end of a sentence. By then all that it started has gone too."""
@@ -57,10 +53,7 @@ class Process:
         self._outbox: deque[tuple[memoryview, list[int]]] = deque()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._partial_line = ""
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            self._output, their_output = os.pipe()
-            self._their_ends = [theirs.detach(), their_output]
+        self._socket, self._output = socket.socket(fileno=ends.channel), ends.output
         self._socket.setblocking(False)
         os.set_blocking(self._output, False)
         self._loop.add_reader(self._socket, self._read_channel)
@@ -68,28 +61,17 @@ class Process:
 
     @staticmethod
     def start_root(store: Secrets | None) -> "Process":
-        root = Process(store)
-        channel, output = root._their_ends
-        try:
-            # In a session of its own, Ctrl-C reaches only the engine, which then stops the tasks in good order.
-            root._popen = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM, str(channel), *map(os.path.abspath, host_path())],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                pass_fds=[channel],
-                start_new_session=True,
-            )
-        except OSError as error:
-            root._end(f"could not be started: {error.strerror}")
-        _close_all(root._their_ends)
+        popen, ends = launch.start_root(host_path())
+        root = Process(ends, store)
+        root._popen = popen
         return root
 
     def fork(self) -> "Process":
         """The child can be sent messages at once. They wait in its channel until it exists."""
-        child = Process(self._store)
+        ours, theirs = launch.make_ends()
+        child = Process(ours, self._store)
         child._parent = self
-        self.send("fork", ticket := next(self._tickets), descriptors=child._their_ends)
+        self.send("fork", ticket := next(self._tickets), descriptors=list(theirs))
         if self.ended.done():
             child._end(self.ended.result())
         else:
