@@ -1,5 +1,6 @@
 import asyncio
 import sys
+import uuid
 
 import pytest
 
@@ -7,6 +8,10 @@ from aioflow import DAG, Engine, task
 from aioflow.connections import Variable, get_connection
 from aioflow.exceptions import EngineStopped, InvalidRequest
 from aioflow.hooks.base import BaseHook
+
+
+# The home holds the source of this file, as it does of any DAG's, so the password is not written out here.
+PASSWORD = uuid.uuid4().hex
 
 
 async def result_of(engine, task_id):
@@ -17,7 +22,7 @@ async def result_of(engine, task_id):
 
 async def test_the_environment_wins_over_the_hosts_function_and_that_over_the_store(home, monkeypatch):
     monkeypatch.setenv("AIRFLOW_VAR_A", "environment")
-    known = {("variable", "a"): "host", ("variable", "b"): "host", ("connection", "db"): "sqlite://:host-pw-1@/x.db"}
+    known = {("variable", "a"): "host", ("variable", "b"): "host", ("connection", "db"): f"sqlite://:{PASSWORD}@/x.db"}
 
     @task
     def read():
@@ -28,10 +33,10 @@ async def test_the_environment_wins_over_the_hosts_function_and_that_over_the_st
     async with Engine([dag], home=home, secrets=lambda kind, name: known.get((kind, name))) as engine:
         for key in "abc":
             await engine.set_variable(key, "store")
-        assert await result_of(engine, "read") == ["environment", "host", "store", "host-pw-1", "SqliteHook"]
-        known["connection", "db"] = "sqlite://:host-pw-2@/x.db"
-        assert "host-pw-2" in await result_of(engine, "read")
-    assert not any(b"host-pw" in file.read_bytes() for file in home.rglob("*") if file.is_file())
+        assert await result_of(engine, "read") == ["environment", "host", "store", PASSWORD, "SqliteHook"]
+        known["connection", "db"] = f"sqlite://:new{PASSWORD}@/x.db"
+        assert f"new{PASSWORD}" in await result_of(engine, "read")
+    assert not any(PASSWORD.encode() in file.read_bytes() for file in home.rglob("*") if file.is_file())
 
 
 async def test_a_secrets_function_that_must_be_awaited_is_refused(home):
@@ -59,13 +64,17 @@ async def test_tasks_write_variables_and_other_code_is_told_how_to(home):
         await Variable.set("runs", 0)
 
 
-async def test_the_command_line_changes_a_connection_under_a_running_engine(home):
+async def test_the_command_line_changes_secrets_under_a_running_engine(home):
+    async def command_line(*arguments):
+        command = [sys.executable, "-c", "from aioflow.cli.main import main; main()", *arguments, "--home", str(home)]
+        assert await (await asyncio.create_subprocess_exec(*command)).wait() == 0
+
     with DAG("read") as dag:
-        task(lambda: get_connection("db").host, task_id="host")()
-    command = [sys.executable, "-c", "from aioflow.cli.main import main; main()", "connections", "set", "db"]
+        task(lambda: [get_connection("db").password, Variable.get("token")], task_id="both")()
     async with Engine([dag], home=home) as engine:
-        await engine.set_connection("db", "postgres://ann:beside-pw-1@old.test")
-        process = await asyncio.create_subprocess_exec(*command, "--host", "new.test", "--home", str(home))
-        assert await process.wait() == 0
-        assert await result_of(engine, "host") == "new.test"
-        assert not any(b"beside-pw" in file.read_bytes() for file in home.rglob("*") if file.is_file())
+        await command_line("connections", "set", "db", f"postgres://ann:a{PASSWORD}@db.test")
+        await command_line("variables", "set", "token", f"b{PASSWORD}")
+        assert await result_of(engine, "both") == [f"a{PASSWORD}", f"b{PASSWORD}"]
+        # Another process looks, since closing the store's file here would drop this process's locks on it.
+        search = await asyncio.create_subprocess_exec("grep", "-rqaF", PASSWORD, home)
+        assert await search.wait() == 1
