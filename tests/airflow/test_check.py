@@ -5,7 +5,7 @@ from pathlib import Path
 
 from support.dag_files import write_dag
 
-from aioflow.engine.engine import Engine
+from aioflow import Engine
 
 
 def check(*arguments, cwd):

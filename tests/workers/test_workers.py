@@ -7,10 +7,8 @@ import sys
 import pytest
 from support.dag_files import alive, pids_in, until, write, write_dag
 
-from aioflow.engine.engine import Engine
+from aioflow import DAG, Engine, task
 from aioflow.engine.workers import pool
-from aioflow.model.dag import DAG
-from aioflow.model.taskflow import task
 
 TOP = """
 import logging, os, re, signal, subprocess, sys, time
@@ -225,6 +223,80 @@ async def test_work_goes_on_after_the_workers_parent_is_killed(flow, home):
         os.kill(parent, signal.SIGKILL)
         await until(lambda: not os.path.exists(f"/proc/{worker}"))
         assert await states(await finish(engine)) == {"t": "success"}
+
+
+async def test_waiting_for_a_worker_does_not_count_against_the_timeout(flow, home, clock, tmp_path, monkeypatch):
+    monkeypatch.setattr("aioflow.engine.leader.WORKER_PATIENCE", 0)
+    monkeypatch.setattr(pool, "DEFAULT_SIZE", 1)
+    file = flow("""
+        @task(priority_weight=9)
+        def holder():
+            (HERE / "pids").write_text(f"{os.getpid()}\\n")
+            while not (HERE / "go").exists():
+                time.sleep(0.01)
+        holder()
+        task(os.getpid, task_id="waiter", execution_timeout=5)()
+    """)
+    async with Engine(file, home=home, clock=clock) as engine:
+        run = await engine.trigger("flow")
+        [pid] = await pids_in(tmp_path / "pids")
+        await clock.advance(60)
+        (tmp_path / "go").touch()
+        assert (await run.wait(), await run.xcom("waiter")) == ("success", pid)
+
+
+async def test_a_deferred_operator_resumes_in_a_worker(flow, home):
+    file = flow(
+        """
+        class Answer(BaseTrigger):
+            def serialize(self):
+                return f"{__name__}.Answer", {}
+            async def run(self):
+                yield TriggerEvent(42)
+        class Ask(BaseOperator):
+            def execute(self, context):
+                self.defer(trigger=Answer(), method_name="resume", kwargs={"first": os.getpid()})
+            def resume(self, context, event, first):
+                return [event, first, os.getpid()]
+        Ask(task_id="ask")
+        """,
+        top="from airflow.triggers.base import BaseTrigger, TriggerEvent",
+    )
+    async with Engine(file, home=home) as engine:
+        event, *pids = await (await finish(engine)).xcom("ask")
+    assert event == 42
+    assert os.getpid() not in pids
+
+
+async def test_a_task_may_use_asyncio_signals_and_multiprocessing(flow, home):
+    file = flow(
+        """
+        @task
+        def busy():
+            signal.signal(signal.SIGALRM, signal.SIG_IGN)
+            with multiprocessing.get_context("fork").Pool(2) as others:
+                return others.map(square, [2, 3]) + [asyncio.run(asyncio.sleep(0, "slept"))]
+        busy()
+        """,
+        top="import asyncio, multiprocessing\ndef square(n):\n    print('squaring', n)\n    return n * n",
+    )
+    async with Engine(file, home=home) as engine:
+        run = await finish(engine)
+        assert await run.xcom("busy") == [4, 9, "slept"]
+        assert "squaring 3" in await run.log("busy")
+
+
+async def test_nothing_is_left_when_the_engine_stops_in_mid_flight(flow, home, tmp_path):
+    file = flow("task(lambda n: (tree(), time.sleep(600)), task_id='t').expand(n=list(range(4)))")
+    async with Engine([], home=home):
+        pass
+    descriptors = len(os.listdir("/dev/fd"))
+    async with Engine(file, home=home, grace=0) as engine:
+        await engine.trigger("flow")
+    async with Engine(file, home=home, grace=0) as engine:
+        pids = await pids_in(tmp_path / "pids")
+    assert not any(map(alive, pids))
+    assert len(os.listdir("/dev/fd")) <= descriptors
 
 
 async def test_idle_workers_end(flow, home, monkeypatch):
