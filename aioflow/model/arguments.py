@@ -1,0 +1,177 @@
+"""Checks for the arguments of DAGs and operators. Each takes a name and a value, and gives the value to keep."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from datetime import UTC, date, datetime, timedelta
+from typing import Any
+
+from aioflow.exceptions import DagDefinitionError
+from aioflow.model.names import hint
+from aioflow.model.states import TriggerRule, WeightRule
+
+Check = Callable[[str, Any], Any]
+
+
+def _refuse(name: str, value: Any, wanted: str, advice: str = "") -> DagDefinitionError:
+    return DagDefinitionError(f"{name} must be {wanted}, but it is {value!r}.{advice}")
+
+
+def anything(name: str, value: Any) -> Any:
+    return value
+
+
+def optional(check: Check) -> Check:
+    return lambda name, value: None if value is None else check(name, value)
+
+
+def text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise _refuse(name, value, "text")
+    return value
+
+
+def flag(name: str, value: Any) -> bool:
+    # Text is refused because "False" would count as true.
+    if not (value is None or isinstance(value, int)):
+        raise _refuse(name, value, "True or False")
+    return bool(value)
+
+
+def whole(minimum: int = -(2**31)) -> Check:
+    def check(name: str, value: Any) -> int:
+        # Numbers read from a variable or the environment are text.
+        if (isinstance(value, str) and value.isdecimal()) or (isinstance(value, float) and value.is_integer()):
+            value = int(value)
+        if not isinstance(value, int) or not minimum <= value < 2**31:
+            raise _refuse(name, value, f"a whole number from {minimum:,} to {2**31 - 1:,}")
+        return int(value)
+
+    return check
+
+
+def duration(name: str, value: Any) -> timedelta:
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 <= seconds < 1e11:
+        raise _refuse(name, value, "a timedelta or a number of seconds, from zero to 3,000 years")
+    return value if isinstance(value, timedelta) else timedelta(seconds=seconds)
+
+
+def aware(name: str, value: Any) -> datetime:
+    """A moment in the time zone that it was given in, or in UTC if it has none."""
+    if isinstance(value, str):
+        from dateutil.parser import parse
+
+        try:
+            value = parse(value)
+        except (ValueError, OverflowError):
+            raise _refuse(name, value, "a datetime, or text such as '2024-03-15T06:30'") from None
+    if isinstance(value, datetime):
+        return value if value.tzinfo else value.replace(tzinfo=UTC)
+    if isinstance(value, date):
+        return datetime(value.year, value.month, value.day, tzinfo=UTC)
+    raise _refuse(name, value, "a datetime")
+
+
+def moment(name: str, value: Any) -> datetime:
+    given = aware(name, value)
+    return given if given.tzinfo is UTC else given.astimezone(UTC)
+
+
+def one_of(choices: Mapping[str, Any]) -> Check:
+    def check(name: str, value: Any) -> Any:
+        if isinstance(value, str) and value in choices:
+            return choices[value]
+        raise _refuse(name, value, f"one of {', '.join(choices)}", hint(value, choices))
+
+    return check
+
+
+def function(name: str, value: Any) -> Any:
+    if not callable(value):
+        raise _refuse(name, value, "a function", " Pass the function itself, without calling it.")
+    return value
+
+
+def functions(name: str, value: Any) -> Any:
+    for item in as_list(value):
+        function(name, item)
+    return value
+
+
+def mapping(name: str, value: Any) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise _refuse(name, value, "a dict")
+    return dict(value)
+
+
+def as_list(value: Any) -> list[Any]:
+    """None, one thing or several, as a list."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
+
+
+def texts(name: str, value: Any) -> list[str]:
+    if not isinstance(value, Iterable):
+        raise _refuse(name, value, "a list of text")
+    return [text(f"Each of {name}", item) for item in ([value] if isinstance(value, str) else value)]
+
+
+def _backoff(name: str, value: Any) -> bool | float:
+    if not isinstance(value, int | float) or not 0 <= value < math.inf:
+        raise _refuse(name, value, "True, False or the factor by which the delay grows")
+    return value
+
+
+def _retry_on(name: str, value: Any) -> Any:
+    if callable(value) and not isinstance(value, type):
+        return value
+    kinds = tuple(as_list(value))
+    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+        raise _refuse(name, value, "an exception class, several of them, or a function that takes the error")
+    return kinds
+
+
+def _unsupported(advice: str) -> Check:
+    def check(name: str, value: Any) -> None:
+        if value:
+            raise DagDefinitionError(f"aioflow does not support {name}. {advice}")
+
+    return check
+
+
+def _listed(name: str, value: Any) -> list[Any]:
+    return as_list(value)
+
+
+_retries = whole(0)
+
+TASK_ARGUMENTS: dict[str, Check] = {
+    "retries": lambda name, value: _retries(name, value or 0),
+    "retry_exponential_backoff": lambda name, value: _backoff(name, value or False),
+    "retry_delay": duration,
+    "retry_on": optional(_retry_on),
+    "priority_weight": whole(),
+    "pool_slots": whole(1),
+    "pool": lambda name, value: text(name, value or "default_pool"),
+    "queue": lambda name, value: text(name, value or "default"),
+    "trigger_rule": one_of({name.lower(): rule for name, rule in TriggerRule.__members__.items()}),
+    "weight_rule": one_of({rule.value: rule for rule in WeightRule}),
+    "runner": optional(one_of({"thread": "thread", "process": "process"})),
+    "on_interrupt": optional(one_of({"rerun": "rerun", "fail": "fail"})),
+    "run_as_user": _unsupported("Tasks run as the engine's user. Put sudo in the task's command instead."),
+    "retry_policy": _unsupported("Use retries, retry_delay and retry_on."),
+    "render_template_as_native_obj": optional(flag),
+    **dict.fromkeys(["max_retry_delay", "execution_timeout", "sla"], optional(duration)),
+    **dict.fromkeys(["start_date", "end_date"], optional(moment)),
+    **dict.fromkeys(["max_active_tis_per_dag", "max_active_tis_per_dagrun"], optional(whole(1))),
+    **dict.fromkeys(["inlets", "outlets"], _listed),
+    **dict.fromkeys(["map_index_template", "task_display_name", "logger_name"], optional(text)),
+    **{f"on_{kind}_callback": functions for kind in ("execute", "success", "failure", "retry", "skipped")},
+    **dict.fromkeys(["email_on_retry", "email_on_failure", "do_xcom_push", "multiple_outputs"], flag),
+    **dict.fromkeys(["depends_on_past", "ignore_first_depends_on_past", "wait_for_downstream"], flag),
+    **dict.fromkeys(["wait_for_past_depends_before_skipping", "allow_nested_operators", "provide_context"], flag),
+    **dict.fromkeys(["owner", "email", "executor", "executor_config", "resources"], anything),
+    **dict.fromkeys(["doc", "doc_md", "doc_json", "doc_yaml", "doc_rst"], anything),
+}
+OLD_TASK_ARGUMENTS = {"task_concurrency": "max_active_tis_per_dag", "xcom_push": "do_xcom_push"}

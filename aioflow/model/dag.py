@@ -1,0 +1,435 @@
+"""`DAG`: a set of tasks, their dependencies and their schedule."""
+
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import UTC, datetime, timedelta, tzinfo
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, overload
+
+from aioflow.exceptions import AirflowNotFoundException, DagDefinitionError
+from aioflow.model import arguments as check
+from aioflow.model import graph, scope
+from aioflow.model.defaults import unused_default_args
+from aioflow.model.describe import describe_dag
+from aioflow.model.dialect import NATIVE, Dialect
+from aioflow.model.edges import add_edge
+from aioflow.model.names import check_id, hint
+from aioflow.model.operator import BaseOperator, Callbacks
+from aioflow.model.params import ParamsDict
+from aioflow.model.schedule import NOT_GIVEN, make_timetable
+from aioflow.model.scope import collecting
+from aioflow.model.states import TriggerRule
+from aioflow.model.task_group import TaskGroup
+from aioflow.model.task_instance import TaskInstance
+
+if TYPE_CHECKING:
+    from aioflow.model.taskflow import TaskDecorator
+
+__all__ = ["DAG", "DagParam", "collecting", "dag"]
+
+P = ParamSpec("P")
+_RENAMED = {
+    "schedule_interval": "schedule",
+    "timetable": "schedule",
+    "concurrency": "max_active_tasks",
+    "fail_stop": "fail_fast",
+    "full_filepath": "fileloc",
+}
+_WITHOUT_EFFECT = {
+    "access_control": "aioflow has one access token, and no roles.",
+    "deadline": "Use dagrun_timeout, or sla on a task.",
+    "allowed_run_types": "Runs of every type are accepted.",
+}
+_BUNDLE_SETTINGS = ("disable_bundle_versioning", "rerun_with_latest_version")
+
+
+class DAG:
+    dialect: Dialect = NATIVE
+    origin: Any = None
+    """Where the loader found this DAG, so that a worker can load it too."""
+    access_control: Any = None
+    deadline: Any = None
+    allowed_run_types: Any = None
+
+    def __init__(
+        self,
+        dag_id: str,
+        description: str | None = None,
+        schedule: Any = NOT_GIVEN,
+        *,
+        start_date: datetime | str | None = None,
+        end_date: datetime | str | None = None,
+        catchup: bool | None = None,
+        default_args: Mapping[str, Any] | None = None,
+        params: Mapping[str, Any] | None = None,
+        max_active_tasks: int | None = None,
+        max_active_runs: int | None = None,
+        max_consecutive_failed_dag_runs: int = 0,
+        dagrun_timeout: timedelta | float | None = None,
+        fail_fast: bool = False,
+        pipelined: bool = False,
+        is_paused_upon_creation: bool | None = None,
+        on_success_callback: Callbacks = None,
+        on_failure_callback: Callbacks = None,
+        sla_miss_callback: Callbacks = None,
+        template_searchpath: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None = None,
+        template_undefined: Any = None,
+        user_defined_macros: Mapping[str, Any] | None = None,
+        user_defined_filters: Mapping[str, Any] | None = None,
+        jinja_environment_kwargs: Mapping[str, Any] | None = None,
+        render_template_as_native_obj: bool = False,
+        tags: Iterable[str] | None = None,
+        doc_md: str | None = None,
+        dag_display_name: str | None = None,
+        owner_links: Mapping[str, str] | None = None,
+        default_view: str | None = None,
+        orientation: str = "LR",
+        auto_register: bool = True,
+        **older: Any,
+    ) -> None:
+        """`older` takes Airflow's earlier spellings, such as `schedule_interval`."""
+        self.dag_id = check_id("dag_id", dag_id)
+        self.fileloc, self.lineno = _caller()
+        self.description = description
+        self.schedule = schedule
+        self.start_date: datetime | None = start_date  # type: ignore[assignment]
+        self.end_date: datetime | None = end_date  # type: ignore[assignment]
+        self.catchup: bool = self.dialect.catchup if catchup is None else catchup
+        self.default_args: dict[str, Any] = default_args or {}  # type: ignore[assignment]
+        self.max_active_tasks = self.dialect.max_active_tasks if max_active_tasks is None else max_active_tasks
+        self.max_active_runs = self.dialect.max_active_runs if max_active_runs is None else max_active_runs
+        self.max_consecutive_failed_dag_runs = max_consecutive_failed_dag_runs
+        self.dagrun_timeout: timedelta | None = dagrun_timeout  # type: ignore[assignment]
+        self.fail_fast = fail_fast
+        self.pipelined = pipelined
+        self.is_paused_upon_creation = is_paused_upon_creation
+        self.on_success_callback = on_success_callback
+        self.on_failure_callback = on_failure_callback
+        self.sla_miss_callback = sla_miss_callback
+        self.template_searchpath = _paths(template_searchpath)
+        self.template_undefined = template_undefined
+        self.user_defined_macros = user_defined_macros
+        self.user_defined_filters = user_defined_filters
+        self.jinja_environment_kwargs = jinja_environment_kwargs
+        self.render_template_as_native_obj = render_template_as_native_obj
+        self.tags: list[str] = tags or []  # type: ignore[assignment]
+        self.doc_md = doc_md
+        self.dag_display_name = dag_display_name or dag_id
+        self.owner_links = dict(owner_links or {})
+        self.default_view = default_view
+        self.orientation = orientation
+        self.auto_register = auto_register
+        self._take_older(older)
+
+        self.timezone: tzinfo = UTC
+        if first := start_date or (isinstance(default_args, Mapping) and default_args.get("start_date")):
+            self.timezone = self._checked(check.aware, "start_date", first).tzinfo
+        self._check_arguments()
+        self.params = ParamsDict(params)
+        self.params.update(self.default_args.pop("params", None) or {})
+
+        self.task_dict: dict[str, BaseOperator] = {}
+        self.task_group_dict: dict[str, TaskGroup] = {}
+        self.task_group: TaskGroup = TaskGroup(None, dag=self)
+        self.edge_info: dict[str, dict[str, dict[str, str]]] = {}
+        self._last_numbers: dict[str, int] = {}
+        self._weights: dict[str, int] | None = None
+        self.timetable = make_timetable(self)
+        if (dags := scope.collected.get()) is not None:
+            dags.append(self)
+
+    def _take_older(self, older: Mapping[str, Any]) -> None:
+        for name, value in older.items():
+            if name not in DAG_ARGUMENTS:
+                elsewhere = " It is an argument of tasks: put it in default_args." * (name in check.TASK_ARGUMENTS)
+                advice = elsewhere or hint(name, DAG_ARGUMENTS) or " Remove it."
+                raise DagDefinitionError(f"DAG {self.dag_id!r} takes no argument {name!r}.{advice}")
+            if value is None and name != "schedule_interval":
+                continue
+            if _RENAMED.get(name) == "schedule" and self.schedule is not NOT_GIVEN:
+                raise DagDefinitionError(f"DAG {self.dag_id!r} is given {name} and another schedule. Keep schedule=.")
+            setattr(self, _RENAMED.get(name, name), value)
+
+    def _checked(self, checker: check.Check, name: str, value: Any) -> Any:
+        try:
+            return checker(name, value)
+        except DagDefinitionError as error:
+            raise DagDefinitionError(f"DAG {self.dag_id!r}: {error}") from None
+
+    def _check_arguments(self) -> None:
+        for name, checker in _CHECKS.items():
+            setattr(self, name, self._checked(checker, name, getattr(self, name)))
+        for name in ("start_date", "end_date"):
+            if self.default_args.get(name):
+                self.default_args[name] = self._checked(check.moment, name, self.default_args[name])
+
+    def __repr__(self) -> str:
+        return f"<DAG: {self.dag_id}>"
+
+    def __enter__(self) -> Self:
+        scope.enter(scope.open_group(self) or self.task_group)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        scope.leave()
+
+    # Declaring
+
+    def uses_id(self, node_id: str) -> bool:
+        return node_id in self.task_dict or node_id in self.task_group_dict
+
+    def check_unused(self, node_id: str) -> None:
+        if self.uses_id(node_id):
+            kind = "task" if node_id in self.task_dict else "group"
+            raise DagDefinitionError(
+                f"DAG {self.dag_id!r} already has a {kind} with the id {node_id!r}. Give each task and group its own."
+            )
+
+    def add_task(self, task: BaseOperator, group: TaskGroup | None = None) -> None:
+        if task._dag is self:
+            return
+        group = group or scope.open_group(self) or self.task_group
+        if task._dag is not None or group.dag is not self:
+            other = task._dag or group.dag
+            raise DagDefinitionError(
+                f"Task {task.task_id!r} belongs to DAG {other.dag_id!r}, so it cannot join {self.dag_id!r}. "
+                "Create a task for each DAG."
+            )
+        self.check_unused(task.task_id)
+        group._hold(task)
+        task._dag = self
+        self.task_dict[task.task_id] = task
+        self._weights = None
+        if self.start_date:
+            task.start_date = max(self.start_date, task.start_date or self.start_date)
+        if self.end_date:
+            task.end_date = min(self.end_date, task.end_date or self.end_date)
+        if (opened := scope.current.get()) and opened.block is not None and opened.group.dag is self:
+            opened.block.add_task(task)
+
+    def add_tasks(self, tasks: Iterable[BaseOperator]) -> None:
+        for task in tasks:
+            self.add_task(task)
+
+    @property
+    def task(self) -> "TaskDecorator":
+        """`@dag.task` is `@task` for this DAG, with no `with` block."""
+        from aioflow.model.taskflow import task
+
+        return functools.partial(task, dag=self)  # type: ignore[return-value]
+
+    def set_dependency(self, upstream_task_id: str, downstream_task_id: str) -> None:
+        add_edge(self.get_task(upstream_task_id), self.get_task(downstream_task_id))
+
+    def set_edge_info(self, upstream_task_id: str, downstream_task_id: str, info: dict[str, str]) -> None:
+        self.edge_info.setdefault(upstream_task_id, {})[downstream_task_id] = info
+
+    def get_edge_info(self, upstream_task_id: str, downstream_task_id: str) -> dict[str, str]:
+        return self.edge_info.get(upstream_task_id, {}).get(downstream_task_id, {})
+
+    def param(self, name: str, default: Any = NOT_GIVEN) -> "DagParam":
+        """A value to pass to tasks, which a run's `conf` can override."""
+        if default is not NOT_GIVEN:
+            self.params[name] = default
+        return DagParam(name)
+
+    def validate(self) -> None:
+        """Check the finished DAG, including what was assigned to it or its tasks after their construction."""
+        self._check_arguments()
+        if not isinstance(self.params, ParamsDict):
+            self.params = ParamsDict(self.params)
+        self.params.check_defaults(all_needed=self.timetable.can_be_scheduled)
+        self._weights = None
+        for task in self.task_dict.values():
+            task.validate_arguments()
+            if task.is_setup:
+                _check_setup(task)
+        for group in self.task_group_dict.values():
+            if group.expansion and group.parent_group and not group.parent_group.expansion:
+                group.expansion.wire(group)
+        graph.topological_order(self)
+
+    @property
+    def warnings(self) -> list[str]:
+        """What was declared but has no effect."""
+        found = list(unused_default_args(self))
+        for name, advice in _WITHOUT_EFFECT.items():
+            if getattr(self, name):
+                found.append(f"DAG {self.dag_id!r}: {name} has no effect. {advice}")
+        affected: dict[str, list[str]] = {}
+        for task in self.task_dict.values():
+            for warning in task.definition_warnings():
+                affected.setdefault(warning, []).append(task.task_id)
+        for warning, (first, *others) in affected.items():
+            found.append(f"Task {first!r}{f' and {len(others)} more' if others else ''}: {warning}")
+        return found
+
+    # Inspecting
+
+    @property
+    def tasks(self) -> list[BaseOperator]:
+        return list(self.task_dict.values())
+
+    @property
+    def task_ids(self) -> list[str]:
+        return list(self.task_dict)
+
+    @property
+    def task_count(self) -> int:
+        return len(self.task_dict)
+
+    @property
+    def roots(self) -> list[BaseOperator]:
+        return [task for task in self.task_dict.values() if not task.upstream_task_ids]
+
+    @property
+    def leaves(self) -> list[BaseOperator]:
+        return [task for task in self.task_dict.values() if not task.downstream_task_ids]
+
+    @property
+    def teardowns(self) -> list[BaseOperator]:
+        return [task for task in self.task_dict.values() if task.is_teardown]
+
+    @property
+    def owner(self) -> str:
+        return ", ".join(sorted({str(task.owner) for task in self.task_dict.values()}))
+
+    @property
+    def folder(self) -> str:
+        return os.path.dirname(self.fileloc)
+
+    @property
+    def schedule_interval(self) -> Any:
+        if self.schedule is NOT_GIVEN:
+            return timedelta(days=1) if self.dialect.daily_by_default else None
+        return self.schedule
+
+    def has_task(self, task_id: str) -> bool:
+        return task_id in self.task_dict
+
+    def has_task_group(self, task_group_id: str) -> bool:
+        return task_group_id in self.task_group_dict
+
+    def get_task(self, task_id: str) -> BaseOperator:
+        if task_id not in self.task_dict:
+            raise AirflowNotFoundException(
+                f"DAG {self.dag_id!r} has no task {task_id!r}.{hint(task_id, self.task_dict)}"
+            )
+        return self.task_dict[task_id]
+
+    def topological_sort(self) -> Sequence[BaseOperator]:
+        return tuple(graph.topological_order(self))
+
+    def priority_weights(self) -> Mapping[str, int]:
+        """Every task's `priority_weight_total`."""
+        if self._weights is None:
+            self._weights = graph.priority_weights(self)
+        return self._weights
+
+    def callbacks(self, kind: str) -> list[Callable[..., Any]]:
+        """`kind` is success, failure or sla_miss."""
+        return check.as_list(self.sla_miss_callback if kind == "sla_miss" else getattr(self, f"on_{kind}_callback"))
+
+    def describe(self) -> dict[str, Any]:
+        """The DAG's structure as plain JSON."""
+        return describe_dag(self)
+
+    def test(self, logical_date: datetime | None = None, run_conf: Mapping[str, Any] | None = None, **options: Any) -> Any:
+        """Run the DAG once in this process, with state that is thrown away. See `aioflow.engine.trial`."""
+        from aioflow.engine.trial import run_once
+
+        return run_once(self, logical_date=logical_date, conf=run_conf, **options)
+
+
+_CHECKS: dict[str, check.Check] = {
+    "default_args": check.mapping,
+    "tags": check.texts,
+    "dagrun_timeout": check.optional(check.duration),
+    "max_consecutive_failed_dag_runs": check.whole(0),
+    "is_paused_upon_creation": check.optional(check.flag),
+    "max_active_tasks": check.optional(check.whole(1)),
+    "max_active_runs": check.optional(check.whole(1)),
+    **dict.fromkeys(["start_date", "end_date"], check.optional(check.moment)),
+    **dict.fromkeys(["catchup", "fail_fast", "pipelined", "render_template_as_native_obj"], check.flag),
+    **dict.fromkeys(["on_success_callback", "on_failure_callback", "sla_miss_callback"], check.functions),
+}
+DAG_ARGUMENTS = frozenset(
+    {*inspect.signature(DAG).parameters, *_RENAMED, *_WITHOUT_EFFECT, *_BUNDLE_SETTINGS} - {"older"}
+)
+
+
+class DagParam:
+    """One of a run's params, as an argument for a task."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __repr__(self) -> str:
+        return f"DagParam({self.name!r})"
+
+    def __str__(self) -> str:
+        """A template, so that the param can stand in an f-string."""
+        return f"{{{{ params[{self.name!r}] }}}}"
+
+    def resolve_for(self, ti: TaskInstance) -> Any:
+        params = ti.context["params"]
+        if self.name not in params:
+            raise AirflowNotFoundException(f"The param {self.name!r} has no default. Give it in the run's conf.")
+        return params[self.name]
+
+
+def _caller() -> tuple[str, int]:
+    """The file and line that are creating a DAG."""
+    frame = sys._getframe(1)
+    while frame.f_back and (
+        frame.f_globals.get("__name__", "").startswith("aioflow.")
+        or (frame.f_code.co_name == "__init__" and isinstance(frame.f_locals.get("self"), DAG))
+    ):
+        frame = frame.f_back
+    return os.path.abspath(frame.f_code.co_filename), frame.f_lineno
+
+
+def _paths(given: Any) -> list[str] | None:
+    if given is None:
+        return None
+    return [os.fspath(path) for path in ([given] if isinstance(given, str | os.PathLike) else given)]
+
+
+def _check_setup(setup: BaseOperator) -> None:
+    for task in setup.downstream_list:
+        if not task.is_teardown and task.trigger_rule != TriggerRule.ALL_SUCCESS:
+            raise DagDefinitionError(
+                f"Task {task.task_id!r} follows the setup {setup.task_id!r}, so its trigger_rule must be "
+                f"all_success, not {task.trigger_rule}. Change the rule, or put a task between them."
+            )
+
+
+@overload
+def dag(dag_id: Callable[P, object], /) -> Callable[P, DAG]: ...
+@overload
+def dag(dag_id: str = "", *args: Any, **settings: Any) -> Callable[[Callable[P, object]], Callable[P, DAG]]: ...
+def dag(dag_id: Any = "", *args: Any, dag_class: type[DAG] = DAG, **settings: Any) -> Any:
+    """Make a function that declares tasks into one that returns their DAG. Its parameters become params."""
+
+    def decorate(function: Callable[..., object]) -> Callable[..., DAG]:
+        if inspect.iscoroutinefunction(function):
+            raise DagDefinitionError(f"{function.__name__} only declares tasks, so write it as def, not async def.")
+        signature = inspect.signature(function)
+
+        @functools.wraps(function)
+        def build(*given: Any, **named: Any) -> DAG:
+            bound = signature.bind(*given, **named)
+            bound.apply_defaults()
+            name = function.__name__ if callable(dag_id) or not dag_id else dag_id
+            with dag_class(name, *args, **{"doc_md": inspect.getdoc(function), **settings}) as made:
+                for parameter in signature.parameters.values():
+                    if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                        bound.arguments[parameter.name] = made.param(parameter.name, bound.arguments[parameter.name])
+                function(*bound.args, **bound.kwargs)
+            return made
+
+        return build
+
+    return decorate(dag_id) if callable(dag_id) else decorate

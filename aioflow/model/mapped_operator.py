@@ -1,0 +1,130 @@
+"""`Operator.partial(...).expand(...)`: a task that constructs its operator anew for each instance."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from aioflow.exceptions import DagDefinitionError
+from aioflow.model import scope
+from aioflow.model.arguments import OLD_TASK_ARGUMENTS, TASK_ARGUMENTS
+from aioflow.model.defaults import argument_names, defaults_for, unknown_argument, unmapping
+from aioflow.model.edges import link
+from aioflow.model.mapping import Expansion, Pulled, RowExpansion, check_no_clash, check_not_nested, resolved
+from aioflow.model.operator import BaseOperator
+from aioflow.model.task_instance import TaskInstance
+from aioflow.model.templates import render_fields
+from aioflow.model.xcom_arg import XComArg, references
+
+_PLACEMENT = frozenset({"dag", "task_group", "default_args"})
+_BASE_ARGUMENTS = argument_names(BaseOperator)
+# The engine reads the others before an instance exists.
+_EXPANDABLE = frozenset({"params", "do_xcom_push", "multiple_outputs", "pre_execute", "post_execute"})
+_FROM_CLASS = (*TASK_ARGUMENTS, "ui_color", "ui_fgcolor", "custom_operator_name", "operator_extra_links")
+
+
+class OperatorPartial:
+    def __init__(self, operator_class: type[BaseOperator], arguments: dict[str, Any]) -> None:
+        self.operator_class, self.arguments = operator_class, arguments
+        if "task_id" not in arguments:
+            raise DagDefinitionError(f"{operator_class.__name__}.partial needs task_id. Pass task_id=.")
+        known = argument_names(operator_class)
+        for name in arguments:
+            if name not in known:
+                raise unknown_argument(operator_class, arguments["task_id"], name)
+
+    def __repr__(self) -> str:
+        return f"{self.operator_class.__name__}.partial(task_id={self.arguments['task_id']!r}) without .expand()"
+
+    def expand(self, **inputs: Any) -> "MappedOperator":
+        """One instance for each combination of the inputs' items."""
+        check_no_clash(self.arguments, inputs)
+        return self._map(Expansion(inputs), inputs, strict=True)
+
+    def expand_kwargs(self, kwargs: Sequence[Any] | XComArg[Any], *, strict: bool = True) -> "MappedOperator":
+        """One instance for each dict of arguments. Without `strict`, those may override the shared ones."""
+        expansion = RowExpansion(kwargs)
+        check_no_clash(self.arguments, expansion.written_names, strict)
+        return self._map(expansion, expansion.written_names, strict)
+
+    def _map(self, expansion: Expansion, names: Iterable[str], strict: bool) -> "MappedOperator":
+        task_id = self.arguments["task_id"]
+        group = self.arguments.get("task_group") or scope.open_group(self.arguments.get("dag"))
+        check_not_nested(f"Task {task_id!r}", group)
+        _check_expandable(self.operator_class, task_id, names, argument_names(self.operator_class))
+        return MappedOperator(self.operator_class, self.arguments, expansion, strict)
+
+
+def _check_expandable(kind: type, task_id: str, names: Iterable[str], known: frozenset[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise unknown_argument(kind, task_id, name)
+        if name in _BASE_ARGUMENTS and name not in _EXPANDABLE:
+            raise DagDefinitionError(f"Task {task_id!r}: all instances share {name!r}. Pass it to .partial().")
+
+
+class MappedOperator(BaseOperator):
+    expansion: Expansion
+
+    def __init__(
+        self, kind: type[BaseOperator], shared: Mapping[str, Any], expansion: Expansion, strict: bool, /
+    ) -> None:
+        self._class = kind
+        self._strict = strict
+        self._known = argument_names(kind)
+        self.default_args = dict(defaults_for(shared))
+        self.partial_kwargs = {name: value for name, value in shared.items() if name not in _PLACEMENT}
+        self._own_attributes = frozenset({*vars(self), "_own_attributes"})
+        for name in _FROM_CLASS:
+            value = getattr(kind, name, None)
+            if value is not getattr(BaseOperator, name, None) and not hasattr(value, "__get__"):
+                setattr(self, name, value)
+        super().__init__(**{name: value for name, value in shared.items() if name in _BASE_ARGUMENTS})
+        self.expansion = expansion
+
+    def __getattr__(self, name: str) -> Any:
+        """The shared arguments read as attributes, as they do on the operator."""
+        try:
+            return vars(self)["partial_kwargs"][name]
+        except KeyError:
+            raise AttributeError(f"A mapped task has no attribute {name!r} until an instance runs.") from None
+
+    @property
+    def operator_class(self) -> type[BaseOperator]:
+        return self._class
+
+    @property
+    def runs_async(self) -> bool:
+        return self._class.instances_run_async({**self.default_args, **self.partial_kwargs})
+
+    def _depend_on_arguments(self) -> None:
+        self.expansion.wire(self)
+        link(references(self.partial_kwargs), [self])
+
+    def shared_attributes(self) -> dict[str, Any]:
+        """What an instance takes over: the id, the place in the graph and the scheduling arguments."""
+        return {name: value for name, value in vars(self).items() if name not in self._own_attributes}
+
+    def prepare(self, ti: TaskInstance) -> BaseOperator:
+        own = self.expansion.items(ti)
+        check_no_clash(self.partial_kwargs, own, self._strict)
+        _check_expandable(self._class, self.task_id, own, self._known)
+        pulled = {name: value.value for name, value in own.items() if isinstance(value, Pulled)}
+        pulled.update((name, value) for name, value in own.items() if self.expansion.is_pulled(name))
+        arguments = {
+            name: value if name in self._class.template_fields else resolved(value, ti)
+            for name, value in {**self.partial_kwargs, **own}.items()
+            if name not in pulled
+        }
+        # These may have been assigned since `partial`, or narrowed to the DAG's dates.
+        for name in arguments.keys() & vars(self).keys() - own.keys() - OLD_TASK_ARGUMENTS.keys() - {"task_id"}:
+            arguments[name] = getattr(self, name)
+        token = unmapping.set(self)
+        try:
+            task = ti.task = self._class(**arguments, **pulled)
+        finally:
+            unmapping.reset(token)
+        for field in task.template_fields:
+            value = getattr(task, field, None)
+            if field in pulled or any(value is data for data in pulled.values()):
+                setattr(task, field, Pulled(value))
+        render_fields(task, ti)
+        return task

@@ -1,0 +1,224 @@
+"""What a task or a group is mapped over: how many instances there are, and the arguments of each."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+from aioflow.exceptions import AirflowFailException, DagDefinitionError
+from aioflow.model.edges import link
+from aioflow.model.host import RunData
+from aioflow.model.task_instance import RETURN_VALUE, TaskInstance
+from aioflow.model.templates import render_value
+from aioflow.model.xcom_arg import PlainXComArg, Reference, XComArg, references
+
+if TYPE_CHECKING:
+    from aioflow.model.edges import Node
+    from aioflow.model.operator import BaseOperator
+
+MAX_INSTANCES = 1_000_000
+_REQUIRED: Any = object()
+
+
+class _Written:
+    """A list or a dict that stands in the DAG file."""
+
+    def __init__(self, name: str, value: Any) -> None:
+        if isinstance(value, MappedArgument):
+            raise _nested(f"The input {name!r}")
+        if isinstance(value, Mapping):
+            value = list(value.items())
+        if not isinstance(value, Sequence) or isinstance(value, str | bytes):
+            raise DagDefinitionError(
+                f"Cannot expand over {name}={value!r}. Give a list, a dict or a task's result, "
+                "and pass what all instances share to .partial()."
+            )
+        self.items: Sequence[Any] = value if isinstance(value, range) else list(value)
+
+    def length(self, run: RunData) -> int:
+        return len(self.items)
+
+    def item(self, run: RunData, index: int) -> Any:
+        return self.items[index]
+
+
+class Expansion:
+    """The inputs of one `.expand()`. The tasks of a mapped group share one."""
+
+    def __init__(self, inputs: Mapping[str, Any]) -> None:
+        if not inputs:
+            raise DagDefinitionError("expand needs something to expand over, as in .expand(name=[1, 2]).")
+        self._inputs = {
+            name: value if isinstance(value, XComArg) else _Written(name, value) for name, value in inputs.items()
+        }
+        written = [len(given.items) for given in self._inputs.values() if isinstance(given, _Written)]
+        if prod(written) > MAX_INSTANCES:
+            raise DagDefinitionError(
+                f"This would expand to {prod(written):,} instances, and the limit is {MAX_INSTANCES:,}. "
+                "Give each instance a batch of items."
+            )
+        self._pulled = [source for given in inputs.values() if isinstance(given, XComArg) for source in given.sources()]
+        self.references = references(list(inputs.values()))
+        self.sources: tuple[str, ...] = tuple(dict.fromkeys(source.operator.task_id for source in self._pulled))
+        """The tasks whose XComs decide the number of instances."""
+
+    @property
+    def names(self) -> Collection[str] | None:
+        """The arguments that each instance gets, if they are known before the run."""
+        return self._inputs.keys()
+
+    def length(self, run: RunData) -> int | None:
+        """The number of instances, or None if an input is absent."""
+        lengths = [length for given in self._inputs.values() if (length := given.length(run)) is not None]
+        return prod(lengths) if len(lengths) == len(self._inputs) else None
+
+    def items(self, ti: TaskInstance) -> dict[str, Any]:
+        """One instance's arguments. Those written in the file are as they were written: see `resolved`."""
+        index, run = ti.map_index, ti.run
+        found = dict.fromkeys(self._inputs)
+        # The last keyword varies fastest.
+        for name, given in reversed(self._inputs.items()):
+            index, position = divmod(index, given.length(run) or 1)
+            found[name] = given.item(run, position)
+        return found
+
+    def is_pulled(self, name: str) -> bool:
+        """Whether this argument arrives by XCom, and so is data and never a template."""
+        return isinstance(self._inputs[name], XComArg)
+
+    def arguments(self, ti: TaskInstance) -> dict[str, Any]:
+        found = self.items(ti)
+        for name, value in found.items():
+            if not self.is_pulled(name):
+                found[name] = resolved(value, ti)
+        return found
+
+    def apply_to(self, task: "BaseOperator") -> None:
+        if task.expansion not in (None, self):
+            raise _nested(f"Task {task.task_id!r}")
+        task.expansion = self
+
+    def wire(self, target: "Node") -> None:
+        """Make a mapped task, or the roots of a mapped group, depend on the inputs."""
+        link(self.references, [target])
+        for source in self._pulled:
+            if source.key == RETURN_VALUE and source.operator.expansion is None:
+                source.operator.feeds_mapping = True
+
+
+class RowExpansion(Expansion):
+    """The input of `.expand_kwargs()`: one dict of arguments for each instance."""
+
+    def __init__(self, rows: Any) -> None:
+        if isinstance(rows, Mapping) or (
+            isinstance(rows, Sequence) and not all(isinstance(row, Mapping | XComArg) for row in rows)
+        ):
+            raise DagDefinitionError("expand_kwargs takes a list of dicts, or a task's result that is one.")
+        super().__init__({"rows": rows})
+        self.written_names = {name for row in self._written_rows() if isinstance(row, Mapping) for name in row}
+
+    def _written_rows(self) -> Sequence[Any]:
+        rows = self._inputs["rows"]
+        return rows.items if isinstance(rows, _Written) else ()
+
+    @property
+    def names(self) -> None:
+        return None
+
+    def items(self, ti: TaskInstance) -> dict[str, Any]:
+        row = super().items(ti)["rows"]
+        if isinstance(row, XComArg):
+            row = {name: Pulled(value) for name, value in _checked_row(row.resolve_for(ti), ti).items()}
+        return _checked_row(row, ti)
+
+    def is_pulled(self, name: str) -> bool:
+        return super().is_pulled("rows")
+
+
+def _checked_row(row: Any, ti: TaskInstance) -> dict[str, Any]:
+    if not isinstance(row, Mapping) or not all(isinstance(name, str) for name in row):
+        raise AirflowFailException(
+            f"expand_kwargs needs dicts with text keys, but item {ti.map_index} is {row!r:.200}. "
+            "Return a list of dicts of arguments, or use .expand()."
+        )
+    return dict(row)
+
+
+class Pulled:
+    """Data in a template field, which rendering must leave as it is."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def resolve_for(self, ti: TaskInstance) -> Any:
+        return self.value
+
+
+class MappedArgument(Reference):
+    """What the function of a mapped group gets for an expanded parameter. Pass it on to tasks."""
+
+    def __init__(self, expansion: Expansion, name: str, default: Any = _REQUIRED) -> None:
+        self.expansion, self.name, self.default = expansion, name, default
+
+    def sources(self) -> Iterator[PlainXComArg[Any]]:
+        return iter(self.expansion.references)
+
+    def resolve_for(self, ti: TaskInstance) -> Any:
+        if ti.task.expansion is not self.expansion:
+            raise AirflowFailException(f"{self.name!r} belongs to a mapped group, and this task is outside it.")
+        value = self.expansion.arguments(ti).get(self.name, self.default)
+        if value is _REQUIRED:
+            raise AirflowFailException(f"Item {ti.map_index} of expand_kwargs has no key {self.name!r}. Add it.")
+        return value
+
+    def _not_yet(self, *args: object) -> Any:
+        raise DagDefinitionError(
+            f"{self.name!r} differs for each instance of the mapped group, so it has no value while the DAG is "
+            "declared. Pass it to a task, and use it there."
+        )
+
+    __getitem__ = __iter__ = __format__ = _not_yet
+
+
+class MappedKeywords(Reference):
+    """The `op_kwargs` of a mapped `@task`, which can then be copied for an attempt like any other task."""
+
+    def __init__(self, shared: dict[str, Any], expansion: Expansion, strict: bool) -> None:
+        self.shared, self.expansion, self.strict = shared, expansion, strict
+
+    def sources(self) -> Iterator[PlainXComArg[Any]]:
+        return iter(references(self.shared))
+
+    def resolve_for(self, ti: TaskInstance) -> dict[str, Any]:
+        own = self.expansion.arguments(ti)
+        if not self.shared:
+            return own
+        check_no_clash(self.shared, own, self.strict)
+        return {**render_value(self.shared, ti, task=ti.task, field="op_kwargs"), **own}
+
+
+def check_no_clash(shared: Collection[str], expanded: Collection[str], strict: bool = True) -> None:
+    for name in expanded if strict else ():
+        if name in shared:
+            raise DagDefinitionError(f"{name!r} is given to both partial and expand. Give it to one of them.")
+
+
+def resolved(value: Any, ti: TaskInstance) -> Any:
+    """A fresh copy of a written item, with the results in it filled in and its text left alone."""
+    kind = type(value)
+    if kind in (list, tuple, set):
+        return kind(resolved(item, ti) for item in value)
+    if kind is dict:
+        return {key: resolved(item, ti) for key, item in value.items()}
+    return value.resolve_for(ti) if hasattr(kind, "resolve_for") else value
+
+
+def check_not_nested(what: str, group: Any) -> None:
+    if group is not None and group.expansion is not None:
+        raise _nested(what)
+
+
+def _nested(what: str) -> DagDefinitionError:
+    return DagDefinitionError(
+        f"{what} cannot be expanded inside a mapped group. "
+        "Have a task list all the combinations, and expand once over that list."
+    )

@@ -1,0 +1,35 @@
+"""Ids, and hints for misspelt names."""
+
+import re
+from collections.abc import Iterable
+
+from aioflow.exceptions import DagDefinitionError
+
+MAX_ID_LENGTH = 250
+
+_ID = re.compile(r"\.*[\w-][\w.-]*")
+_GROUP_ID = re.compile(r"[\w-]+")
+
+
+def check_id(kind: str, value: object) -> str:
+    """Give back a `dag_id`, `task_id` or `group_id` that is safe in paths and addresses."""
+    if not isinstance(value, str):
+        raise DagDefinitionError(f"A {kind} must be text, but this one is {value!r}. Pass {kind}='a_name'.")
+    if len(value) > MAX_ID_LENGTH:
+        raise DagDefinitionError(
+            f"The {kind} {value[:40]!r}... has {len(value)} characters, and the limit is {MAX_ID_LENGTH}. Shorten it."
+        )
+    is_group = kind == "group_id"
+    if not (_GROUP_ID if is_group else _ID).fullmatch(value):
+        allowed = "letters, digits, '-' and '_'" + ("" if is_group else ", with or without dots")
+        raise DagDefinitionError(f"{value!r} cannot be a {kind}. Use {allowed}.")
+    return value
+
+
+def hint(word: object, choices: Iterable[str]) -> str:
+    """A sentence, with a leading space, that names the nearest choice. It is empty if none is near."""
+    from difflib import get_close_matches
+
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    near = get_close_matches(str(word).lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[near[0]]!r}?" if near else ""

@@ -1,0 +1,426 @@
+"""`BaseOperator`: a task as it is declared, and the copy of it that one attempt runs."""
+
+import logging
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+
+from aioflow.exceptions import DagDefinitionError
+from aioflow.model import graph, scope
+from aioflow.model.arguments import OLD_TASK_ARGUMENTS, TASK_ARGUMENTS, as_list, function
+from aioflow.model.defaults import defaults_for, unknown_argument, unmapping, with_defaults
+from aioflow.model.edges import add_edge
+from aioflow.model.host import is_async, running
+from aioflow.model.invoke import awaitable, invoke
+from aioflow.model.names import check_id
+from aioflow.model.params import ParamsDict
+from aioflow.model.setup_teardown import TaskNode
+from aioflow.model.states import TriggerRule, WeightRule
+from aioflow.model.task_instance import RETURN_VALUE, TaskInstance
+from aioflow.model.task_log import operator_logger
+from aioflow.model.templates import render_fields, render_value
+from aioflow.model.triggers import BaseTrigger, TaskDeferred
+from aioflow.model.xcom_arg import PlainXComArg, XComArg, references
+
+if TYPE_CHECKING:
+    from aioflow.model.dag import DAG
+    from aioflow.model.mapped_operator import OperatorPartial
+    from aioflow.model.mapping import Expansion
+    from aioflow.model.task_group import TaskGroup
+
+Callbacks = Callable[..., Any] | Sequence[Callable[..., Any]] | None
+_GRAPH = ("upstream_task_ids", "downstream_task_ids")
+
+
+class BaseOperator(TaskNode):
+    """Subclass this and write `execute(self, context)`, as `async def` or `def`."""
+
+    template_fields: Collection[str] = ()
+    template_ext: Sequence[str] = ()
+    template_fields_renderers: Mapping[str, str] = {}
+    template_guards: Mapping[str, str] = {}
+    operator_extra_links: Collection[Any] = ()
+    custom_operator_name: str | None = None
+    ui_color = "#fff"
+    ui_fgcolor = "#000"
+
+    # The arguments' defaults live on the class, since every attempt copies the instance's dict.
+    owner: str = "airflow"
+    email: str | Sequence[str] | None = None
+    email_on_retry: bool = True
+    email_on_failure: bool = True
+    retries: int = 0
+    retry_delay: timedelta = timedelta(minutes=5)
+    retry_exponential_backoff: bool | float = False
+    max_retry_delay: timedelta | None = None
+    retry_on: tuple[type[BaseException], ...] | Callable[[BaseException], bool] | None = None
+    execution_timeout: timedelta | None = None
+    sla: timedelta | None = None
+    start_date: datetime | None = None
+    end_date: datetime | None = None
+    trigger_rule: TriggerRule = TriggerRule.ALL_SUCCESS
+    depends_on_past: bool = False
+    ignore_first_depends_on_past: bool = False
+    wait_for_past_depends_before_skipping: bool = False
+    wait_for_downstream: bool = False
+    priority_weight: int = 1
+    weight_rule: WeightRule = WeightRule.DOWNSTREAM
+    queue: str = "default"
+    pool: str = "default_pool"
+    pool_slots: int = 1
+    max_active_tis_per_dag: int | None = None
+    max_active_tis_per_dagrun: int | None = None
+    runner: str | None = None
+    on_interrupt: str | None = None
+    on_execute_callback: Callbacks = None
+    on_success_callback: Callbacks = None
+    on_failure_callback: Callbacks = None
+    on_retry_callback: Callbacks = None
+    on_skipped_callback: Callbacks = None
+    do_xcom_push: bool = True
+    multiple_outputs: bool = False
+    map_index_template: str | None = None
+    render_template_as_native_obj: bool | None = None
+    inlets: Sequence[Any] = ()
+    outlets: Sequence[Any] = ()
+    doc: str | None = None
+    doc_md: str | None = None
+    doc_json: str | None = None
+    doc_yaml: str | None = None
+    doc_rst: str | None = None
+    logger_name: str | None = None
+    executor: str | None = None
+    executor_config: Any = None
+    resources: Any = None
+    run_as_user: str | None = None
+
+    is_setup: bool = False
+    is_teardown: bool = False
+    on_failure_fail_dagrun: bool = False
+    feeds_mapping: bool = False
+    """Another task expands over this one's result."""
+    expansion: "Expansion | None" = None
+    """What this task, or its group, is mapped over."""
+    task_group: "TaskGroup | None" = None
+
+    _dag: "DAG | None" = None
+    _display_name: str | None = None
+    _own_params: ParamsDict | None = None
+    _pre_execute_hook: Callable[..., Any] | None = None
+    _post_execute_hook: Callable[..., Any] | None = None
+    _may_keep_state: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        constructor = cls.__init__
+        if "__init__" in vars(cls) or not hasattr(constructor, "argument_names"):
+            cls.__init__ = with_defaults(constructor)  # type: ignore[method-assign]
+        if isinstance(cls.template_fields, str):
+            cls.template_fields = (cls.template_fields,)
+        cls._may_keep_state = not cls.__module__.startswith("aioflow.")
+
+    @with_defaults
+    def __init__(
+        self,
+        task_id: str,
+        *,
+        dag: "DAG | None" = None,
+        task_group: "TaskGroup | None" = None,
+        default_args: Mapping[str, Any] | None = None,
+        params: Mapping[str, Any] | None = None,
+        pre_execute: Callable[..., Any] | None = None,
+        post_execute: Callable[..., Any] | None = None,
+        **arguments: Any,
+    ) -> None:
+        """`arguments` are the attributes above, from `owner` to `run_as_user`."""
+        mapped = unmapping.get()
+        group = None if mapped else task_group or scope.open_group(dag)
+        if mapped is not None:
+            vars(self).update(mapped.shared_attributes())
+        else:
+            check_id("task_id", task_id)
+            self.task_id: str = task_id if group is None else check_id("task_id", group.child_id(task_id))
+            self.upstream_task_ids: set[str] = set()
+            self.downstream_task_ids: set[str] = set()
+            defaults = defaults_for({"dag": dag, "task_group": group, "default_args": default_args})
+            for name, value in defaults.items():
+                if name not in arguments and (name in TASK_ARGUMENTS or name in OLD_TASK_ARGUMENTS):
+                    self._set_argument(name, value)
+            if defaults.get("params"):
+                self._add_params(defaults["params"])
+        for name, value in arguments.items():
+            self._set_argument(name, value)
+        if params:
+            self._add_params(params)
+        if pre_execute is not None:
+            self._pre_execute_hook = function("pre_execute", pre_execute)
+        if post_execute is not None:
+            self._post_execute_hook = function("post_execute", post_execute)
+        if group is not None:
+            (dag or group.dag).add_task(self, group)
+
+    def _set_argument(self, name: str, value: Any) -> None:
+        name = OLD_TASK_ARGUMENTS.get(name, name)
+        if name not in TASK_ARGUMENTS:
+            raise unknown_argument(self.operator_class, self.task_id, name)
+        try:
+            setattr(self, name, TASK_ARGUMENTS[name](name, value))
+        except DagDefinitionError as error:
+            raise DagDefinitionError(f"Task {self.task_id!r}: {error}") from None
+
+    def _add_params(self, params: Mapping[str, Any]) -> None:
+        merged = ParamsDict()
+        merged.update(self._own_params or {})
+        merged.update(params)
+        self._own_params = merged
+
+    def _depend_on_arguments(self) -> None:
+        for field in self.template_fields:
+            for source in references(getattr(self, field, None)):
+                add_edge(source.operator, self)
+
+    def validate_arguments(self) -> None:
+        """Give attributes that were assigned after construction the checks and edges that arguments get."""
+        for name in vars(self).keys() & TASK_ARGUMENTS.keys():
+            if name not in self.template_fields:
+                self._set_argument(name, getattr(self, name))
+        if self.wait_for_downstream:
+            self.depends_on_past = True
+        self._depend_on_arguments()
+
+    def definition_warnings(self) -> Iterator[str]:
+        """What was declared for this task but has no effect."""
+        for name in ("executor", "executor_config", "resources"):
+            if getattr(self, name):
+                yield f"{name} has no effect in aioflow. Choose where the task runs with runner= or queue=."
+
+    def unfilled_parameters(self) -> list[str]:
+        """The parameters of the task's function that only a resource can fill."""
+        return []
+
+    def __repr__(self) -> str:
+        return f"<Task({self.task_type}): {getattr(self, 'task_id', '?')}>"
+
+    # What the task is
+
+    @property
+    def dag(self) -> "DAG":
+        if self._dag is None:
+            raise DagDefinitionError(
+                f"Task {self.task_id!r} is in no DAG. Create it inside `with DAG(...):`, or pass dag=."
+            )
+        return self._dag
+
+    @dag.setter
+    def dag(self, dag: "DAG") -> None:
+        dag.add_task(self)
+
+    def get_dag(self) -> "DAG | None":
+        return self._dag
+
+    def has_dag(self) -> bool:
+        return self._dag is not None
+
+    @property
+    def dag_id(self) -> str:
+        return f"adhoc_{self.owner}" if self._dag is None else self._dag.dag_id
+
+    @property
+    def node_id(self) -> str:
+        return self.task_id
+
+    @property
+    def task_display_name(self) -> str:
+        return self._display_name or self.task_id
+
+    @task_display_name.setter
+    def task_display_name(self, name: str | None) -> None:
+        self._display_name = name
+
+    @property
+    def label(self) -> str:
+        """The name to show inside the task's group."""
+        prefix = self.task_group.child_id("") if self.task_group else ""
+        return self._display_name or self.task_id.removeprefix(prefix)
+
+    @property
+    def operator_class(self) -> "type[BaseOperator]":
+        return type(self)
+
+    @property
+    def task_type(self) -> str:
+        return self.operator_class.__name__
+
+    @property
+    def operator_name(self) -> str:
+        return self.custom_operator_name or self.task_type
+
+    @property
+    def params(self) -> ParamsDict:
+        """The DAG's params, overridden by the task's own."""
+        if self._own_params is None and self._dag is not None:
+            return self._dag.params
+        merged = ParamsDict()
+        merged.update(self._dag.params if self._dag else {})
+        merged.update(self._own_params or {})
+        return merged
+
+    @params.setter
+    def params(self, params: Mapping[str, Any] | None) -> None:
+        self._own_params = None
+        self._add_params(params or {})
+
+    @property
+    def output(self) -> XComArg[Any]:
+        return PlainXComArg(self)
+
+    @property
+    def log(self) -> logging.Logger:
+        return operator_logger()
+
+    def add_inlets(self, inlets: Sequence[Any]) -> None:
+        self.inlets = [*self.inlets, *inlets]
+
+    def add_outlets(self, outlets: Sequence[Any]) -> None:
+        self.outlets = [*self.outlets, *outlets]
+
+    @classmethod
+    def partial(cls, **arguments: Any) -> "OperatorPartial":
+        """The arguments that every instance shares. Follow it with `.expand(...)` or `.expand_kwargs(...)`."""
+        from aioflow.model.mapped_operator import OperatorPartial
+
+        return OperatorPartial(cls, arguments)
+
+    # Its place in the graph
+
+    @property
+    def roots(self) -> "list[BaseOperator]":
+        return [self]
+
+    @property
+    def leaves(self) -> "list[BaseOperator]":
+        return [self]
+
+    def get_direct_relative_ids(self, upstream: bool = False) -> set[str]:
+        return self.upstream_task_ids if upstream else self.downstream_task_ids
+
+    def get_direct_relatives(self, upstream: bool = False) -> "list[BaseOperator]":
+        return [self.dag.task_dict[task_id] for task_id in sorted(self.get_direct_relative_ids(upstream))]
+
+    def get_flat_relative_ids(self, upstream: bool = False) -> set[str]:
+        return set(graph.relatives(self._dag.task_dict, [self.task_id], upstream)) if self._dag else set()
+
+    def get_flat_relatives(self, upstream: bool = False) -> "list[BaseOperator]":
+        return [self.dag.task_dict[task_id] for task_id in sorted(self.get_flat_relative_ids(upstream))]
+
+    @property
+    def upstream_list(self) -> "list[BaseOperator]":
+        return self.get_direct_relatives(upstream=True)
+
+    @property
+    def downstream_list(self) -> "list[BaseOperator]":
+        return self.get_direct_relatives(upstream=False)
+
+    @property
+    def priority_weight_total(self) -> int:
+        return self.priority_weight if self._dag is None else self._dag.priority_weights()[self.task_id]
+
+    # What the engine asks
+
+    def callbacks(self, kind: str) -> list[Callable[..., Any]]:
+        """`kind` is execute, success, failure, retry or skipped."""
+        return as_list(getattr(self, f"on_{kind}_callback"))
+
+    def should_retry(self, error: BaseException) -> bool:
+        wanted = self.retry_on
+        if wanted is None:
+            return True
+        return isinstance(error, wanted) if isinstance(wanted, tuple) else bool(wanted(error))
+
+    @property
+    def has_hooks(self) -> bool:
+        """Whether anything is to be called before or after `execute`."""
+        kind = self.operator_class
+        return bool(
+            self.on_execute_callback
+            or self._pre_execute_hook
+            or self._post_execute_hook
+            or kind.pre_execute is not BaseOperator.pre_execute
+            or kind.post_execute is not BaseOperator.post_execute
+        )
+
+    @property
+    def runs_async(self) -> bool:
+        """Whether `execute` can be called on the loop."""
+        return self.instances_run_async(vars(self))
+
+    @classmethod
+    def instances_run_async(cls, arguments: Mapping[str, Any]) -> bool:
+        """The same for an operator that a mapping has yet to construct."""
+        return is_async(cls.execute)
+
+    @property
+    def is_noop(self) -> bool:
+        """Whether the task can be marked successful without an attempt."""
+        return False
+
+    def prepare(self, ti: TaskInstance) -> "BaseOperator":
+        """A copy for one attempt, with its template fields rendered."""
+        copy = ti.task = object.__new__(type(self))
+        attributes = copy.__dict__ = self.__dict__.copy()
+        if self._may_keep_state:
+            # A subclass that appends to `self.rows` must not see what another attempt appended.
+            for name, value in attributes.items():
+                if type(value) in (list, dict, set) and name not in _GRAPH:
+                    attributes[name] = value.copy()
+        render_fields(copy, ti)
+        return copy
+
+    def name_map_index(self, ti: TaskInstance) -> None:
+        if ti.map_index < 0:
+            return
+        try:
+            name = render_value(self.map_index_template, ti, task=self, field="map_index_template")
+            ti.note("map_index_name", str(name)[:250])
+        except Exception as error:
+            ti.log.warning("map_index_template could not be rendered: %s", error)
+
+    # What a subclass overrides or calls
+
+    def execute(self, context: Any) -> Any:
+        raise NotImplementedError(f"{self.task_type} has no execute method. Define execute(self, context).")
+
+    @awaitable
+    def pre_execute(self, context: Any) -> Any:
+        return invoke(self._pre_execute_hook, context)
+
+    @awaitable
+    def post_execute(self, context: Any, result: Any = None) -> Any:
+        return invoke(self._post_execute_hook, context, result)
+
+    def on_kill(self) -> Any:
+        """Called when a running attempt is stopped, to end what it started elsewhere."""
+
+    def defer(
+        self,
+        *,
+        trigger: BaseTrigger,
+        method_name: str | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        timeout: timedelta | float | None = None,
+    ) -> NoReturn:
+        """Give up the slot until the trigger fires, and then go on in `method_name(context, event, **kwargs)`."""
+        raise TaskDeferred(trigger=trigger, method_name=method_name, kwargs=kwargs, timeout=timeout)
+
+    def render_template(self, content: Any, context: Any = None) -> Any:
+        """Render a value that is not a template field, during an attempt."""
+        ti = running.get() if context is None else context["ti"]
+        return render_value(content, ti, task=self, field="render_template")
+
+    @staticmethod
+    def xcom_push(context: Any, key: str, value: Any) -> None:
+        context["ti"].xcom_push(key, value)
+
+    @staticmethod
+    def xcom_pull(context: Any, task_ids: Any = None, key: str = RETURN_VALUE, **options: Any) -> Any:
+        return context["ti"].xcom_pull(task_ids=task_ids, key=key, **options)

@@ -1,0 +1,179 @@
+"""Task groups: a shared prefix, shared `default_args`, and one end for many edges."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from aioflow.exceptions import DagDefinitionError
+from aioflow.model import scope
+from aioflow.model.arguments import mapping
+from aioflow.model.edges import Node, link
+from aioflow.model.names import check_id, hint
+from aioflow.model.setup_teardown import first_of, last_of
+
+if TYPE_CHECKING:
+    from aioflow.model.dag import DAG
+    from aioflow.model.mapping import Expansion
+    from aioflow.model.operator import BaseOperator
+
+Child = TypeVar("Child", bound=Node)
+_NUMBER = re.compile(r"__\d+$")
+
+
+class TaskGroup(Node):
+    expansion: "Expansion | None" = None
+    """What this group, or one around it, is mapped over."""
+
+    def __init__(
+        self,
+        group_id: str | None,
+        prefix_group_id: bool = True,
+        parent_group: "TaskGroup | None" = None,
+        dag: "DAG | None" = None,
+        default_args: Mapping[str, Any] | None = None,
+        tooltip: str = "",
+        ui_color: str = "CornflowerBlue",
+        ui_fgcolor: str = "#000",
+        add_suffix_on_collision: bool = False,
+        group_display_name: str = "",
+        doc_md: str | None = None,
+    ) -> None:
+        self.prefix_group_id = prefix_group_id
+        self.default_args = mapping("default_args", default_args or {})
+        self.tooltip = tooltip
+        self.ui_color = ui_color
+        self.ui_fgcolor = ui_fgcolor
+        self.group_display_name = group_display_name
+        self.doc_md = doc_md
+        self.children: dict[str, BaseOperator | TaskGroup] = {}
+        self.group_id = self._name = group_id
+        self.parent_group: TaskGroup | None = None
+        self._above: list[Node] = []
+        if group_id is None and dag is not None and not hasattr(dag, "task_group"):
+            self.dag: DAG = dag
+            return
+        name = check_id("group_id", group_id)
+        parent = parent_group or scope.open_group(dag)
+        if parent is None:
+            raise DagDefinitionError(f"Group {name!r} is in no DAG. Create it inside `with DAG(...):`, or pass dag=.")
+        if dag is not None and parent.dag is not dag:
+            raise DagDefinitionError(f"Group {name!r} and its parent_group are in different DAGs. Leave out dag=.")
+        self.dag, self.parent_group, self.expansion = parent.dag, parent, parent.expansion
+        self._name = parent.free_name(name) if add_suffix_on_collision else name
+        self.group_id = parent.child_id(self._name)
+        self.dag.check_unused(self.group_id)
+        parent.children[self.group_id] = self.dag.task_group_dict[self.group_id] = self
+
+    def __repr__(self) -> str:
+        return f"<TaskGroup: {self.group_id}>"
+
+    def __enter__(self) -> Self:
+        scope.enter(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        scope.leave()
+
+    def __iter__(self) -> "Iterator[BaseOperator]":
+        """Every task in the group and in the groups inside it."""
+        groups = [self]
+        for group in groups:
+            for child in group.children.values():
+                if isinstance(child, TaskGroup):
+                    groups.append(child)
+                else:
+                    yield child
+
+    def iter_tasks(self) -> "Iterator[BaseOperator]":
+        return iter(self)
+
+    def __getitem__(self, label: str) -> "BaseOperator | TaskGroup":
+        child_id = self.child_id(label)
+        if child_id not in self.children:
+            raise KeyError(f"Group {self.group_id!r} holds no {child_id!r}.{hint(child_id, self.children)}")
+        return self.children[child_id]
+
+    get_child_by_label = __getitem__
+
+    @property
+    def is_root(self) -> bool:
+        return self.group_id is None
+
+    @property
+    def node_id(self) -> str | None:
+        return self.group_id
+
+    @property
+    def label(self) -> str | None:
+        return self.group_display_name or self._name
+
+    @property
+    def task_group(self) -> "TaskGroup | None":
+        return self.parent_group
+
+    def has_task(self, task: "BaseOperator") -> bool:
+        return task in iter(self)
+
+    def child_id(self, label: str) -> str:
+        return f"{self.group_id}.{label}" if self.prefix_group_id and self.group_id else label
+
+    def free_name(self, name: str) -> str:
+        """The name, or else the next of `name__1`, `name__2` and so on that is free in this group."""
+        if not self.dag.uses_id(self.child_id(name)):
+            return name
+        stem = _NUMBER.sub("", name)
+        full_stem = self.child_id(stem)
+        number = self.dag._last_numbers.get(full_stem, 0) + 1
+        while self.dag.uses_id(f"{full_stem}__{number}"):
+            number += 1
+        self.dag._last_numbers[full_stem] = number
+        return f"{stem}__{number}"
+
+    def add(self, task: Child) -> Child:
+        """Move a task into this group. It keeps its id."""
+        for member in task.roots:
+            if member._dag is None:
+                self.dag.add_task(member)
+            old = member.task_group
+            if old is None or old.dag is not self.dag or old.parent_group not in (None, self.parent_group):
+                raise DagDefinitionError(f"Task {member.task_id!r} is already in another group or DAG.")
+            del old.children[member.task_id]
+            self._hold(member)
+        return task
+
+    def _hold(self, task: "BaseOperator") -> None:
+        if self.expansion is not None:
+            self.expansion.apply_to(task)
+        task.task_group = self
+        self.children[task.task_id] = task
+
+    def inherited_default_args(self) -> dict[str, Any]:
+        """The DAG's `default_args`, overridden by each group's down to this one."""
+        outer = self.dag.default_args if self.parent_group is None else self.parent_group.inherited_default_args()
+        return {**outer, **self.default_args} if self.default_args else outer
+
+    @property
+    def roots(self) -> "list[BaseOperator]":
+        return first_of(list(self))
+
+    @property
+    def leaves(self) -> "list[BaseOperator]":
+        """The last tasks that are not teardowns, so that what follows the group does not wait for its clean-up."""
+        work = [task for task in self if not task.is_teardown]
+        return [task for task in last_of(work) if not (task.is_setup and self._tears_down(task))]
+
+    def get_roots(self) -> "Iterator[BaseOperator]":
+        return iter(self.roots)
+
+    def get_leaves(self) -> "Iterator[BaseOperator]":
+        return iter(self.leaves)
+
+    def _tears_down(self, setup: "BaseOperator") -> bool:
+        return any(task.is_teardown and self.has_task(task) for task in setup.downstream_list)
+
+    def _follow(self, above: Sequence[Node]) -> None:
+        self._above += above
+
+    def _precede(self, below: Sequence[Node]) -> None:
+        if self.dag.dialect.empty_group_passes_edges and next(iter(self), None) is None:
+            link(self._above, below)

@@ -1,0 +1,323 @@
+"""`@task`, `@task_group`, `@setup` and `@teardown`: functions that add to the open DAG when they are called."""
+
+import functools
+import inspect
+from collections.abc import Callable, Coroutine, Sequence
+from copy import copy
+from importlib import import_module
+from typing import Any, Generic, ParamSpec, Protocol, Self, TypeVar, overload
+
+from aioflow.exceptions import AirflowSkipException, DagDefinitionError
+from aioflow.model import scope
+from aioflow.model.invoke import awaitable, invoke, then
+from aioflow.model.mapping import (
+    Expansion,
+    MappedArgument,
+    MappedKeywords,
+    RowExpansion,
+    check_no_clash,
+    check_not_nested,
+)
+from aioflow.model.names import hint
+from aioflow.model.operator import BaseOperator
+from aioflow.model.signature import signature_of
+from aioflow.model.task_group import TaskGroup
+from aioflow.model.xcom_arg import PlainXComArg, XComArg
+
+P = ParamSpec("P")
+T = TypeVar("T")
+R = TypeVar("R")
+AnyTask = TypeVar("AnyTask", bound="Task[..., Any, Any]")
+
+
+class _Decorated(Generic[P, T]):
+    """What `@task` and `@task_group` share."""
+
+    def __init__(self, function: Callable[P, T], settings: dict[str, Any]) -> None:
+        if not callable(function) or isinstance(function, _Decorated):
+            raise DagDefinitionError(
+                f"Expected a plain function to decorate, but got {function!r}. "
+                "Use one decorator, and give it its settings by name, as in @task(task_id='load')."
+            )
+        functools.update_wrapper(self, function, updated=())
+        self.function = function
+        self.kwargs = settings
+        self._signature = signature_of(function)
+        self._shared: dict[str, Any] = {}
+
+    def __repr__(self) -> str:
+        return f"<decorated function {self._signature.name}>"
+
+    def override(self, **settings: Any) -> Self:
+        """The same function with other settings, such as another id."""
+        changed = copy(self)
+        changed.kwargs = {**self.kwargs, **settings}
+        return changed
+
+    def partial(self, **arguments: Any) -> Self:
+        """Fix the arguments that all instances of a mapping share."""
+        self._signature.check_call(0, arguments)
+        changed = copy(self)
+        changed._shared = {**self._shared, **arguments}
+        return changed
+
+    def _expansion(self, inputs: dict[str, Any]) -> Expansion:
+        self._signature.check_call(0, inputs)
+        check_no_clash(self._shared, inputs)
+        return Expansion(inputs)
+
+    def _row_expansion(self, rows: Any, strict: bool) -> Expansion:
+        expansion = RowExpansion(rows)
+        self._signature.check_call(0, expansion.written_names)
+        check_no_clash(self._shared, expansion.written_names, strict)
+        return expansion
+
+    def __rshift__(self, other: object) -> Any:
+        raise DagDefinitionError(f"{self._signature.name} is not in the DAG until it is called. Write a() >> b().")
+
+    __lshift__ = __rshift__
+
+
+class Task(_Decorated[P, T], Generic[P, T, R]):
+    """A function that returns `T`, and whose task gives `R`: they differ for an `async def`."""
+
+    is_setup = False
+    is_teardown = False
+    on_failure_fail_dagrun = False
+
+    def __init__(self, function: Callable[P, T], kind: "TaskDecorator", settings: dict[str, Any]) -> None:
+        super().__init__(function, settings)
+        self._kind = kind
+
+    def __call__(self, *args: Any, **kwargs: Any) -> XComArg[R]:
+        """Add the task to the open DAG. Arguments may be other tasks' results, and injected ones may be left out."""
+        kwargs = {**self._shared, **kwargs}
+        self._signature.check_call(len(args), kwargs)
+        return PlainXComArg(self._add(args, kwargs))
+
+    def __get__(self, instance: object, owner: type | None = None) -> Self:
+        if instance is None:
+            return self
+        bound = copy(self)
+        bound.function = self.function.__get__(instance, owner)
+        bound._signature = signature_of(bound.function)
+        return bound
+
+    def expand(self, **inputs: Any) -> XComArg[Sequence[R]]:
+        """One instance for each combination of the inputs' items."""
+        return self._map(self._expansion(inputs), strict=True)
+
+    def expand_kwargs(self, kwargs: Sequence[Any] | XComArg[Any], *, strict: bool = True) -> XComArg[Sequence[R]]:
+        """One instance for each dict of arguments. Without `strict`, those may override the shared ones."""
+        return self._map(self._row_expansion(kwargs, strict), strict)
+
+    def _group(self) -> TaskGroup | None:
+        return self.kwargs.get("task_group") or scope.open_group(self.kwargs.get("dag"))
+
+    def _map(self, expansion: Expansion, strict: bool) -> XComArg[Sequence[R]]:
+        check_not_nested(f"Task {self._signature.name!r}", self._group())
+        operator = self._add((), MappedKeywords(self._shared, expansion, strict))
+        expansion.apply_to(operator)
+        expansion.wire(operator)
+        return PlainXComArg(operator)
+
+    def _add(self, args: tuple[Any, ...], kwargs: Any) -> BaseOperator:
+        group = self._group()
+        settings = dict(self.kwargs)
+        name = settings.pop("task_id", None) or self._signature.name
+        if settings.get("multiple_outputs") is None:
+            settings.pop("multiple_outputs", None)
+            if self._kind.returns_result and self._signature.returns_dict:
+                settings["multiple_outputs"] = True
+        if self.is_teardown and "trigger_rule" in settings:
+            raise DagDefinitionError(f"Task {name!r} is a teardown, which has its own rule. Remove trigger_rule.")
+        operator = self._kind.operator_class(
+            task_id=group.free_name(name) if group and isinstance(name, str) else name,
+            python_callable=self.function,
+            op_args=args,
+            op_kwargs=kwargs,
+            **settings,
+        )
+        operator.custom_operator_name = self._kind.name
+        if inspect.isroutine(self.function) and self.function.__doc__ and not (operator.doc_md or operator.doc):
+            operator.doc_md = inspect.cleandoc(self.function.__doc__)
+        if self.is_setup:
+            operator.as_setup()
+        if self.is_teardown:
+            operator.as_teardown(on_failure_fail_dagrun=self.on_failure_fail_dagrun)
+        return operator
+
+
+class _Decorate(Protocol):
+    @overload
+    def __call__(  # type: ignore[overload-overlap]
+        self, function: Callable[P, Coroutine[Any, Any, R]], /
+    ) -> Task[P, Coroutine[Any, Any, R], R]: ...
+    @overload
+    def __call__(self, function: Callable[P, R], /) -> Task[P, R, R]: ...
+
+
+class TaskDecorator:
+    """Turns functions into tasks of one operator, which is imported when the first is added to a DAG."""
+
+    def __init__(self, name: str, operator: "str | type[BaseOperator]", returns_result: bool = False) -> None:
+        self.name, self._operator, self.returns_result = name, operator, returns_result
+
+    @functools.cached_property
+    def operator_class(self) -> type[BaseOperator]:
+        if not isinstance(self._operator, str):
+            return self._operator
+        module, _, name = self._operator.partition(":")
+        found: type[BaseOperator] = getattr(import_module(module), name)
+        return found
+
+    @overload
+    def __call__(  # type: ignore[overload-overlap]
+        self, python_callable: Callable[P, Coroutine[Any, Any, R]], **settings: Any
+    ) -> Task[P, Coroutine[Any, Any, R], R]: ...
+    @overload
+    def __call__(self, python_callable: Callable[P, R], **settings: Any) -> Task[P, R, R]: ...
+    @overload
+    def __call__(self, python_callable: None = None, **settings: Any) -> _Decorate: ...
+    def __call__(self, python_callable: Any = None, **settings: Any) -> Any:
+        if python_callable is None:
+            return lambda function: Task(function, self, settings)
+        return Task(python_callable, self, settings)
+
+
+def _kind(name: str, operator: str, returns_result: bool = False) -> TaskDecorator:
+    return TaskDecorator(f"@task{name}", f"aioflow.{operator}", returns_result)
+
+
+class _TaskDecorators(TaskDecorator):
+    """`@task`, with a variant for each operator that calls a function."""
+
+    python = _kind("", "operators.python:PythonOperator", returns_result=True)
+    branch = _kind(".branch", "operators.python:BranchPythonOperator")
+    short_circuit = _kind(".short_circuit", "operators.python:ShortCircuitOperator")
+    bash = _kind(".bash", "operators.bash:DecoratedBashOperator")
+    sensor = _kind(".sensor", "sensors.python:PythonSensor")
+    virtualenv = _kind(".virtualenv", "operators.virtualenv:PythonVirtualenvOperator", returns_result=True)
+    external_python = _kind(".external_python", "operators.virtualenv:ExternalPythonOperator", returns_result=True)
+    branch_virtualenv = _kind(".branch_virtualenv", "operators.virtualenv:BranchPythonVirtualenvOperator")
+    branch_external_python = _kind(".branch_external_python", "operators.virtualenv:BranchExternalPythonOperator")
+
+    def run_if(self, condition: Callable[[Any], Any], skip_message: str | None = None) -> Callable[[AnyTask], AnyTask]:
+        """Skip the task below this decorator unless `condition(context)` is true."""
+        return _conditional("run_if", condition, False, skip_message)
+
+    def skip_if(self, condition: Callable[[Any], Any], skip_message: str | None = None) -> Callable[[AnyTask], AnyTask]:
+        """Skip the task below this decorator if `condition(context)` is true."""
+        return _conditional("skip_if", condition, True, skip_message)
+
+    def _lacks(self, name: str) -> Any:
+        kinds = [kind for kind in vars(_TaskDecorators) if not kind.startswith("_")]
+        raise AttributeError(f"aioflow has no @task.{name}.{hint(name, kinds)} It has {', '.join(kinds)}.")
+
+
+# Set here so that type checkers still report a misspelt variant.
+setattr(_TaskDecorators, "__getattr__", _TaskDecorators._lacks)  # noqa: B010
+task = _TaskDecorators("@task", "aioflow.operators.python:PythonOperator", returns_result=True)
+
+
+def _conditional(
+    name: str, condition: Callable[[Any], Any], skip_when: bool, message: str | None
+) -> Callable[[AnyTask], AnyTask]:
+    def decide(answer: Any) -> None:
+        if bool(answer) is skip_when:
+            raise AirflowSkipException(message or f"The condition of {name} is {skip_when}.")
+
+    def decorate(decorated: AnyTask) -> AnyTask:
+        if not isinstance(decorated, Task):
+            raise DagDefinitionError(f"@task.{name} applies to a task. Put it above @task.")
+        earlier = decorated.kwargs.get("pre_execute")
+
+        @awaitable
+        def check(context: Any) -> Any:
+            return then(invoke(earlier, context), lambda _: then(invoke(condition, context), decide))
+
+        return decorated.override(pre_execute=check)
+
+    return decorate
+
+
+def _marked(function: Any, **marks: bool) -> Any:
+    if isinstance(function, TaskGroupFunction):
+        raise DagDefinitionError("A task group cannot be a setup or a teardown. Mark the tasks in it instead.")
+    marked = copy(function) if isinstance(function, Task) else task(function)
+    vars(marked).update(marks)
+    return marked
+
+
+def setup(function: Callable[..., Any]) -> Task[..., Any, Any]:
+    """Make a function, or a `@task`, a setup."""
+    marked: Task[..., Any, Any] = _marked(function, is_setup=True)
+    return marked
+
+
+@overload
+def teardown(function: Callable[..., Any], *, on_failure_fail_dagrun: bool = False) -> Task[..., Any, Any]: ...
+@overload
+def teardown(*, on_failure_fail_dagrun: bool = False) -> Callable[[Callable[..., Any]], Task[..., Any, Any]]: ...
+def teardown(function: Any = None, *, on_failure_fail_dagrun: bool = False) -> Any:
+    """Make a function, or a `@task`, a teardown."""
+    mark = functools.partial(_marked, is_teardown=True, on_failure_fail_dagrun=on_failure_fail_dagrun)
+    return mark if function is None else mark(function)
+
+
+class TaskGroupFunction(_Decorated[P, T]):
+    """Each call adds a group. It gives what the function returns, or else the group."""
+
+    @overload
+    def __call__(self: "TaskGroupFunction[P, None]", *args: Any, **kwargs: Any) -> TaskGroup: ...
+    @overload
+    def __call__(self, *args: Any, **kwargs: Any) -> T: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._fill(self._open(), args, kwargs)
+
+    def expand(self, **inputs: Any) -> Any:
+        """One copy of the group's tasks for each combination of the inputs' items."""
+        expansion = self._expansion(inputs)
+        return self._map(expansion, {name: MappedArgument(expansion, name) for name in inputs})
+
+    def expand_kwargs(self, kwargs: Sequence[Any] | XComArg[Any]) -> Any:
+        """One copy of the group's tasks for each dict of arguments."""
+        expansion = self._row_expansion(kwargs, strict=True)
+        defaults = self._signature.defaults
+        placeholders = {
+            name: MappedArgument(expansion, name, *([defaults[name]] if name in defaults else []))
+            for name in self._signature.keywords - self._shared.keys()
+        }
+        return self._map(expansion, placeholders)
+
+    def _open(self) -> TaskGroup:
+        settings = {"add_suffix_on_collision": True, "tooltip": inspect.getdoc(self.function) or "", **self.kwargs}
+        return TaskGroup(settings.pop("group_id", None) or self._signature.name, **settings)
+
+    def _map(self, expansion: Expansion, placeholders: dict[str, MappedArgument]) -> Any:
+        group = self._open()
+        check_not_nested(f"Group {group.group_id!r}", group)
+        group.expansion = expansion
+        result = self._fill(group, (), placeholders)
+        expansion.wire(group)
+        return result
+
+    def _fill(self, group: TaskGroup, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._signature.is_async:
+            raise DagDefinitionError(f"{self._signature.name} only declares tasks, so write it as def, not async def.")
+        with group:
+            result = self._signature.function(*args, **{**self._shared, **kwargs})
+        return group if result is None else result
+
+
+@overload
+def task_group(group_id: Callable[P, T], /) -> TaskGroupFunction[P, T]: ...
+@overload
+def task_group(
+    group_id: str | None = None, **settings: Any
+) -> Callable[[Callable[P, T]], TaskGroupFunction[P, T]]: ...
+def task_group(group_id: Any = None, **settings: Any) -> Any:
+    """Make a function that declares tasks into one that declares a group of them. It takes `TaskGroup`'s arguments."""
+    if callable(group_id):
+        return TaskGroupFunction(group_id, settings)
+    return lambda function: TaskGroupFunction(function, {"group_id": group_id, **settings})

@@ -1,0 +1,233 @@
+"""`XComArg`: a task's result, as a value that other tasks can be given before it exists."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
+
+from aioflow.exceptions import AirflowException, DagDefinitionError
+from aioflow.model import codec
+from aioflow.model.edges import Node
+from aioflow.model.host import RunData, is_async
+from aioflow.model.setup_teardown import TaskNode
+from aioflow.model.task_instance import RETURN_VALUE, TaskInstance, mapped_results
+
+if TYPE_CHECKING:
+    from aioflow.model.operator import BaseOperator
+
+R_co = TypeVar("R_co", covariant=True)
+T = TypeVar("T")
+_UNSET: Any = object()
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+
+
+class Reference:
+    """An argument that is filled in for each attempt, from XComs."""
+
+    def sources(self) -> "Iterator[PlainXComArg[Any]]":
+        raise NotImplementedError
+
+    def resolve_for(self, ti: TaskInstance) -> Any:
+        raise NotImplementedError
+
+
+class XComArg(Reference, TaskNode, Generic[R_co]):
+    """Passing one to a task makes that task depend on the producer. `XComArg(operator, key)` makes one by hand."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "XComArg[Any]":
+        return object.__new__(PlainXComArg if cls is XComArg else cls)
+
+    def __init__(self, operator: "BaseOperator", key: str = RETURN_VALUE) -> None:
+        self.operator = operator
+        self.key = key
+
+    @property
+    def roots(self) -> "list[BaseOperator]":
+        return [source.operator for source in self.sources()]
+
+    @property
+    def leaves(self) -> "list[BaseOperator]":
+        return self.roots
+
+    def __getitem__(self, key: str) -> "XComArg[Any]":
+        raise DagDefinitionError("The result of .map, .zip or .concat has no keys. Pick the key before, or in a task.")
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError(
+            "A task's result does not exist while the DAG is declared, so it cannot be looped over or unpacked. "
+            "Use .expand() to run a task for each item, or multiple_outputs and result['key']."
+        )
+
+    def map(self, function: Callable[[Any], T]) -> "XComArg[Sequence[T]]":
+        """Transform each item as the task that takes it starts. No task is added."""
+        return _Mapped(self, function)
+
+    def zip(self, *others: "XComArg[Any]", fillvalue: Any = _UNSET) -> "XComArg[Sequence[tuple[Any, ...]]]":
+        """Pair items up, as far as the shortest input goes, or as far as the longest with `fillvalue`."""
+        return _Zipped([self, *others], fillvalue)
+
+    def concat(self, *others: "XComArg[Any]") -> "XComArg[Sequence[Any]]":
+        return _Joined([self, *others])
+
+    def length(self, run: RunData) -> int | None:
+        """How many items this offers to a mapping, or None if an input is absent."""
+        raise NotImplementedError
+
+    def item(self, run: RunData, index: int) -> Any:
+        raise NotImplementedError
+
+    def resolve(self, context: Any) -> Any:
+        return self.resolve_for(context["ti"])
+
+
+class PlainXComArg(XComArg[R_co]):
+    """One key of one task's XComs."""
+
+    def __repr__(self) -> str:
+        return f"XComArg({self.operator!r}" + (")" if self.key == RETURN_VALUE else f", {self.key!r})")
+
+    def __str__(self) -> str:
+        """A template, so that the result can stand in an f-string. That draws no edge."""
+        return f"{{{{ task_instance.xcom_pull(task_ids={self.operator.task_id!r}, key={self.key!r}) }}}}"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PlainXComArg) and self.operator is other.operator and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash((self.operator, self.key))
+
+    def __getitem__(self, key: str) -> XComArg[Any]:
+        if not isinstance(key, str):
+            raise DagDefinitionError(
+                f"[{key!r}] on the result of {self.operator.task_id!r} must name an XCom key, which is text. "
+                "Return a dict with multiple_outputs=True, or pass the whole result."
+            )
+        return PlainXComArg(self.operator, key)
+
+    def sources(self) -> "Iterator[PlainXComArg[Any]]":
+        yield self
+
+    def length(self, run: RunData) -> int | None:
+        return run.input_length(self.operator.task_id, self.key)
+
+    def item(self, run: RunData, index: int) -> Any:
+        return run.input_item(self.operator.task_id, self.key, index)
+
+    def resolve_for(self, ti: TaskInstance) -> Any:
+        producer = self.operator
+        index = -1
+        if producer.expansion is not None:
+            if producer.expansion is not ti.task.expansion:
+                return mapped_results(ti, producer.task_id, self.key)
+            index = ti.map_index
+        text = ti.run.xcom(producer.task_id, self.key, index)
+        if text is not None:
+            return codec.decode(text)
+        if self.key == RETURN_VALUE or producer.multiple_outputs:
+            return None
+        raise AirflowException(
+            f"Task {producer.task_id!r} pushed no XCom with the key {self.key!r}. "
+            "To pick keys from the dict that it returns, give it multiple_outputs=True."
+        )
+
+
+class _Derived(XComArg[Sequence[Any]]):
+    """Items computed from other results, one at a time for a mapping, or all at once for a plain argument."""
+
+    def __init__(self, inputs: Sequence[XComArg[Any]]) -> None:
+        for given in inputs:
+            if not isinstance(given, XComArg):
+                raise DagDefinitionError(f".zip and .concat take the results of tasks, but got {given!r}.")
+        self.inputs = inputs
+
+    def sources(self) -> Iterator[PlainXComArg[Any]]:
+        for given in self.inputs:
+            yield from given.sources()
+
+    def combined_length(self, lengths: list[int]) -> int:
+        raise NotImplementedError
+
+    def combine(self, index: int, lengths: list[int], read: Callable[[int, int], Any]) -> Any:
+        """Build one item. `read(n, i)` gives item `i` of input `n`."""
+        raise NotImplementedError
+
+    def length(self, run: RunData) -> int | None:
+        lengths = [length for given in self.inputs if (length := given.length(run)) is not None]
+        return self.combined_length(lengths) if len(lengths) == len(self.inputs) else None
+
+    def item(self, run: RunData, index: int) -> Any:
+        lengths = [given.length(run) or 0 for given in self.inputs]
+        return self.combine(index, lengths, lambda number, at: self.inputs[number].item(run, at))
+
+    def resolve_for(self, ti: TaskInstance) -> list[Any]:
+        values = [_items(given.resolve_for(ti)) for given in self.inputs]
+        lengths = [len(value) for value in values]
+        indexes = range(self.combined_length(lengths))
+        return [self.combine(index, lengths, lambda number, at: values[number][at]) for index in indexes]
+
+
+def _items(value: Any) -> Sequence[Any]:
+    if isinstance(value, dict):
+        return list(value.items())
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return value
+    raise AirflowException(f".map, .zip and .concat need a list or a dict, but a task gave {type(value).__name__}.")
+
+
+class _Mapped(_Derived):
+    def __init__(self, source: XComArg[Any], function: Callable[[Any], Any]) -> None:
+        if not callable(function) or is_async(function) or hasattr(function, "expand"):
+            raise DagDefinitionError(
+                f".map takes a plain def or lambda, but got {function!r}. To run a task for each item, use .expand()."
+            )
+        super().__init__([source])
+        self.function = function
+
+    def combined_length(self, lengths: list[int]) -> int:
+        return lengths[0]
+
+    def combine(self, index: int, lengths: list[int], read: Callable[[int, int], Any]) -> Any:
+        return self.function(read(0, index))
+
+
+class _Zipped(_Derived):
+    def __init__(self, inputs: Sequence[XComArg[Any]], fillvalue: Any) -> None:
+        super().__init__(inputs)
+        self.fillvalue = fillvalue
+
+    def combined_length(self, lengths: list[int]) -> int:
+        return min(lengths) if self.fillvalue is _UNSET else max(lengths)
+
+    def combine(self, index: int, lengths: list[int], read: Callable[[int, int], Any]) -> Any:
+        return tuple(read(number, index) if index < size else self.fillvalue for number, size in enumerate(lengths))
+
+
+class _Joined(_Derived):
+    def combined_length(self, lengths: list[int]) -> int:
+        return sum(lengths)
+
+    def combine(self, index: int, lengths: list[int], read: Callable[[int, int], Any]) -> Any:
+        for number, size in enumerate(lengths):
+            if index < size:
+                return read(number, index)
+            index -= size
+        raise IndexError(index)
+
+
+def references(value: Any) -> list[PlainXComArg[Any]]:
+    """The results that a value holds, in its containers and in the `template_fields` of its objects."""
+    found: list[PlainXComArg[Any]] = []
+    seen: set[int] = set()
+    stack = [value]
+    while stack:
+        value = stack.pop()
+        if type(value) in _SCALARS or id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, Reference):
+            found += value.sources()
+        elif isinstance(value, list | tuple | set | frozenset):
+            stack += value
+        elif isinstance(value, dict):
+            stack += value.values()
+        elif not isinstance(value, Node):
+            stack += (getattr(value, field, None) for field in getattr(type(value), "template_fields", ()))
+    return found
