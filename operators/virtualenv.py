@@ -85,12 +85,8 @@ class _ForeignPython(CallsPython):
         """Leave out the parts of the context that live only in this process, such as `ti`."""
         portable = {}
         for name, value in kwargs.items():
-            if (
-                name in self.op_kwargs
-                or name not in context
-                or name in ("params", "templates_dict")
-                or isinstance(value := context[name], _DATA)
-            ):
+            from_context = name in context and name not in self.op_kwargs and name not in ("params", "templates_dict")
+            if not from_context or isinstance(value := context[name], _DATA):
                 portable[name] = value
             elif name in self.signature.keywords and name not in self.signature.defaults:
                 raise AirflowFailException(

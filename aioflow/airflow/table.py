@@ -91,6 +91,17 @@ ROWS: list[tuple[str, str]] = [
         "aioflow.operators.bash:BashOperator",
     ),
     (
+        f"{standard('operators.python')} airflow.operators.python_operator",
+        "aioflow.operators.virtualenv:PythonVirtualenvOperator ExternalPythonOperator "
+        "BranchPythonVirtualenvOperator BranchExternalPythonOperator",
+    ),
+    ("airflow.sdk airflow.sdk.definitions.template airflow.utils.template", "aioflow.model.templates:literal"),
+    (
+        "airflow.macros airflow.sdk.execution_time.macros",
+        "aioflow.model.macros:ds_add ds_format datetime_diff_for_humans "
+        "datetime timedelta dateutil json random time uuid",
+    ),
+    (
         f"{standard('operators.python')} airflow.operators.python_operator airflow.operators",
         "aioflow.operators.python:PythonOperator BranchPythonOperator ShortCircuitOperator",
     ),

@@ -173,11 +173,10 @@ class ParamsDict(MutableMapping[str, Any]):
         return dict(self)
 
     def check_defaults(self, all_needed: bool = False) -> None:
-        """Refuse a broken schema or default. `None` or no default is a value left to the trigger, if there is one."""
+        """Refuse a broken schema. A default that does not fit asks for a value, which a schedule cannot give."""
         for name, param in self._params.items():
-            problem = param.problem(param.value)
-            if problem and (param.has_value or all_needed):
-                raise DagDefinitionError(f"Param {name!r} {problem}. Give it a default that fits.")
+            if all_needed and (problem := param.problem(param.value)):
+                raise DagDefinitionError(f"Param {name!r} {problem}. A DAG with a schedule needs defaults that fit.")
             if param.schema:
                 param._checker()
 
