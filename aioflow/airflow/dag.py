@@ -8,6 +8,7 @@ from typing import Any
 from aioflow.airflow.dag_file import stated_version
 from aioflow.model import dag as native
 from aioflow.model.dialect import AIRFLOW_2, AIRFLOW_3
+from aioflow.operators.assets import AssetDecorator
 
 _AIRFLOW_3_MODULES = ("airflow.sdk", "airflow.providers.standard")
 _VERDICT = "__aioflow_airflow_3__"
@@ -30,6 +31,7 @@ class SdkDAG(DAG):
 
 dag = functools.partial(native.dag, dag_class=DAG)
 sdk_dag = functools.partial(native.dag, dag_class=SdkDAG)
+sdk_asset = AssetDecorator(SdkDAG)
 
 
 def _version_of_file(frame: FrameType) -> int:

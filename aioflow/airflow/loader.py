@@ -67,6 +67,10 @@ class Folder:
         self._dags: dict[str, DAG] = {}
         self._seen: set[str] = set()
 
+    def expire(self, file: str) -> None:
+        """Have the next refresh load a file again, though it has not changed."""
+        self._files.pop(file, None)
+
     def refresh(self) -> Changes:
         """Load the files that are new or changed, or whose siblings or variables changed. This blocks."""
         with lock:

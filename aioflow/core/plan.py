@@ -36,6 +36,7 @@ class Node:
         "run_cap",
         "runner",
         "setups",
+        "skips_in_turn",
         "task_id",
         "timeout",
         "upstream",
@@ -53,6 +54,7 @@ class Node:
         self.runner: Any = None
         self.is_noop: bool = operator.is_noop
         self.gated = bool(operator.depends_on_past or operator.wait_for_downstream)
+        self.skips_in_turn: bool = operator.wait_for_past_depends_before_skipping
         timeout = operator.execution_timeout
         self.timeout: float | None = timeout.total_seconds() if timeout else None
         self.callback_states = tuple(

@@ -171,10 +171,10 @@ class Progress:
             self.resolve(task.run, node.mapping, task)
         elif not task.decided and (verdict := judge(task)) is not None:
             task.decided = True
-            if verdict != RUN:
-                self.end(task, verdict)
-            elif node.gated:
+            if node.gated and (verdict == RUN or (verdict == SKIPPED and node.skips_in_turn)):
                 self.shell.gate(task)
+            elif verdict != RUN:
+                self.end(task, verdict)
             else:
                 self.ready(task)
 

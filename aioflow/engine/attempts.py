@@ -233,6 +233,8 @@ class Attempts:
             return
         task.xcom = outcome.xcom
         if outcome.notes:
+            if (updates := outcome.notes.pop("assets", None)) and state == "success":
+                leader.scheduler.assets.record(updates, task)
             task.note(**outcome.notes)
         if task.node.callback_states:
             leader.callbacks.remember(task, attempt.ti, outcome.exception)

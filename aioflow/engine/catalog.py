@@ -90,6 +90,10 @@ class Catalog:
         live.dag, live.plan = None, self._no_plan
         self._changed(live)
 
+    def is_paused(self, dag_id: str) -> bool:
+        """As stored. An engine that runs alone goes on regardless."""
+        return self._pauses.get(dag_id, False)
+
     def pause(self, dag_id: str, paused: bool) -> None:
         live = self[dag_id]
         self._remember_pause(live, paused)

@@ -119,6 +119,8 @@ class Commits:
         leader = self.leader
         progress = leader.progress
         progress.now = leader.now()
+        if not leader.stopping:
+            leader.scheduler.advance()
         if progress.chores:
             progress.do_chores(BURST * 2)
         return not leader.stopping and leader.attempts.admit(BURST - len(self.batch.starting), self.batch.starting)

@@ -12,6 +12,7 @@ from aioflow.engine.overview import OverviewMethods
 from aioflow.engine.records import WaitInfo, moment, moment_if, timestamp
 from aioflow.engine.residents import no_such_run
 from aioflow.engine.run import Run
+from aioflow.engine.scheduling import SchedulingMethods
 from aioflow.engine.session import Session
 from aioflow.engine.settings import SettingsMethods
 from aioflow.engine.sources import DagsArgument, Source
@@ -23,7 +24,7 @@ from aioflow.model.waits import signal_key
 MAX_INPUT_BYTES = 16 * 2**20
 
 
-class Engine(OverviewMethods, SettingsMethods):
+class Engine(SchedulingMethods, OverviewMethods, SettingsMethods):
     """Runs DAGs durably on the current event loop, for as long as its `async with` block lasts."""
 
     def __init__(
@@ -122,9 +123,6 @@ class Engine(OverviewMethods, SettingsMethods):
     async def pause(self, dag_id: str) -> None:
         """Start no more runs or tasks of this DAG. Those that are running go on to their end."""
         await self.command("set_paused", dag_id=dag_id, paused=True)
-
-    async def unpause(self, dag_id: str) -> None:
-        await self.command("set_paused", dag_id=dag_id, paused=False)
 
     def events(
         self,

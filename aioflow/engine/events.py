@@ -5,6 +5,7 @@ import json
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from datetime import datetime
+from enum import StrEnum
 from typing import NamedTuple, Self
 
 from aioflow.core.records import EventRow
@@ -15,9 +16,18 @@ from aioflow.exceptions import EngineStopped, InvalidRequest
 from aioflow.model.states import FINISHED, RunState, TaskState
 from aioflow.store.store import Store
 
+
+class Notice(StrEnum):
+    """What an event has in place of a state when its task's state has not changed."""
+
+    SLA_MISSED = "sla_missed"
+
+
 # How many events stay in memory for subscribers that are a little behind.
 RECENT = 10_000
-_TASK_STATES: dict[str, TaskState | None] = {"": None} | {state.value: state for state in TaskState}
+_TASK_STATES: dict[str, TaskState | Notice | None] = {"": None} | {
+    state.value: state for kind in (TaskState, Notice) for state in kind
+}
 _RUN_STATES = {state.value: state for state in RunState}
 
 Commit = tuple[int, float, Sequence[EventRow]]
@@ -32,7 +42,7 @@ class Event(NamedTuple):
     """None for an event of the run itself."""
     map_index: int
     try_number: int
-    state: TaskState | RunState | None
+    state: TaskState | RunState | Notice | None
     """None when a task has been cleared."""
     reason: str = ""
 

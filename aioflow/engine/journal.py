@@ -9,7 +9,7 @@ from aioflow.connections.secrets import mask
 from aioflow.core.records import EventRow
 
 _logger = logging.getLogger("aioflow")
-_TASK_LEVELS = {"failed": logging.ERROR, "up_for_retry": logging.WARNING}
+_TASK_LEVELS = {"failed": logging.ERROR, "up_for_retry": logging.WARNING, "sla_missed": logging.WARNING}
 _RUN_LEVELS = {"failed": logging.ERROR, "success": logging.INFO}
 
 

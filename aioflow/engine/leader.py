@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from aioflow.core.admission import Admission
 from aioflow.core.progress import Progress
 from aioflow.core.records import Run, Task
+from aioflow.engine import schedule_commands  # noqa: F401 (it registers its commands)
 from aioflow.engine.attempts import Attempts
 from aioflow.engine.callbacks import Callbacks
 from aioflow.engine.catalog import Catalog
@@ -19,6 +20,7 @@ from aioflow.engine.commands import COMMANDS, QUERIES
 from aioflow.engine.commits import Commits
 from aioflow.engine.directory import Directory
 from aioflow.engine.events import EventHub
+from aioflow.engine.gates import Gates
 from aioflow.engine.history import History
 from aioflow.engine.host import LocalHost
 from aioflow.engine.inbox import Inbox
@@ -26,11 +28,14 @@ from aioflow.engine.journal import log
 from aioflow.engine.logs import Logs
 from aioflow.engine.options import Options
 from aioflow.engine.pager import Pager
+from aioflow.engine.reloader import Reloader
 from aioflow.engine.residents import Residents
 from aioflow.engine.runners import Runners
 from aioflow.engine.runs import Runs
+from aioflow.engine.scheduler import Scheduler
 from aioflow.engine.scope import Scope
 from aioflow.engine.shutdown import wind_down
+from aioflow.engine.slas import Slas
 from aioflow.engine.sources import Source
 from aioflow.engine.stored_secrets import StoredSecrets
 from aioflow.engine.waits import Waits
@@ -92,15 +97,22 @@ class Leader:
         self.runs = Runs(self, last_key)
         self.logs = Logs(self, last_log)
         self.waits = Waits(self, watched)
+        self.gates = Gates(self)
+        self.slas = Slas(self)
+        self.scheduler = Scheduler(self)
+        self.reloader = Reloader(self, source) if source.path is not None else None
         self._started = self.hub.journal = True
         await self.catalog.start()
         await self.pager.start()
+        await self.scheduler.start()
         self.serve(self.commits.run())
         self._unfollow = self.clock.follow(self._is_idle)
         await Directory(self).start(source)
         await self.catalog.load(dags, source.start_paused)
         self.runners.warm(dags)
         self.pager.report_missing()
+        if self.reloader is not None and not self.alone:
+            self.serve(self.reloader.watch())
         self.serve(Inbox(self, on_reply).serve())
         await self.commits.committed()
 
@@ -188,7 +200,7 @@ class Leader:
         self.waits.retry_at(task, due)
 
     def gate(self, task: Task) -> None:
-        self.progress.ready(task)
+        self.gates.check(task)
 
     def withdraw(self, task: Task) -> None:
         if task.attempt is not None:

@@ -46,6 +46,7 @@ class Runs:
         conf: str = "{}",
         interval: tuple[float, float] | None = None,
         run_type: str = "manual",
+        run_after: float | None = None,
         extra: dict[str, Any] | None = None,
     ) -> Run:
         """Add a run, and start it if there is room. The caller makes sure that its id is free: see `claiming`."""
@@ -55,7 +56,7 @@ class Runs:
         progress = leader.rules()
         key = self._last_key = self._last_key + 1
         run_id = run_id or f"manual__{self._stamp(progress.now)}__{key}"
-        run = Run(key, live.plan.on(logical_date), live.dag_id, run_id, logical_date, progress.now)
+        run = Run(key, live.plan.on(logical_date), live.dag_id, run_id, logical_date, run_after or progress.now)
         run.conf, run.run_type, run.extra = conf, run_type, extra
         if interval is None:
             run.note(unchecked=True)

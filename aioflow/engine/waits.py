@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from aioflow.core.records import PARKED, Changes, Run, Task
 from aioflow.engine.clock import resolve
 from aioflow.engine.holds import Holds
+from aioflow.engine.gates import PAST
 from aioflow.engine.watches import Watches
 from aioflow.model.attempt import Outcome
 from aioflow.model.checks import Watcher
@@ -70,6 +71,16 @@ class Waits:
             task.run.pins += 1
             leader.commits.then(partial(self._first_look, task))
 
+    def hold(self, task: Task, wait: Wait) -> None:
+        """Let a task that has not started wait for a key."""
+        if task.wait is not None:
+            self._disarm(task, task.wait)
+        if task.wait != wait:
+            self.leader.commits.put(WAITS, self.leader.rows.of_wait(task, wait))
+        task.wait = wait
+        self._arm(task, wait)
+        self.leader.rules().save(task)
+
     def rearm(self, run: Run) -> None:
         """Set up the waits of a run that has just been loaded."""
         for task in run.instances():
@@ -86,6 +97,9 @@ class Waits:
         """Run a parked task again."""
         wait = task.wait
         if wait is None:
+            return
+        if wait.kind == PAST:
+            self.leader.gates.check(task)
             return
         if task.attempt is not None:
             self._again[task] = answer

@@ -11,6 +11,9 @@ from aioflow.exceptions import DagDefinitionError
 class AssetCondition:
     """An asset, or several joined by `&` and `|`. An update is known by its keys: see `Asset.keys`."""
 
+    dag: Any = None
+    """The DAG that updates it, if `@asset` made it."""
+
     def __and__(self, other: "AssetCondition") -> "AssetCondition":
         return AssetAll(self, other)
 
@@ -30,6 +33,8 @@ class AssetRef(AssetCondition):
     def __init__(self, kind: str, label: str) -> None:
         if not isinstance(label, str) or not label.strip():
             raise DagDefinitionError(f"An asset's {kind} must be text that is not empty, not {label!r}.")
+        if len(label.encode(errors="replace")) > 1500:
+            raise DagDefinitionError(f"An asset's {kind} is over 1,500 bytes: {label:.80}. Shorten it.")
         self.key = f"{kind} {label}"
         self.label = label
 

@@ -19,6 +19,7 @@ def describe_dag(dag: "DAG") -> dict[str, Any]:
         "owners": sorted({str(task.owner) for task in dag.tasks}),
         "owner_links": {str(owner): str(link) for owner, link in dag.owner_links.items()},
         "fileloc": str(dag.fileloc),
+        "loaded_from": dag.origin.file if dag.origin else None,
         "dialect": dag.dialect.name,
         "default_view": _text(dag.default_view),
         "orientation": _text(dag.orientation),

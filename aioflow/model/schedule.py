@@ -1,6 +1,6 @@
 """From a DAG's `schedule` to the runs that it gives."""
 
-from collections.abc import Iterator
+import warnings
 from datetime import timedelta
 from enum import Enum
 from typing import TYPE_CHECKING, Any
@@ -38,6 +38,8 @@ def _timetable_for(dag: "DAG") -> Timetable:
         return _UNSCHEDULED
     if isinstance(schedule, Timetable):
         schedule.validate()
+        if hasattr(schedule, "generate_run_id"):
+            warnings.warn(f"{type(schedule).__name__}.generate_run_id has no effect: aioflow names runs.", stacklevel=2)
         return schedule
     if isinstance(schedule, AssetCondition | list | tuple | set | frozenset):
         return timetables.AssetTriggeredTimetable(schedule) if schedule else _UNSCHEDULED
@@ -84,10 +86,3 @@ def following(timetable: Timetable, last: Slot | None, bounds: Bounds, now: floa
             "Each run must have a later logical date than the run before."
         )
     return slot
-
-
-def upcoming(timetable: Timetable, last: Slot | None, bounds: Bounds, now: float) -> Iterator[Slot]:
-    """Every run after `last`, lazily, as an engine that keeps up from `now` on would create them."""
-    while (last := following(timetable, last, bounds, now)) is not None:
-        yield last
-        now = max(now, last.run_after)

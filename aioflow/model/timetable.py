@@ -116,6 +116,10 @@ class Timetable:
             )
         return Slot(seconds(info.data_interval.start), seconds(info.data_interval.end), seconds(info.run_after))
 
+    def align(self, moment: float, known: Slot) -> float:
+        """Where to begin, at or after `moment`, to stay in step with a known run. Only fixed steps need this."""
+        return moment
+
     def manual_span(self, moment: float) -> tuple[float, float]:
         start, end = self.infer_manual_data_interval(run_after=_date(moment))
         return seconds(start), seconds(end)

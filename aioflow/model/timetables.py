@@ -43,6 +43,14 @@ class Delta:
             return seconds(datetime.fromtimestamp(moment, UTC) - self.given)
         return round(moment - self.length, 6)
 
+    def align(self, moment: float, origin: float) -> float:
+        if self.length is not None:
+            return round(origin + math.ceil(round(moment - origin, 6) / self.length - 1e-9) * self.length, 6)
+        while moment <= (earlier := self.before(origin)) < origin:
+            origin = earlier
+        origin = self.last_step(origin, moment)
+        return origin if origin >= moment else self.after(origin)
+
     def last_step(self, origin: float, limit: float) -> float:
         """The latest moment not after `limit` that whole steps from `origin` reach, or else `origin`."""
         if self.length is not None:
@@ -173,6 +181,9 @@ class DeltaDataIntervalTimetable(NumericTimetable):
         end = step.after(start)
         return Slot(start, end, end) if _within(bounds, start) else None
 
+    def align(self, moment: float, known: Slot) -> float:
+        return self._step.align(moment, known.end)
+
     def _manual(self, moment: float) -> tuple[float, float]:
         return self._step.before(moment), moment
 
@@ -263,6 +274,9 @@ class DeltaTriggerTimetable(_TriggerTimetable):
     def summary(self) -> str:
         return str(self._step.given)
 
+    def align(self, moment: float, known: Slot) -> float:
+        return self._step.align(moment, known.end)
+
     def _tick(self, last: Slot | None, bounds: Bounds, now: float) -> float:
         if last is None:
             first = now if bounds.earliest is None else bounds.earliest
@@ -348,6 +362,9 @@ class AssetOrTimeSchedule(NumericTimetable):
 
     def validate(self) -> None:
         self.timetable.validate()
+
+    def align(self, moment: float, known: Slot) -> float:
+        return self.timetable.align(moment, known)
 
     def _next(self, last: Slot | None, bounds: Bounds, now: float) -> Slot | None:
         return self.timetable.next_slot(last, bounds, now)

@@ -20,6 +20,15 @@ MIGRATIONS: list[str] = [
         dag_id TEXT PRIMARY KEY, loaded BIGINT NOT NULL, words TEXT NOT NULL, tags TEXT NOT NULL, card TEXT NOT NULL
     );
     CREATE TABLE dag_files (file TEXT PRIMARY KEY, digest TEXT NOT NULL, text TEXT NOT NULL);
+    CREATE TABLE schedules (
+        dag_id TEXT PRIMARY KEY, next_logical_date DOUBLE PRECISION NOT NULL, next_run_after DOUBLE PRECISION NOT NULL,
+        cursor TEXT NOT NULL
+    );
+    CREATE TABLE backfills (id {id}, dag_id TEXT NOT NULL, state TEXT NOT NULL, job TEXT NOT NULL);
+    CREATE TABLE asset_events (key TEXT NOT NULL, id BIGINT NOT NULL, event TEXT NOT NULL, PRIMARY KEY (key, id));
+    CREATE TABLE asset_queue (
+        dag_id TEXT NOT NULL, key TEXT NOT NULL, id BIGINT NOT NULL, event TEXT NOT NULL, PRIMARY KEY (dag_id, key, id)
+    );
     CREATE TABLE runs (
         key {id}, dag_id TEXT NOT NULL, run_id TEXT NOT NULL, run_type TEXT NOT NULL,
         logical_date DOUBLE PRECISION NOT NULL, run_after DOUBLE PRECISION NOT NULL, conf TEXT NOT NULL,
@@ -76,6 +85,10 @@ DAGS = Table("dags", ("dag_id",), ("version", "structure"))
 DAG_STATES = Table("dag_states", ("dag_id",), ("paused",))
 DAG_CARDS = Table("dag_cards", ("dag_id",), ("loaded", "words", "tags", "card"))
 DAG_FILES = Table("dag_files", ("file",), ("digest", "text"))
+SCHEDULES = Table("schedules", ("dag_id",), ("next_logical_date", "next_run_after", "cursor"))
+BACKFILLS = Table("backfills", ("id",), ("state", "job"), fixed=("dag_id",))
+ASSET_EVENTS = Table("asset_events", ("key", "id"), fixed=("event",))
+ASSET_QUEUE = Table("asset_queue", ("dag_id", "key", "id"), fixed=("event",))
 RUNS = Table(
     "runs",
     ("key",),

@@ -1,0 +1,120 @@
+"""Where a DAG's schedule stands. It is stored with each run that it gives, and never derived from the runs."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from aioflow.exceptions import DagDefinitionError
+from aioflow.model.schedule import following
+from aioflow.model.timetable import Bounds, Slot, Timetable
+
+# `days_ago` and `today()` move a day at a time.
+_MOVING_TOLERANCE = 86400 + 3600
+_MAX_CUT_OVER_STEPS = 100_000
+
+
+@dataclass(slots=True)
+class Cursor:
+    last: Slot | None = None
+    coming: Slot | None = None
+    """The run after `last`, as it was last worked out."""
+    version: str = ""
+    """The schedule that gave `coming`."""
+    earliest: float | None = None
+    """The `start_date` in force."""
+    declared: float | None = None
+    declared_at: float = 0
+    cut_over: float | None = None
+    """Runs that were due before this are passed over."""
+    backfilled: list[list[float]] = field(default_factory=list)
+    """Ranges of logical dates ahead of `last` that are a backfill's to run."""
+    failures: int = 0
+    asset_keys: list[str] = field(default_factory=list)
+
+    def dump(self) -> str:
+        return json.dumps({name: getattr(self, name) for name in self.__slots__})
+
+    @classmethod
+    def load(cls, text: str | None) -> "Cursor":
+        cursor = cls(**json.loads(text or "{}"))
+        cursor.last, cursor.coming = (slot and Slot(*slot) for slot in (cursor.last, cursor.coming))
+        return cursor
+
+    def copy(self) -> "Cursor":
+        return replace(self, backfilled=list(self.backfilled))
+
+    def adopt(self, timetable: Timetable, bounds: Bounds, now: float, paused: bool) -> Bounds:
+        """Take in the DAG as it has just been loaded, and give the bounds to schedule by."""
+        declared = bounds.earliest
+        if declared is None:
+            if self.declared is not None or not bounds.catchup:
+                self.earliest = None
+            if self.earliest is None and bounds.catchup and not paused:
+                self.earliest = round(now, 6)
+        elif declared != self.declared:
+            if not self._moves_with_the_clock(declared, now):
+                self.earliest = declared
+            elif paused:
+                self.earliest = timetable.align(declared, self.last) if self.last else declared
+            self.declared_at = now
+        self.declared = declared
+        bounds = bounds._replace(earliest=self.earliest)
+        version = f"{timetable.summary} {timetable.description} {tuple(bounds)}"
+        # A run that fell due while no engine was there is still owed. Any other is worked out again.
+        if paused or version != self.version or (self.coming and self.coming.run_after > now):
+            self.coming = None
+        self.version = version
+        return bounds
+
+    def next(self, timetable: Timetable, bounds: Bounds, now: float) -> Slot | None:
+        """The run to make next, which may not be due yet."""
+        if self.cut_over is not None:
+            self._pass_over(timetable, bounds, self.cut_over, now)
+        slot = self.coming
+        if slot is None:
+            slot = following(timetable, self.last, bounds, now)
+        elif slot.run_after < now and not (bounds.catchup and timetable.periodic):
+            # Time has passed since it was worked out, and it may no longer be the latest.
+            after = following(timetable, slot, bounds._replace(catchup=True), now) if timetable.periodic else slot
+            if after is not None and after.run_after <= now:
+                slot = following(timetable, self.last, bounds, now)
+        self.coming = slot
+        return slot
+
+    def take(self, slot: Slot) -> bool:
+        """Move past a run. False if it is a backfill's."""
+        self.last, self.coming = slot, None
+        if not self.backfilled:
+            return True
+        self.backfilled = [span for span in self.backfilled if span[1] >= slot.start]
+        return not any(start <= slot.start for start, _ in self.backfilled)
+
+    def upcoming(self, timetable: Timetable, bounds: Bounds, now: float) -> Iterator[Slot]:
+        """The runs that an engine would make if it kept up from `now` on. This cursor stays where it is."""
+        cursor = self.copy()
+        while (slot := cursor.next(timetable, bounds, now)) is not None:
+            if cursor.take(slot):
+                yield slot
+            now = max(now, slot.run_after)
+
+    def _moves_with_the_clock(self, declared: float, now: float) -> bool:
+        if self.declared is None or not self.declared < declared <= now:
+            return False
+        return abs((declared - self.declared) - (now - self.declared_at)) <= _MOVING_TOLERANCE
+
+    def _pass_over(self, timetable: Timetable, bounds: Bounds, moment: float, now: float) -> None:
+        last = self.last
+        slot = following(timetable, last, bounds, now)
+        if slot is not None and slot.run_after < moment:
+            # Asking as if there were no catchup leaps over years in one step.
+            leap = following(timetable, slot, bounds._replace(catchup=False), moment - 1)
+            slot = leap if leap is not None and leap.run_after < moment else slot
+        for _ in range(_MAX_CUT_OVER_STEPS):
+            if slot is None or slot.run_after >= moment:
+                self.last, self.coming, self.cut_over = last, None, None
+                return
+            last, slot = slot, following(timetable, slot, bounds._replace(catchup=True), moment)
+        raise DagDefinitionError(
+            f"{type(timetable).__name__} has over {_MAX_CUT_OVER_STEPS:,} runs before the cut-over. "
+            "Move the DAG's start_date closer to it."
+        )

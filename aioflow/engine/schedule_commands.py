@@ -1,0 +1,182 @@
+"""The commands for schedules, backfills, assets, and runs that tasks start."""
+
+import asyncio
+import hashlib
+from itertools import islice, takewhile
+from typing import TYPE_CHECKING, Any
+
+from aioflow.connections.secrets import mask
+from aioflow.core.rebuild import INTERRUPTED
+from aioflow.engine import explain as sentences
+from aioflow.engine.backfills import REPROCESS, Job
+from aioflow.engine.commands import clear, command, known_dag, query, suggest, trigger
+from aioflow.engine.scheduler import DEFAULT_ACTIVE_RUNS, Schedule
+from aioflow.exceptions import AirflowNotFoundException, EngineStopped, InvalidRequest
+from aioflow.model import codec
+from aioflow.model.params import check_conf
+from aioflow.model.schedule import bounds_of
+from aioflow.model.timetable import iso
+
+if TYPE_CHECKING:
+    from aioflow.engine.leader import Leader
+
+MAX_COUNTED = 100_000
+# A file loaded longer ago than this is loaded again before a catchup, in case its `start_date` moves.
+STALE_AFTER = 3600.0
+
+
+@command
+async def unpause(leader: "Leader", dag_id: str, since: float | None = None, dry_run: bool = False) -> list[Any]:
+    """The reply is how many runs are due, whether there are more than were counted, and the first and last dates."""
+    live = await known_dag(leader, dag_id)
+    schedule = leader.scheduler[dag_id]
+    stale = schedule.bounds.catchup and leader.now() - schedule.loaded_at > STALE_AFTER
+    if live.paused and stale and leader.reloader is not None and live.dag is not None and live.dag.origin:
+        await leader.reloader.reload(live.dag.origin.file)
+    reply = await _count_due(leader, schedule, since)
+    if not dry_run:
+        schedule.cursor.failures = 0
+        if since is not None:
+            schedule.cursor.cut_over = since
+        leader.scheduler.save(schedule)
+        leader.catalog.pause(dag_id, False)
+    return reply
+
+
+async def _count_due(leader: "Leader", schedule: Schedule, since: float | None) -> list[Any]:
+    dag, cursor, now = schedule.live.dag, schedule.cursor.copy(), leader.now()
+    if dag is None:
+        return [None, False, None, None]
+    count, first, last = int(leader.scheduler.assets.is_met(schedule)), None, None
+    if since is not None:
+        cursor.cut_over = since
+    bounds = cursor.adopt(dag.timetable, bounds_of(dag), now, paused=False)
+    due = takewhile(lambda slot: slot.run_after <= now, cursor.upcoming(dag.timetable, bounds, now))
+    while count < MAX_COUNTED and (page := list(islice(due, 500))):
+        count, first, last = count + len(page), page[0].start if first is None else first, page[-1].start
+        await asyncio.sleep(0)
+    return [count, next(due, None) is not None, first, last]
+
+
+@command
+async def backfill(
+    leader: "Leader",
+    dag_id: str,
+    start: float,
+    end: float,
+    reprocess: str = "none",
+    max_active_runs: int | None = None,
+    conf: str = "{}",
+    dry_run: bool = False,
+) -> list[Any]:
+    """The reply is its id (0 if nothing was started), its size, how many runs it leaves alone, and its first runs."""
+    dag = (await known_dag(leader, dag_id)).dag
+    if dag is None:
+        raise InvalidRequest(f"DAG {dag_id!r} is not loaded, and a backfill needs its schedule. Start its engine.")
+    if not (dag.timetable.can_be_scheduled and dag.timetable.periodic):
+        raise InvalidRequest(
+            f"DAG {dag_id!r} has no repeating schedule ({dag.timetable.summary}), so a range holds no runs. "
+            "Trigger it with a logical date instead."
+        )
+    if start > end:
+        raise InvalidRequest(f"The range starts at {iso(start)}, after its end at {iso(end)}. Swap the two.")
+    if reprocess not in REPROCESS:
+        raise InvalidRequest(f"reprocess is one of {', '.join(REPROCESS)}, not {reprocess!r}.")
+    if max_active_runs is not None and (type(max_active_runs) is not int or max_active_runs < 1):
+        raise InvalidRequest(f"max_active_runs must be a whole number, 1 or more, not {max_active_runs!r}.")
+    check_conf(dag, codec.decode(conf))
+    job = Job(dag_id, start, end, reprocess, max_active_runs or dag.max_active_runs or DEFAULT_ACTIVE_RUNS, conf)
+    listed = await leader.scheduler.backfills.survey(job, leader.now())
+    if job.total and not dry_run:
+        job = leader.scheduler.backfills.add(job)
+    return [job.id, job.total, job.existing, listed]
+
+
+@command
+async def cancel_backfill(leader: "Leader", dag_id: str, backfill_id: int) -> None:
+    job = leader.scheduler.backfills.jobs.get(dag_id)
+    if job is None or job.id != backfill_id:
+        return
+    while absent := [key for key in job.active if key not in leader.residents.runs]:
+        if await leader.residents.load(absent) or absent[0] not in leader.residents.runs:
+            break
+    if job.state == "running":
+        leader.scheduler.backfills.stop(job, "cancelled")
+        for key in job.active:
+            if run := leader.residents.runs.get(key):
+                leader.runs.cancel(run, "Its backfill was cancelled.")
+
+
+@query
+async def explain(
+    leader: "Leader", dag_id: str, run_id: str | None = None, task_id: str | None = None, map_index: int = -1
+) -> str:
+    live = await known_dag(leader, dag_id)
+    # What is due at this instant gets its turn first.
+    await leader.commits.committed()
+    if run_id is None:
+        return mask(sentences.explain_dag(leader, live))
+    run = await leader.residents.find(dag_id, run_id)
+    if task_id is None or run.plan.dag is None:
+        return mask(sentences.explain_run(leader, run))
+    node = run.plan.nodes.get(task_id)
+    if node is None:
+        raise AirflowNotFoundException(f"Run {run_id!r} has no task {task_id!r}. {suggest(task_id, [*run.plan.nodes])}")
+    return mask(sentences.explain_task(leader, run.find(task_id, map_index) or run.task(node)))
+
+
+@command
+async def reload(leader: "Leader") -> list[str]:
+    if leader.reloader is None:
+        raise InvalidRequest("The engine was given DAG objects, so there is nothing to reload. Give it a folder.")
+    return await leader.reloader.reload()
+
+
+@command
+def update_assets(leader: "Leader", updates: list[dict[str, Any]]) -> None:
+    leader.scheduler.assets.record(updates)
+
+
+@query
+async def asset_events(leader: "Leader", key: str, limit: int) -> list[dict[str, Any]]:
+    return await leader.scheduler.assets.history(key, limit)
+
+
+@command
+async def trigger_from_task(
+    leader: "Leader",
+    source: list[Any],
+    dag_id: str,
+    run_id: str | None,
+    logical_date: float | None,
+    conf: str,
+    reset: bool,
+    refuse_paused: bool,
+) -> list[Any]:
+    """`source` is the calling try. The reply is the run's id, and whether the run is that try's own."""
+    live = await known_dag(leader, dag_id)
+    if refuse_paused and live.paused:
+        raise InvalidRequest(f"DAG {dag_id!r} is paused, and the task has fail_when_dag_is_paused. Unpause it.")
+    token = await _token(leader, *source)
+    run_id = run_id or (f"triggered__{token}" if logical_date is None else f"manual__{iso(logical_date)}")
+    if (dag_id, run_id) not in leader.residents.by_id and not await leader.store.find_run(dag_id, run_id, urgent=True):
+        await trigger(leader, dag_id, conf, run_id, logical_date)
+        run = await leader.residents.find(dag_id, run_id)
+    else:
+        run = await leader.residents.find(dag_id, run_id)
+        if run.noted("triggered_by") == token or not reset:
+            return [run_id, run.noted("triggered_by") == token]
+        await clear(leader, dag_id, run_id)
+    run.note(triggered_by=token)
+    leader.rules().touch(run)
+    return [run_id, True]
+
+
+async def _token(leader: "Leader", dag_id: str, run_id: str, task_id: str, map_index: int, try_number: int) -> str:
+    """Names a try, together with the tries before it that the engine's own stop cut off."""
+    key = (await leader.residents.find(dag_id, run_id)).key
+    sql = "SELECT try_number, error FROM tries WHERE run = ? AND task_id = ? AND map_index = ?"
+    errors = {number: error for number, error in await leader.store.rows(sql, key, task_id, map_index, urgent=True)}
+    while (error := errors.get(try_number - 1, "")) == INTERRUPTED or EngineStopped.__name__ in error.partition(":")[0]:
+        try_number -= 1
+    return hashlib.blake2b(repr((key, task_id, map_index, try_number)).encode(), digest_size=8).hexdigest()

@@ -1,0 +1,191 @@
+"""Makes each run when it is due and there is room for it. An idle schedule is one timer."""
+
+import logging
+from typing import TYPE_CHECKING
+
+from aioflow.core.cursor import Cursor
+from aioflow.core.records import Run
+from aioflow.engine.asset_queues import AssetQueues
+from aioflow.engine.backfills import Backfills
+from aioflow.engine.catalog import LiveDag
+from aioflow.engine.clock import Timer
+from aioflow.engine.journal import log
+from aioflow.model.attempt import summarise
+from aioflow.model.schedule import bounds_of
+from aioflow.model.timetable import Bounds, iso
+from aioflow.store.schema import SCHEDULES
+
+if TYPE_CHECKING:
+    from aioflow.engine.leader import Leader
+
+# How many runs the scheduler keeps going for a DAG that has no `max_active_runs`.
+DEFAULT_ACTIVE_RUNS = 16
+# How many steps of schedules go into one turn of the loop.
+STEPS = 256
+RETRY_BROKEN_AFTER = 60.0
+_AUTOMATIC = ("scheduled", "asset_triggered")
+
+
+class Schedule:
+    __slots__ = ("active", "bounds", "cursor", "error", "held", "live", "loaded_at", "timer")
+
+    def __init__(self, live: LiveDag, cursor: Cursor) -> None:
+        self.live = live
+        self.cursor = cursor
+        self.bounds = Bounds(None, None, False)
+        # The keys of its running runs that are not manual or a backfill's.
+        self.active: set[int] = set()
+        # Whether a run is due and waits for room.
+        self.held = False
+        self.timer: Timer | None = None
+        self.error = ""
+        self.loaded_at = 0.0
+
+
+class Scheduler:
+    def __init__(self, leader: "Leader") -> None:
+        self.leader = leader
+        self.schedules: dict[str, Schedule] = {}
+        self.assets = AssetQueues(leader, self)
+        self.backfills = Backfills(leader, self)
+        self._due: dict[Schedule, None] = {}
+        leader.catalog.on_change.append(self._dag_changed)
+        leader.runs.on_start.append(self._run_started)
+        leader.runs.on_retire.append(self._run_retired)
+
+    def __getitem__(self, dag_id: str) -> Schedule:
+        if dag_id not in self.schedules:
+            self.schedules[dag_id] = Schedule(self.leader.catalog[dag_id], Cursor())
+        return self.schedules[dag_id]
+
+    async def start(self) -> None:
+        store = self.leader.store
+        for dag_id, text in await store.rows("SELECT dag_id, cursor FROM schedules", urgent=True):
+            self[dag_id].cursor = Cursor.load(text)
+        sql = "SELECT dag_id, key FROM runs WHERE wake_at >= 0 AND state = 'running' AND run_type IN (?, ?)"
+        for dag_id, key in await store.rows(sql, *_AUTOMATIC, urgent=True):
+            self[dag_id].active.add(key)
+        await self.assets.start()
+        await self.backfills.start()
+
+    def poke(self, schedule: Schedule) -> None:
+        """Look at it before the next commit. Runs are never made here: the caller may be in the middle of a change."""
+        if not self.leader.alone:
+            self._due[schedule] = None
+            self.leader.commits.wake()
+
+    def advance(self) -> None:
+        steps = STEPS
+        while self._due and steps > 0:
+            schedule = next(iter(self._due))
+            del self._due[schedule]
+            steps -= 1 + self._tend(schedule, steps)
+        if self._due:
+            self.leader.commits.then(self.leader.commits.wake)
+
+    def limit(self, schedule: Schedule) -> int:
+        dag = schedule.live.dag
+        assert dag is not None
+        return dag.timetable.active_runs_limit or dag.max_active_runs or DEFAULT_ACTIVE_RUNS
+
+    def has_room(self, schedule: Schedule) -> bool:
+        live = schedule.live
+        return not live.queued_runs and self.leader.runs.room(live) > 0 and len(schedule.active) < self.limit(schedule)
+
+    def save(self, schedule: Schedule) -> None:
+        coming = schedule.cursor.coming
+        dates = (coming.start, coming.run_after) if coming else (0.0, 0.0)
+        self.leader.commits.put(SCHEDULES, (schedule.live.dag_id, *dates, schedule.cursor.dump()))
+
+    def _tend(self, schedule: Schedule, most: int) -> int:
+        """Make up to `most` runs, and give the number of steps taken."""
+        leader, live, cursor = self.leader, schedule.live, schedule.cursor
+        if schedule.timer is not None:
+            schedule.timer.cancel()
+        schedule.timer, schedule.held = None, False
+        if live.dag is None or live.paused:
+            return 0
+        now, before, taken = leader.now(), (cursor.last, cursor.coming), 0
+        while live.dag.timetable.can_be_scheduled:
+            try:
+                slot = cursor.next(live.dag.timetable, schedule.bounds, now)
+                run_id = slot and f"scheduled__{iso(slot.start)}"
+            except (Exception, SystemExit) as error:
+                self._report(schedule, summarise(error))
+                break
+            schedule.error = ""
+            if slot is None:
+                break
+            if slot.run_after > now:
+                schedule.timer = leader.timers.call_at(slot.run_after, self.poke, schedule)
+                break
+            if not self.has_room(schedule):
+                schedule.held = True
+                break
+            if taken == most:
+                self.poke(schedule)
+                break
+            taken += 1
+            if cursor.take(slot):
+                leader.runs.create(
+                    live, run_id, slot.start, interval=slot[:2], run_type="scheduled", run_after=slot.run_after
+                )
+            if live.paused:
+                break
+        if (cursor.last, cursor.coming) != before:
+            self.save(schedule)
+        self.assets.start_run_if_met(schedule)
+        return taken
+
+    def _report(self, schedule: Schedule, error: str) -> None:
+        if error != schedule.error:
+            log(logging.ERROR, "a timetable failed, so it makes no runs", dag_id=schedule.live.dag_id, reason=error)
+        schedule.error = error
+        schedule.timer = self.leader.timers.call_at(self.leader.now() + RETRY_BROKEN_AFTER, self.poke, schedule)
+
+    def _dag_changed(self, live: LiveDag) -> None:
+        dag = live.dag
+        scheduled = dag is not None and (dag.timetable.can_be_scheduled or dag.timetable.asset_condition is not None)
+        if not scheduled and live.dag_id not in self.schedules:
+            return
+        schedule = self[live.dag_id]
+        if dag is not None:
+            now = schedule.loaded_at = self.leader.now()
+            paused = self.leader.catalog.is_paused(live.dag_id)
+            schedule.bounds = schedule.cursor.adopt(dag.timetable, bounds_of(dag), now, paused)
+            self.assets.subscribe(schedule, dag.timetable.asset_condition)
+        elif live.paused:
+            schedule.cursor.coming = None
+        if dag is None or not self.leader.alone:
+            self.save(schedule)
+        self.poke(schedule)
+        self.backfills.poke(live.dag_id)
+
+    def _run_started(self, run: Run) -> None:
+        if (schedule := self.schedules.get(run.dag_id)) is not None:
+            if run.run_type in _AUTOMATIC:
+                schedule.active.add(run.key)
+            self._room_changed(schedule)
+
+    def _run_retired(self, run: Run) -> None:
+        dag = run.plan.dag
+        if dag is not None and dag.max_consecutive_failed_dag_runs and not self.leader.alone:
+            self._count_failures(self[run.dag_id], run.state == "failed", dag.max_consecutive_failed_dag_runs)
+        if (schedule := self.schedules.get(run.dag_id)) is not None:
+            schedule.active.discard(run.key)
+            self._room_changed(schedule)
+
+    def _room_changed(self, schedule: Schedule) -> None:
+        if schedule.held:
+            self.poke(schedule)
+        self.backfills.poke(schedule.live.dag_id)
+
+    def _count_failures(self, schedule: Schedule, failed: bool, most: int) -> None:
+        cursor, live = schedule.cursor, schedule.live
+        if not failed and not cursor.failures:
+            return
+        cursor.failures = cursor.failures + 1 if failed else 0
+        self.save(schedule)
+        if cursor.failures >= most and not live.paused:
+            log(logging.ERROR, f"the DAG is paused, since {cursor.failures} runs in a row failed", dag_id=live.dag_id)
+            self.leader.catalog.pause(live.dag_id, True)

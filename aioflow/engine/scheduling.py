@@ -1,0 +1,164 @@
+"""The engine's methods for schedules, backfills and assets."""
+
+import asyncio
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from aioflow.core.cursor import Cursor
+from aioflow.engine.backfills import Job
+from aioflow.engine.base import EngineBase
+from aioflow.engine.records import moment, timestamp
+from aioflow.exceptions import InvalidRequest
+from aioflow.model.asset_events import update_of
+from aioflow.model.assets import Asset
+from aioflow.store.database import marks
+
+
+@dataclass(frozen=True, slots=True)
+class Unpaused:
+    runs: int | None
+    """How many runs are due. None if the DAG's code is not loaded."""
+    more: bool
+    """Whether counting stopped early."""
+    first: datetime | None
+    last: datetime | None
+
+
+@dataclass(frozen=True, slots=True)
+class NextRun:
+    logical_date: datetime
+    data_interval_start: datetime
+    data_interval_end: datetime
+    run_after: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class PlannedRun:
+    logical_date: datetime
+    data_interval_end: datetime
+    run_after: datetime
+    action: str
+    """create, rerun or skip."""
+
+
+@dataclass(frozen=True, slots=True)
+class BackfillProgress:
+    state: str
+    """running, success, failed or cancelled; or planned, for a dry run."""
+    total: int
+    running: int = 0
+    success: int = 0
+    failed: int = 0
+    skipped: int = 0
+    reason: str = ""
+
+    @property
+    def done(self) -> int:
+        return self.success + self.failed + self.skipped
+
+
+@dataclass(frozen=True, slots=True)
+class Backfill:
+    _engine: EngineBase = field(repr=False, compare=False)
+    id: int
+    """0 if nothing was started: a dry run, or a range with no runs."""
+    dag_id: str
+    start: datetime
+    end: datetime
+    total: int
+    existing: int
+    """How many of the range's dates have a run that it leaves alone."""
+    planned: list[PlannedRun] = field(default_factory=list, repr=False)
+    """The first 1,000 runs."""
+
+    async def progress(self) -> BackfillProgress:
+        history = self._engine.history
+        text = await history.store.value("SELECT job FROM backfills WHERE id = ?", self.id)
+        if text is None:
+            return BackfillProgress("planned" if self.total else "success", self.total)
+        job = Job(**json.loads(history.rows.unseal(text)))
+        running = len(job.active) if job.state == "running" else 0
+        return BackfillProgress(job.state, job.total, running, job.success, job.failed, job.skipped, job.reason)
+
+    async def wait(self) -> BackfillProgress:
+        """Wait for its last run to end. Cancelling this leaves the backfill alone."""
+        pause = 0.005
+        while (progress := await self.progress()).state == "running":
+            await asyncio.sleep(pause)
+            pause = min(pause * 2, 0.25)
+        return progress
+
+    async def cancel(self) -> None:
+        """Make no more runs, and cancel those that are running."""
+        await self._engine.command("cancel_backfill", dag_id=self.dag_id, backfill_id=self.id)
+
+
+class SchedulingMethods(EngineBase):
+    async def unpause(self, dag_id: str, *, since: datetime | str | None = None, dry_run: bool = False) -> Unpaused:
+        """Let a DAG run, and say how many runs that starts. Those that were due before `since` are never made."""
+        cut_over = None
+        if since is not None:
+            cut_over = self.session.clock.now() if since == "now" else timestamp(since, "The cut-over")
+        runs, more, *dates = await self.command("unpause", dag_id=dag_id, since=cut_over, dry_run=dry_run)
+        return Unpaused(runs, more, *(None if date is None else moment(date) for date in dates))
+
+    async def backfill(
+        self,
+        dag_id: str,
+        start: datetime | str,
+        end: datetime | str,
+        *,
+        reprocess: str = "none",
+        max_active_runs: int | None = None,
+        conf: Mapping[str, Any] | None = None,
+        dry_run: bool = False,
+    ) -> Backfill:
+        """Run the schedule's logical dates from `start` to `end`, both included. Returns once that is on disk."""
+        from aioflow.engine.engine import encode_conf
+
+        first, last = timestamp(start, "The start"), timestamp(end, "The end")
+        number, total, existing, listed = await self.command(
+            "backfill",
+            dag_id=dag_id,
+            start=first,
+            end=last,
+            reprocess=reprocess,
+            max_active_runs=max_active_runs,
+            conf=encode_conf({} if conf is None else conf),
+            dry_run=dry_run,
+        )
+        planned = [PlannedRun(moment(date), moment(until), moment(due), action) for date, until, due, action in listed]
+        return Backfill(self, number, dag_id, moment(first), moment(last), total, existing, planned)
+
+    async def next_runs(self, dag_ids: Sequence[str]) -> dict[str, NextRun]:
+        """The coming run of each of these DAGs that has one. A paused DAG has none."""
+        sql = f"SELECT dag_id, cursor FROM schedules WHERE dag_id IN ({marks(dag_ids) or 'NULL'})"
+        slots = {dag_id: Cursor.load(text).coming for dag_id, text in await self.history.store.rows(sql, *dag_ids)}
+        return {dag_id: NextRun(*map(moment, (slot.start, *slot))) for dag_id, slot in slots.items() if slot}
+
+    async def backfills(self, dag_id: str, limit: int = 100) -> list[Backfill]:
+        """A DAG's backfills, the latest first."""
+        sql = "SELECT job FROM backfills WHERE dag_id = ? ORDER BY id DESC LIMIT ?"
+        rows = await self.history.store.rows(sql, dag_id, limit)
+        jobs = (Job(**json.loads(self.history.rows.unseal(text))) for (text,) in rows)
+        return [Backfill(self, j.id, dag_id, moment(j.start), moment(j.end), j.total, j.existing) for j in jobs]
+
+    async def explain(
+        self, dag_id: str, run_id: str | None = None, task_id: str | None = None, map_index: int = -1
+    ) -> str:
+        """One sentence on why a DAG's next run, a run or a task has not started."""
+        if run_id is None and task_id is not None:
+            raise InvalidRequest(f"Say which run's task {task_id!r} to explain: give its run_id.")
+        return str(await self.command("explain", dag_id=dag_id, run_id=run_id, task_id=task_id, map_index=map_index))
+
+    async def update_asset(self, asset: Asset | str, extra: Mapping[str, Any] | None = None) -> None:
+        """Record that an asset has changed, as a task that has it as an outlet would."""
+        update = update_of(asset if isinstance(asset, Asset) else Asset(asset), extra or {})
+        await self.command("update_assets", updates=[update])
+
+    async def reload(self) -> list[str]:
+        """Load changed DAG files now, not at the next look. Gives the ids of the DAGs that changed."""
+        return list(await self.command("reload"))
