@@ -3,19 +3,83 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from aioflow.exceptions import AirflowException, AirflowFailException, AirflowSkipException
+from aioflow.model.assets import Asset, AssetAlias, AssetAll, AssetAny, Dataset, Metadata
+from aioflow.model.context import Context, get_current_context
 from aioflow.model.dag import DAG, dag
 from aioflow.model.edges import Label, chain, chain_linear, cross_downstream
 from aioflow.model.operator import BaseOperator
+from aioflow.model.params import Param, ParamsDict
+from aioflow.model.resources import per_attempt
+from aioflow.model.states import RunState, RunType, TaskState, TriggerRule, WeightRule
 from aioflow.model.task_group import TaskGroup
+from aioflow.model.task_instance import TaskInstance
 from aioflow.model.taskflow import setup, task, task_group, teardown
+from aioflow.model.templates import literal
+from aioflow.model.xcom_arg import XComArg
 
 if TYPE_CHECKING:
+    from aioflow.connections.connection import Connection
+    from aioflow.connections.variable import Variable
     from aioflow.engine.engine import Engine
+    from aioflow.engine.events import Event
+    from aioflow.engine.run import Run
 
-_LATE = {"Engine": "aioflow.engine.engine"}
+# These are imported when first named, so that a file that only declares DAGs loads no engine.
+_NAMES = {
+    "connections.connection": "Connection",
+    "connections.variable": "Variable",
+    "engine.engine": "Engine",
+    "engine.events": "Event",
+    "engine.run": "Run",
+}
+_MODULES = {name: f"aioflow.{module}" for module, names in _NAMES.items() for name in names.split()}
 
+__all__ = [
+    "DAG",
+    "AirflowException",
+    "AirflowFailException",
+    "AirflowSkipException",
+    "Asset",
+    "AssetAlias",
+    "AssetAll",
+    "AssetAny",
+    "BaseOperator",
+    "Connection",
+    "Context",
+    "Dataset",
+    "Engine",
+    "Event",
+    "Label",
+    "Metadata",
+    "Param",
+    "ParamsDict",
+    "Run",
+    "RunState",
+    "RunType",
+    "TaskGroup",
+    "TaskInstance",
+    "TaskState",
+    "TriggerRule",
+    "Variable",
+    "WeightRule",
+    "XComArg",
+    "chain",
+    "chain_linear",
+    "cross_downstream",
+    "dag",
+    "get_current_context",
+    "literal",
+    "per_attempt",
+    "setup",
+    "task",
+    "task_group",
+    "teardown",
+]
 
-def __getattr__(name: str) -> Any:
-    if name not in _LATE:
-        raise AttributeError(f"module 'aioflow' has no attribute {name!r}")
-    return getattr(importlib.import_module(_LATE[name]), name)
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(_MODULES[name]), name)

@@ -1,5 +1,173 @@
-"""Operators."""
+"""Operators. Each is imported when it is first named."""
 
-from aioflow.operators.bash import BashOperator
-from aioflow.operators.empty import EmptyOperator
-from aioflow.operators.python import BranchPythonOperator, PythonOperator, ShortCircuitOperator
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from aioflow.model.operator import BaseOperator
+
+if TYPE_CHECKING:
+    from aioflow.operators.bash import BashOperator
+    from aioflow.operators.branch import (
+        BaseBranchOperator,
+        BranchDateTimeOperator,
+        BranchDayOfWeekOperator,
+        LatestOnlyOperator,
+        SkipMixin,
+        WeekDay,
+    )
+    from aioflow.operators.email import EmailOperator, SmtpNotifier
+    from aioflow.operators.empty import EmptyOperator
+    from aioflow.operators.http import HttpOperator, SimpleHttpOperator
+    from aioflow.operators.kubernetes import KubernetesPodOperator
+    from aioflow.operators.python import BranchPythonOperator, PythonOperator, ShortCircuitOperator
+    from aioflow.operators.s3 import (
+        LocalFilesystemToS3Operator,
+        S3CopyObjectOperator,
+        S3CreateBucketOperator,
+        S3CreateObjectOperator,
+        S3DeleteBucketOperator,
+        S3DeleteBucketTaggingOperator,
+        S3DeleteObjectsOperator,
+        S3FileTransformOperator,
+        S3GetBucketTaggingOperator,
+        S3ListOperator,
+        S3ListPrefixesOperator,
+        S3PutBucketTaggingOperator,
+        S3ReadObjectOperator,
+    )
+    from aioflow.operators.slack import (
+        SlackAPIOperator,
+        SlackAPIPostOperator,
+        SlackNotifier,
+        SlackWebhookNotifier,
+        SlackWebhookOperator,
+    )
+    from aioflow.operators.snowflake import (
+        CopyFromExternalStageToSnowflakeOperator,
+        S3ToSnowflakeOperator,
+        SnowflakeCheckOperator,
+        SnowflakeIntervalCheckOperator,
+        SnowflakeOperator,
+        SnowflakeValueCheckOperator,
+    )
+    from aioflow.operators.spark import SparkSubmitOperator
+    from aioflow.operators.sql import (
+        BaseSQLOperator,
+        BranchSQLOperator,
+        MsSqlOperator,
+        MySqlOperator,
+        PostgresOperator,
+        SQLExecuteQueryOperator,
+        SqliteOperator,
+    )
+    from aioflow.operators.sql_checks import (
+        SQLCheckOperator,
+        SQLColumnCheckOperator,
+        SQLIntervalCheckOperator,
+        SQLTableCheckOperator,
+        SQLThresholdCheckOperator,
+        SQLValueCheckOperator,
+    )
+    from aioflow.operators.trigger_dagrun import TriggerDagRunOperator
+    from aioflow.operators.virtualenv import (
+        BranchExternalPythonOperator,
+        BranchPythonVirtualenvOperator,
+        ExternalPythonOperator,
+        PythonVirtualenvOperator,
+    )
+
+_NAMES = {
+    "bash": "BashOperator",
+    "branch": "BaseBranchOperator BranchDateTimeOperator BranchDayOfWeekOperator LatestOnlyOperator SkipMixin WeekDay",
+    "email": "EmailOperator SmtpNotifier",
+    "empty": "EmptyOperator",
+    "http": "HttpOperator SimpleHttpOperator",
+    "kubernetes": "KubernetesPodOperator",
+    "python": "BranchPythonOperator PythonOperator ShortCircuitOperator",
+    "s3": "LocalFilesystemToS3Operator S3CopyObjectOperator S3CreateBucketOperator S3CreateObjectOperator"
+    " S3DeleteBucketOperator S3DeleteBucketTaggingOperator S3DeleteObjectsOperator"
+    " S3FileTransformOperator S3GetBucketTaggingOperator S3ListOperator S3ListPrefixesOperator"
+    " S3PutBucketTaggingOperator S3ReadObjectOperator",
+    "slack": "SlackAPIOperator SlackAPIPostOperator SlackNotifier SlackWebhookNotifier SlackWebhookOperator",
+    "snowflake": "CopyFromExternalStageToSnowflakeOperator S3ToSnowflakeOperator SnowflakeCheckOperator"
+    " SnowflakeIntervalCheckOperator SnowflakeOperator SnowflakeValueCheckOperator",
+    "spark": "SparkSubmitOperator",
+    "sql": "BaseSQLOperator BranchSQLOperator MsSqlOperator MySqlOperator PostgresOperator"
+    " SQLExecuteQueryOperator SqliteOperator",
+    "sql_checks": "SQLCheckOperator SQLColumnCheckOperator SQLIntervalCheckOperator SQLTableCheckOperator"
+    " SQLThresholdCheckOperator SQLValueCheckOperator",
+    "trigger_dagrun": "TriggerDagRunOperator",
+    "virtualenv": "BranchExternalPythonOperator BranchPythonVirtualenvOperator ExternalPythonOperator"
+    " PythonVirtualenvOperator",
+}
+_MODULES = {name: f"aioflow.operators.{module}" for module, names in _NAMES.items() for name in names.split()}
+
+__all__ = [
+    "BaseBranchOperator",
+    "BaseOperator",
+    "BaseSQLOperator",
+    "BashOperator",
+    "BranchDateTimeOperator",
+    "BranchDayOfWeekOperator",
+    "BranchExternalPythonOperator",
+    "BranchPythonOperator",
+    "BranchPythonVirtualenvOperator",
+    "BranchSQLOperator",
+    "CopyFromExternalStageToSnowflakeOperator",
+    "EmailOperator",
+    "EmptyOperator",
+    "ExternalPythonOperator",
+    "HttpOperator",
+    "KubernetesPodOperator",
+    "LatestOnlyOperator",
+    "LocalFilesystemToS3Operator",
+    "MsSqlOperator",
+    "MySqlOperator",
+    "PostgresOperator",
+    "PythonOperator",
+    "PythonVirtualenvOperator",
+    "S3CopyObjectOperator",
+    "S3CreateBucketOperator",
+    "S3CreateObjectOperator",
+    "S3DeleteBucketOperator",
+    "S3DeleteBucketTaggingOperator",
+    "S3DeleteObjectsOperator",
+    "S3FileTransformOperator",
+    "S3GetBucketTaggingOperator",
+    "S3ListOperator",
+    "S3ListPrefixesOperator",
+    "S3PutBucketTaggingOperator",
+    "S3ReadObjectOperator",
+    "S3ToSnowflakeOperator",
+    "SQLCheckOperator",
+    "SQLColumnCheckOperator",
+    "SQLExecuteQueryOperator",
+    "SQLIntervalCheckOperator",
+    "SQLTableCheckOperator",
+    "SQLThresholdCheckOperator",
+    "SQLValueCheckOperator",
+    "ShortCircuitOperator",
+    "SimpleHttpOperator",
+    "SkipMixin",
+    "SlackAPIOperator",
+    "SlackAPIPostOperator",
+    "SlackNotifier",
+    "SlackWebhookNotifier",
+    "SlackWebhookOperator",
+    "SmtpNotifier",
+    "SnowflakeCheckOperator",
+    "SnowflakeIntervalCheckOperator",
+    "SnowflakeOperator",
+    "SnowflakeValueCheckOperator",
+    "SparkSubmitOperator",
+    "SqliteOperator",
+    "TriggerDagRunOperator",
+    "WeekDay",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(_MODULES[name]), name)

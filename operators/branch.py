@@ -10,11 +10,14 @@ from aioflow.exceptions import AirflowException, DagDefinitionError
 from aioflow.model import graph
 from aioflow.model.arguments import as_list
 from aioflow.model.dag import DAG
-from aioflow.model.host import is_async, running
+from aioflow.model.host import dual, is_async, running
 from aioflow.model.invoke import awaitable, invoke, then
 from aioflow.model.names import hint
 from aioflow.model.operator import BaseOperator
+from aioflow.model.schedule import following
+from aioflow.model.states import RunType
 from aioflow.model.task_instance import TaskInstance
+from aioflow.model.timetable import Bounds, Slot
 
 Choice = str | Iterable[str] | None
 
@@ -98,14 +101,19 @@ class LatestOnlyOperator(BaseBranchOperator):
 
     ui_color = "#e9ffdb"
 
-    @awaitable
-    def choose_branch(self, context: Any) -> list[str]:
+    @dual
+    async def choose_branch(self, context: Any) -> list[str]:
         ti = context["ti"]
         return sorted(self.downstream_task_ids) if _is_latest(self.dag, ti) else []
 
 
 def _is_latest(dag: DAG, ti: TaskInstance) -> bool:
-    return True
+    run, now = ti.run, ti.host.now()
+    if run.run_type == RunType.MANUAL:
+        return True
+    this = Slot(run.interval_start, run.interval_end, run.run_after)
+    later = following(dag.timetable, this, Bounds(run.interval_start, None, catchup=True), now)
+    return later is None or now < later.end
 
 
 class WeekDay(IntEnum):
@@ -130,18 +138,18 @@ class WeekDay(IntEnum):
 
 
 class _CalendarBranch(BaseBranchOperator):
+    use_task_logical_date: bool
+
     def __init__(self, *, follow_task_ids_if_true: Choice, follow_task_ids_if_false: Choice, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.follow_task_ids_if_true = follow_task_ids_if_true
         self.follow_task_ids_if_false = follow_task_ids_if_false
 
-    use_task_logical_date: bool
-
     def holds_at(self, moment: datetime) -> bool:
         raise NotImplementedError
 
-    @awaitable
-    def choose_branch(self, context: Any) -> Choice:
+    @dual
+    async def choose_branch(self, context: Any) -> Choice:
         ti = context["ti"]
         seconds = ti.run.logical_date if self.use_task_logical_date else ti.host.now()
         holds = self.holds_at(datetime.fromtimestamp(seconds, self.dag.timezone))

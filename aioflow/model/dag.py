@@ -336,11 +336,23 @@ class DAG:
         """The DAG's structure as plain JSON."""
         return describe_dag(self)
 
-    def test(self, logical_date: datetime | None = None, run_conf: Mapping[str, Any] | None = None, **options: Any) -> Any:
-        """Run the DAG once in this process, with state that is thrown away. See `aioflow.engine.trial`."""
+    def get_template_env(self) -> Any:
+        from aioflow.model.jinja import environment_for
+
+        return environment_for(self)
+
+    def test(
+        self,
+        logical_date: datetime | None = None,
+        run_conf: Mapping[str, Any] | None = None,
+        *,
+        execution_date: datetime | None = None,
+        **options: Any,
+    ) -> Any:
+        """Run the DAG once and give a `Trial`. It is awaited on a loop. `options`, such as `resources`, go to `Engine`."""
         from aioflow.engine.trial import run_once
 
-        return run_once(self, logical_date=logical_date, conf=run_conf, **options)
+        return run_once(self, logical_date or execution_date, run_conf, **options)
 
 
 _CHECKS: dict[str, check.Check] = {

@@ -8,10 +8,10 @@ from aioflow.model import scope
 from aioflow.model.arguments import OLD_TASK_ARGUMENTS, TASK_ARGUMENTS
 from aioflow.model.defaults import argument_names, defaults_for, unknown_argument, unmapping
 from aioflow.model.edges import link
-from aioflow.model.mapping import Expansion, Pulled, RowExpansion, check_no_clash, check_not_nested, resolved
+from aioflow.model.mapping import Expansion, RowExpansion, check_no_clash, check_not_nested, resolved
 from aioflow.model.operator import BaseOperator
 from aioflow.model.task_instance import TaskInstance
-from aioflow.model.templates import render_fields
+from aioflow.model.templates import LiteralValue, render_fields
 from aioflow.model.xcom_arg import XComArg, references
 
 _PLACEMENT = frozenset({"dag", "task_group", "default_args"})
@@ -107,7 +107,7 @@ class MappedOperator(BaseOperator):
         own = self.expansion.items(ti)
         check_no_clash(self.partial_kwargs, own, self._strict)
         _check_expandable(self._class, self.task_id, own, self._known)
-        pulled = {name: value.value for name, value in own.items() if isinstance(value, Pulled)}
+        pulled = {name: value.value for name, value in own.items() if isinstance(value, LiteralValue)}
         pulled.update((name, value) for name, value in own.items() if self.expansion.is_pulled(name))
         arguments = {
             name: value if name in self._class.template_fields else resolved(value, ti)
@@ -125,6 +125,6 @@ class MappedOperator(BaseOperator):
         for field in task.template_fields:
             value = getattr(task, field, None)
             if field in pulled or any(value is data for data in pulled.values()):
-                setattr(task, field, Pulled(value))
+                setattr(task, field, LiteralValue(value))
         render_fields(task, ti)
         return task

@@ -8,7 +8,7 @@ from aioflow.exceptions import AirflowFailException, DagDefinitionError
 from aioflow.model.edges import link
 from aioflow.model.host import RunData
 from aioflow.model.task_instance import RETURN_VALUE, TaskInstance
-from aioflow.model.templates import render_value
+from aioflow.model.templates import LiteralValue, render_value
 from aioflow.model.xcom_arg import PlainXComArg, Reference, XComArg, references
 
 if TYPE_CHECKING:
@@ -127,7 +127,7 @@ class RowExpansion(Expansion):
     def items(self, ti: TaskInstance) -> dict[str, Any]:
         row = super().items(ti)["rows"]
         if isinstance(row, XComArg):
-            row = {name: Pulled(value) for name, value in _checked_row(row.resolve_for(ti), ti).items()}
+            row = {name: LiteralValue(value) for name, value in _checked_row(row.resolve_for(ti), ti).items()}
         return _checked_row(row, ti)
 
     def is_pulled(self, name: str) -> bool:
@@ -141,16 +141,6 @@ def _checked_row(row: Any, ti: TaskInstance) -> dict[str, Any]:
             "Return a list of dicts of arguments, or use .expand()."
         )
     return dict(row)
-
-
-class Pulled:
-    """Data in a template field, which rendering must leave as it is."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def resolve_for(self, ti: TaskInstance) -> Any:
-        return self.value
 
 
 class MappedArgument(Reference):

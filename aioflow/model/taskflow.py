@@ -313,9 +313,7 @@ class TaskGroupFunction(_Decorated[P, T]):
 @overload
 def task_group(group_id: Callable[P, T], /) -> TaskGroupFunction[P, T]: ...
 @overload
-def task_group(
-    group_id: str | None = None, **settings: Any
-) -> Callable[[Callable[P, T]], TaskGroupFunction[P, T]]: ...
+def task_group(group_id: str | None = None, **settings: Any) -> Callable[[Callable[P, T]], TaskGroupFunction[P, T]]: ...
 def task_group(group_id: Any = None, **settings: Any) -> Any:
     """Make a function that declares tasks into one that declares a group of them. It takes `TaskGroup`'s arguments."""
     if callable(group_id):

@@ -1,0 +1,70 @@
+"""`dag.test()`: one run on an engine of its own, whose state is then thrown away."""
+
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from aioflow.engine.engine import Engine
+from aioflow.engine.home import stored_secrets
+from aioflow.engine.options import home_of
+from aioflow.engine.run import TaskInfo
+from aioflow.model import codec
+from aioflow.model.dag import DAG
+from aioflow.model.host import dual
+from aioflow.model.states import RunState
+from aioflow.model.task_instance import RETURN_VALUE
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What is kept of the run."""
+
+    dag: DAG
+    run_id: str
+    state: RunState
+    tasks: list[TaskInfo]
+    _xcoms: dict[tuple[str, int], Mapping[str, str]] = field(repr=False)
+    _logs: dict[tuple[str, int], list[str]] = field(repr=False)
+
+    def get_task_instances(self) -> list[TaskInfo]:
+        return self.tasks
+
+    def get_task_instance(self, task_id: str, map_index: int = -1) -> TaskInfo | None:
+        return next((task for task in self.tasks if (task.task_id, task.map_index) == (task_id, map_index)), None)
+
+    def xcom(self, task_id: str, key: str = RETURN_VALUE) -> Any:
+        """The task's value, or for a mapped task the list of its instances' values."""
+        mapped = self.dag.get_task(task_id).expansion is not None
+        pushed = (self._xcoms.get((task_id, task.map_index), {}) for task in self.tasks if task.task_id == task_id)
+        values = [codec.decode(xcom[key]) for xcom in pushed if key in xcom]
+        return values if mapped else next(iter(values), None)
+
+    def log(self, task_id: str, map_index: int = -1) -> str:
+        """The log of all the task's tries."""
+        self.dag.get_task(task_id)
+        return "".join(self._logs.get((task_id, map_index), ()))
+
+
+@dual
+async def run_once(dag: DAG, logical_date: datetime | None, conf: Mapping[str, Any] | None, **options: Any) -> Trial:
+    logs: dict[tuple[str, int], list[str]] = {}
+
+    def keep(task_id: str, map_index: int, text: str) -> None:
+        logs.setdefault((task_id, map_index), []).append(text)
+
+    with tempfile.TemporaryDirectory(prefix="aioflow-") as home:
+        database = f"sqlite:///{Path(home, 'aioflow.db')}"
+        inherit = stored_secrets(home_of(None))
+        engine = Engine([dag], home=home, database=database, alone=True, inherit=inherit, echo=keep, **options)
+        async with engine:
+            assert engine.leader is not None
+            for pool in {task.pool for task in dag.tasks} - {pool.name for pool in await engine.pools()}:
+                engine.leader.set_pool(pool, -1)
+            run = await engine.trigger(dag.dag_id, conf=conf, logical_date=logical_date)
+            state = await run.wait()
+            await engine.command("callbacks_done")
+            xcoms = {(task_id, index): xcom for task_id, index, _, xcom in await engine.history.xcoms(run.key)}
+            return Trial(dag, run.run_id, state, await run.tasks(), xcoms, logs)
