@@ -129,6 +129,7 @@ ROWS: list[tuple[str, str]] = [
         "aioflow.model.mapped_operator:MappedOperator",
     ),
     ("airflow.models.param airflow.sdk.definitions.param", "aioflow.model.dag:DagParam"),
+    (standard("operators.python"), "aioflow.airflow.utils:is_venv_installed"),
     # Errors and enums
     (
         "airflow.exceptions airflow.sdk.exceptions",

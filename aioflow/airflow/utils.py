@@ -5,6 +5,7 @@ import logging
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from enum import StrEnum
+from importlib.util import find_spec
 from typing import Any, TypeVar
 
 from aioflow.airflow.missing import refuse
@@ -104,6 +105,10 @@ def provide_session(function: Callable[..., T]) -> Callable[..., T]:
         return function(*args, **kwargs)
 
     return call
+
+
+def is_venv_installed() -> bool:
+    return find_spec("venv") is not None
 
 
 def check_cycle(dag: DAG) -> None:
