@@ -6,6 +6,7 @@ and what it returns is hidden again. Only when the output is complete, and so ea
 text checked and put in. A path that nobody thought of therefore yields a meaningless word, never unchecked text.
 """
 
+import json
 import os
 import re
 from bisect import bisect_right
@@ -26,6 +27,7 @@ _STAND_IN = re.compile(r"conf[0-9a-f]{16}n[0-9]+x")
 _HOLDS_NO_TEXT = (type(None), Number, date, time, timedelta, UUID, range, Undefined)
 _SEQUENCES = (list, tuple, set, frozenset, MappingView)
 _DOLLAR_QUOTE = re.compile(r"\$\w*\$")
+_JSON_STRING = re.compile(r'"((?:[^"\\]|\\.)*)"')
 
 Origins = dict[int, tuple[Any, Any]]
 """By the id of a value that an operation was given: that value, and what the template had in its place."""
@@ -54,6 +56,7 @@ class Guard:
         self._hidden: dict[str, Any] = {}
         self._stand_ins: dict[str, str] = {}
         self._quoted: set[str] = set()
+        self._unescaped: dict[str, str] = {}
         self._reveals = 0
 
     def hides(self, value: Any) -> bool:
@@ -114,6 +117,19 @@ class Guard:
                     return outline
         return self.conceal(result, origins)
 
+    def to_json(self, dump: Callable[[Any], str], value: Any) -> Any:
+        """JSON whose brackets and quotes are the author's. Each string in it is judged by what it decodes to."""
+        result = self.apply(dump, [value], pure=True)
+        if result not in self._hidden:
+            return result
+
+        def hide(string: re.Match[str]) -> str:
+            word = self.stand_in(string[1])
+            self._unescaped[word] = json.loads(string[0])
+            return f'"{word}"'
+
+        return _JSON_STRING.sub(hide, self._hidden[result])
+
     def look_up(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Call something that finds a value of the author's by name. Only a default that comes back is hidden."""
         real_args, real_kwargs = self.reveal((args, kwargs))
@@ -168,7 +184,7 @@ class Guard:
                 place = Place.OTHER
             if word[0] in self._quoted and place is Place.BARE and not (has_dollar_quote and "$" in text):
                 return text
-            if not is_plain(text, place):
+            if not is_plain(self._unescaped.get(word[0], text), place):
                 raise self._refusal(text, place, word[0] in self._quoted)
             if self.language is SQL and place is not Place.QUOTED:
                 seams = {before + text[:1], text[-1:] + output[word.end() : word.end() + 1]}

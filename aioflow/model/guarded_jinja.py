@@ -78,6 +78,8 @@ class _Rewriter(NodeTransformer):
             case nodes.Getitem(arg=nodes.Slice() as cut):
                 bounds = (bound or nodes.Const(None) for bound in (cut.start, cut.stop, cut.step))
                 return self._hook("slice", node.node, *bounds)
+            case nodes.Operand(op="in" | "notin"):
+                node.expr = self._hook("members", node.expr)
             case nodes.Compare() | nodes.Operand():
                 node.expr = self._hook("reveal", node.expr)
             case nodes.For():
@@ -103,10 +105,22 @@ def _output(guard: TemplateGuard, value: Any) -> Any:
     return guard.stand_in(value) if negative and guard.language is SQL else value
 
 
+class _Keys:
+    """A dict on the right of `in`. Revealing all of it for each test would make a loop over it quadratic."""
+
+    def __init__(self, guard: TemplateGuard, mapping: dict[Any, Any]) -> None:
+        self._guard = guard
+        self._mapping = mapping
+
+    def __contains__(self, key: Any) -> bool:
+        return self._guard.key_in(self._mapping, key) in self._mapping
+
+
 _HOOKS: dict[str, Callable[..., Any]] = {
     "named": lambda guard, value, name: guard.named(name, value),
     "slice": _slice,
     "reveal": Guard.reveal,
+    "members": lambda guard, value: _Keys(guard, value) if isinstance(value, dict) else guard.reveal(value),
     "iterate": Guard.iterate,
     "output": _output,
 }
@@ -139,6 +153,8 @@ def _guarded_filter(name: str, function: Callable[..., Any], language: Language)
         if built_in and name == "map":
             # The filter that it applies to each item is guarded itself, and may be `quote`.
             return list(function(args[0], guard.iterate(args[1]), *args[2:], **kwargs))
+        if built_in and name == "tojson" and len(args) == 2 and not any(map(guard.hides, kwargs.values())):
+            return guard.to_json(lambda value: function(args[0], value, **kwargs), args[1])
         if built_in and function is len and isinstance(args[0], _CONTAINERS):
             return len(args[0])
         return guard.apply(function, args, kwargs, pure=built_in)
@@ -202,7 +218,9 @@ class GuardedEnvironment(SandboxedEnvironment):
             return call(function, *args, **kwargs)
         if isinstance(owner, Lookup) or (isinstance(owner, TaskInstance) and function.__name__ == "xcom_pull"):
             return guard.look_up(call, (function, *args), kwargs)
-        return guard.apply(call, (function, *args), kwargs, pure=isinstance(owner, str) or function is json.dumps)
+        if function is json.dumps and len(args) == 1 and guard.reveal(kwargs) is kwargs:
+            return guard.to_json(lambda value: json.dumps(value, **kwargs), args[0])
+        return guard.apply(call, (function, *args), kwargs, pure=isinstance(owner, str))
 
 
 def _is_among(value: Any, candidates: tuple[Any, ...]) -> bool:
