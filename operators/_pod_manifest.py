@@ -94,7 +94,7 @@ def build_pod(task: "KubernetesPodOperator", ti: "TaskInstance") -> Any:
     try:
         return client_module("client").V1Pod.model_validate(pod)
     except ValueError as error:
-        problems = getattr(error, "errors", list)()
+        problems: list[Json] = getattr(error, "errors", list)()
         listed = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in problems)
         raise InvalidRequest(f"The pod of task {task.task_id!r} is not valid. {listed or error}") from None
 

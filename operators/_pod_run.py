@@ -78,10 +78,7 @@ class PodRun:
             self.ti.xcom_push("pod_namespace", self.namespace)
             return await self._see_through()
         except asyncio.CancelledError:
-            if isinstance(self.ti.stopping, EngineStopped) and self.task.reattach_on_restart:
-                self.log.info("The engine is stopping. The pod runs on, and the next try will find it.")
-            else:
-                await self._stop()
+            await self._stop()
             raise
 
     async def _see_through(self) -> Any:
@@ -300,14 +297,15 @@ class PodRun:
             self.log.error("Pod %s was not cleaned up: %s", self.name, error)
 
     async def _stop(self) -> None:
-        if self.task.on_kill_action == "keep_pod":
-            return
         try:
             async with asyncio.timeout(_STOP_TIMEOUT):
                 if self._creating is not None:
                     with suppress(KubernetesError):
                         await self._creating
-                for pod in [self.pod] if self.pod else await self._open_pods():
-                    await self._delete(pod)
+                if isinstance(self.ti.stopping, EngineStopped) and self.task.reattach_on_restart:
+                    self.log.info("The engine is stopping. The pod runs on, and the next try will find it.")
+                elif self.task.on_kill_action == "delete_pod":
+                    for pod in [self.pod] if self.pod else await self._open_pods():
+                        await self._delete(pod)
         except (KubernetesError, TimeoutError) as error:
             self.log.error("The pod could not be deleted, and may still be running: %r", error)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from aioflow.connections import secrets
 from aioflow.hooks.mail_message import Addresses, Files
 from aioflow.hooks.plumbing import threaded
 from aioflow.hooks.smtp import SmtpHook, render_alert
@@ -20,7 +21,9 @@ _MESSAGE_FIELDS = (
 )
 
 
-async def _send(owner: object, hook: SmtpHook, render: Callable[..., Any], body_file: str | None = None) -> None:
+async def _message(
+    owner: object, hook: SmtpHook, render: Callable[..., Any], body_file: str | None = None
+) -> dict[str, Any]:
     """A missing subject or body comes from the template file that the connection names."""
     message = {name: getattr(owner, name) for name in _MESSAGE_FIELDS}
     settings = hook.settings()
@@ -29,7 +32,7 @@ async def _send(owner: object, hook: SmtpHook, render: Callable[..., Any], body_
         if message[name] is None and path:
             source = await threaded(Path(path).read_text)("utf-8-sig")
             message[name] = await threaded(render)(source, field=name)
-    await hook.send_email_smtp(**message)
+    return message
 
 
 class EmailOperator(BaseOperator):
@@ -69,7 +72,9 @@ class EmailOperator(BaseOperator):
 
     @dual
     async def execute(self, context: Context) -> None:
-        await _send(self, SmtpHook(self.conn_id), functools.partial(render_value, ti=context["ti"], task=self))
+        hook = SmtpHook(self.conn_id)
+        message = await _message(self, hook, functools.partial(render_value, ti=context["ti"], task=self))
+        await hook.send_email_smtp(**message)
 
 
 def _attachments(files: Any) -> Any:
@@ -124,7 +129,10 @@ class SmtpNotifier(BaseNotifier):
             self.subject = subject
         if self.html_content is None and not (self.template or settings.html_content_template):
             self.html_content = body
-        await _send(self, hook, functools.partial(self.render, context=context), self.template)
+        message = await _message(self, hook, functools.partial(self.render, context=context), self.template)
+        # An exception's text can hold a password, and mail is read by more people than a log.
+        message |= {name: secrets.mask(str(message[name])) for name in ("subject", "html_content")}
+        await hook.send_email_smtp(**message)
 
 
 send_smtp_notification = SmtpNotifier

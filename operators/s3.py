@@ -12,7 +12,7 @@ from aioflow.hooks.s3 import S3Hook
 from aioflow.model.context import Context
 from aioflow.model.host import dual
 from aioflow.model.operator import BaseOperator
-from aioflow.model.process import run_process
+from aioflow.operators.bash import run_logged
 
 AWS_FIELDS = ("aws_conn_id", "region_name", "verify")
 
@@ -294,8 +294,9 @@ class S3FileTransformOperator(BaseOperator):
             source = await reader.download_file(self.source_s3_key, local_path=folder)
             result = os.path.join(folder, "result")
             argv = [self.transform_script, source, result, *map(str, self.script_args or ())]
-            if status := await run_process(argv, on_line=lambda line: self.log.info("%s", line)):
-                raise AirflowException(f"{self.transform_script} ended with status {status}.")
+            status, last_line = await run_logged(context["ti"], argv)
+            if status:
+                raise AirflowException(f"{self.transform_script} ended with status {status}: {last_line}")
             await writer.load_file(result, self.dest_s3_key, replace=self.replace)
 
 

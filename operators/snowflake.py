@@ -14,6 +14,7 @@ from aioflow.operators.sql_checks import SQLCheckOperator, SQLIntervalCheckOpera
 
 _FORMAT_TYPES = ("CSV", "JSON", "AVRO", "ORC", "PARQUET", "XML")
 _PLAIN_LOCATION = re.compile(r"@(?!.*(--|//))[A-Za-z0-9_$.~%/=-]+")
+_ROOT_OR_FOLDER = re.compile(r"(\w+://[^/]+(/.*/|/)?)?")
 _MOST_FILES_PER_COPY = 1000
 
 
@@ -119,33 +120,40 @@ class CopyFromExternalStageToSnowflakeOperator(_OnSnowflake):
             self.log.info("Nothing was loaded, since the list of files is empty")
             return
         hook = self.get_db_hook()
-        file_format = await self._file_format(hook)
+        source, file_format = await self._source(hook), await self._file_format(hook)
         starts = range(0, len(files) if files else 1, _MOST_FILES_PER_COPY)
-        statements = [self._copy(files and files[at : at + _MOST_FILES_PER_COPY], file_format) for at in starts]
+        statements = [self._copy(source, files and files[at : at + _MOST_FILES_PER_COPY], file_format) for at in starts]
         for rows in await hook.run(statements, self.autocommit, handler=fetch_all_handler):
             for row in rows or ():
                 self.log.info("%s", row)
+
+    async def _source(self, hook: Any) -> str:
+        """Snowflake joins a stage's URL and a file's name as they are, so a slash is added unless one is there."""
+        stage = self.stage.removeprefix("@").removesuffix("/")
+        source = f"@{stage}/{self.prefix or ''}"
+        if not self.prefix and stage.isidentifier():
+            urls = [row["url"] or "" for row in await _named(hook, "STAGES", stage)]
+            if urls and all(map(_ROOT_OR_FOLDER.fullmatch, urls)):
+                source = f"@{stage}"
+        return source if _PLAIN_LOCATION.fullmatch(source) else sql_literal(source)
 
     async def _file_format(self, hook: Any) -> str:
         """A bare `csv` is the user's named format if there is one, and otherwise the type."""
         name = self.file_format.strip().upper()
         if not name:
             raise AirflowException("file_format is empty. Give a format's name, or options like (TYPE = CSV).")
-        if name in _FORMAT_TYPES:
-            rows = await hook.run("SHOW FILE FORMATS", handler=fetch_all_handler, return_dictionaries=True)
-            if not any(row["name"] == name for row in rows):
-                return f"(TYPE = {name})"
+        if name in _FORMAT_TYPES and not await _named(hook, "FILE FORMATS", name):
+            return f"(TYPE = {name})"
         return self.file_format
 
-    def _copy(self, files: Sequence[str] | None, file_format: str) -> str:
+    def _copy(self, source: str, files: Sequence[str] | None, file_format: str) -> str:
         quote = SnowflakeHook.driver.quote
         target = quote(f"{self.schema}.{self.table}" if self.schema else self.table)
         if self.columns_array:
             target += f" ({', '.join(map(quote, self.columns_array))})"
-        location = f"@{self.stage.removeprefix('@').removesuffix('/')}/{self.prefix or ''}"
         clauses = [
             f"COPY INTO {target}",
-            f"FROM {location if _PLAIN_LOCATION.fullmatch(location) else sql_literal(location)}",
+            f"FROM {source}",
             files and f"FILES = ({', '.join(map(sql_literal, files))})",
             self.pattern and f"PATTERN = {_pattern_literal(self.pattern)}",
             f"FILE_FORMAT = {file_format}",
@@ -153,6 +161,11 @@ class CopyFromExternalStageToSnowflakeOperator(_OnSnowflake):
             self.validation_mode,
         ]
         return "\n".join(clause for clause in clauses if isinstance(clause, str) and clause)
+
+
+async def _named(hook: Any, kind: str, name: str) -> list[dict[str, Any]]:
+    rows = await hook.run(f"SHOW {kind}", autocommit=True, handler=fetch_all_handler, return_dictionaries=True)
+    return [row for row in rows if row["name"] == name.upper()]
 
 
 def _pattern_literal(pattern: str) -> str:

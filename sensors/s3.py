@@ -51,9 +51,10 @@ class Wanted(NamedTuple):
 def search(client: Any, bucket: str, wanted: Iterable[Wanted]) -> dict[Wanted, list[Item]]:
     """Walk one listing. Keys come in order, so it leaps over what nobody waits for and stops after the last wait."""
     ahead = deque(sorted(wanted))
-    request = {"Bucket": bucket, "Prefix": os.path.commonprefix([ahead[0].stem, ahead[-1].stem])}
+    prefix = os.path.commonprefix([ahead[0].stem, ahead[-1].stem])  # noqa: RUF071 - S3's prefixes are plain text
+    request = {"Bucket": bucket, "Prefix": prefix}
     found: dict[Wanted, list[Item]] = defaultdict(list)
-    position = {"StartAfter": start} if (start := ahead[0].stem[:-1]) else {}
+    position = {"StartAfter": start} if (start := ahead[0].stem[:-1]) >= prefix and start else {}
     while ahead:
         page = client.list_objects_v2(**request, **position)
         items = page.get("Contents", [])

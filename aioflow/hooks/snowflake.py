@@ -83,7 +83,9 @@ class SnowflakeDriver(Driver):
             quote(str(options.get(name, "")), safe="") for name in ("user", "password", "database", "schema")
         )
         account = ".".join(str(options[name]) for name in ("account", "region") if name in options)
-        query = {name: options[name] for name in ("warehouse", "role", "authenticator") if name in options}
+        query: dict[str, Any] = {
+            name: options[name] for name in ("warehouse", "role", "authenticator") if name in options
+        }
         return f"snowflake://{user}:{password}@{account}/{database}/{schema}?{urlencode(query)}".removesuffix("?")
 
 

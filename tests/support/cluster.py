@@ -1,4 +1,4 @@
-"""A real kube-apiserver and etcd on loopback. The tests play the kubelet: they set pods' states and serve their logs."""
+"""A real kube-apiserver and etcd on loopback. The tests play the kubelet: they set pods' states and serve logs."""
 
 import base64
 import contextlib

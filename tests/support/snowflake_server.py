@@ -6,6 +6,7 @@ It adds what fakesnow lacks: a query that runs until its session's queries are c
 import asyncio
 import functools
 import gzip
+import importlib
 import json
 import sys
 from pathlib import Path
@@ -13,15 +14,15 @@ from pathlib import Path
 import duckdb
 import duckdb_extension_httpfs
 import uvicorn
+from starlette.responses import JSONResponse
+from starlette.routing import Route
 
 
 def main(port, s3_address, record):
     # DuckDB would otherwise download any extension that it misses.
     duckdb.connect = functools.partial(duckdb.connect, config={"autoinstall_known_extensions": False})
-    from fakesnow import server
-    from starlette.responses import JSONResponse
-    from starlette.routing import Route
-
+    # The package has a function of the same name, which a plain import would give.
+    server = importlib.import_module("fakesnow.server")
     [httpfs] = Path(duckdb_extension_httpfs.__file__).parent.rglob("httpfs.duckdb_extension")
     server.shared_fs.duck_conn.execute(
         f"LOAD '{httpfs}'; CREATE SECRET (TYPE s3, KEY_ID 'test-key', SECRET 'test', REGION 'us-east-1', "

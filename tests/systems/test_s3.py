@@ -1,0 +1,136 @@
+import gzip
+import io
+import sys
+import threading
+from datetime import UTC, datetime
+from pathlib import Path
+
+import pytest
+from support.programs import eventually
+from support.single_run import run_once
+
+from aioflow import DAG, Engine, chain, task
+from aioflow.exceptions import AirflowException, AirflowNotFoundException, InvalidRequest
+from aioflow.hooks.s3 import S3Hook
+from aioflow.operators import s3 as operators
+
+
+def test_objects_go_up_and_come_down(s3, tmp_path):
+    hook, bucket = S3Hook(), s3.bucket
+    (tmp_path / "a.csv").write_bytes(b"1,2\n")
+    hook.load_string("été", f"s3://{bucket}/in/a b#1?.txt")
+    hook.load_file(tmp_path / "a.csv", "in/a.csv.gz", bucket, gzip=True)
+    hook.load_file_obj(io.BytesIO(b""), "empty", bucket)
+
+    assert hook.read_key("in/a b#1?.txt", bucket) == "été"
+    assert hook.read_key("empty", bucket) == ""
+    assert gzip.decompress(hook.get_key("in/a.csv.gz", bucket).get()["Body"].read()) == b"1,2\n"
+    assert hook.get_wildcard_key("in/*.gz", bucket).key == "in/a.csv.gz"
+    assert hook.check_for_prefix("in", "/", bucket) and not hook.check_for_prefix("i", "/", bucket)
+    assert not hook.check_for_key("in", bucket) and not hook.check_for_bucket("absent-bucket")
+    with pytest.raises(InvalidRequest, match="replace=True"):
+        hook.load_bytes(b"new", "empty", bucket)
+
+    path = Path(hook.download_file("in/a b#1?.txt", bucket, tmp_path / "down", preserve_file_name=True))
+    assert (path.name, path.read_text()) == ("a b#1?.txt", "été")
+    with pytest.raises(AirflowNotFoundException, match="in/absent"):
+        hook.download_file("in/absent", bucket, tmp_path / "none", preserve_file_name=True)
+    assert not list((tmp_path / "none").iterdir())
+
+
+async def test_listing_and_deleting_go_past_a_thousand_keys(s3):
+    hook, keys = S3Hook(), [f"day={number % 2}/{number:04}" for number in range(1100)]
+    assert await hook.list_keys(s3.bucket) == []
+    s3.fill(s3.bucket, keys)
+    assert await hook.list_keys(s3.bucket) == sorted(keys)
+    assert await hook.list_keys(s3.bucket, "day=1/", page_size=2, max_items=3) == keys[1:6:2]
+    assert await hook.list_keys(s3.bucket, "day=0/109*", apply_wildcard=True) == keys[1090::2]
+    assert await hook.list_keys(s3.bucket, "day=0/1", to_datetime=datetime(2020, 1, 1, tzinfo=UTC)) == []
+    assert await hook.list_prefixes(s3.bucket, delimiter="/") == ["day=0/", "day=1/"]
+    await hook.delete_objects(s3.bucket, keys)
+    assert sum("delete" in query for _, query, _ in s3.requests) == 2
+    assert await hook.list_keys(s3.bucket) == []
+
+
+def test_refusals_are_not_taken_for_answers(s3):
+    hook = S3Hook()
+    s3.answer = lambda method, query: ("403 Forbidden", "")
+    with pytest.raises(hook.conn.exceptions.ClientError, match="403"):
+        hook.check_for_key("a", s3.bucket)
+    error = "<Error><Key>a</Key><Code>AccessDenied</Code><Message>Denied</Message></Error>"
+    s3.answer = lambda method, query: ("200 OK", f"<DeleteResult>{error}</DeleteResult>")
+    with pytest.raises(AirflowException, match="'a': Denied"):
+        hook.delete_objects(s3.bucket, "a")
+    with pytest.raises(AirflowNotFoundException, match="aws_prodd"):
+        S3Hook("aws_prodd").list_keys(s3.bucket)
+
+
+def test_a_role_is_assumed(s3, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_CONN_ROLE", s3.connection(role_arn="arn:aws:iam::123456789012:role/loader"))
+    assert S3Hook("role").list_keys(s3.bucket) == []
+    assumed, listed = (authorization for _, _, authorization in s3.requests)
+    assert "Credential=test-key/" in assumed and "Credential=ASIA" in listed
+
+
+async def test_the_operators(s3, home, tmp_path):
+    bucket, script = f"{s3.bucket}-new", tmp_path / "upper"
+    script.write_text(
+        f"#!{sys.executable}\nimport sys\n_, a, b, c = sys.argv\nopen(b, 'w').write(open(a).read().upper() + c)"
+    )
+    script.chmod(0o755)
+    with DAG("objects") as dag:
+        chain(
+            operators.S3CreateBucketOperator(task_id="create", bucket_name=bucket, region_name="eu-west-1"),
+            operators.S3PutBucketTaggingOperator(task_id="tag", bucket_name=bucket, key="team", value="data"),
+            operators.S3GetBucketTaggingOperator(task_id="tags", bucket_name=bucket),
+            operators.S3DeleteBucketTaggingOperator(task_id="untag", bucket_name=bucket),
+            operators.S3GetBucketTaggingOperator(task_id="no_tags", bucket_name=bucket),
+            operators.S3CreateObjectOperator(task_id="put", s3_bucket=bucket, s3_key="a/1", data="{{ dag.dag_id }}"),
+            operators.LocalFilesystemToS3Operator(task_id="up", filename=str(script), dest_key=f"s3://{bucket}/a/2"),
+            operators.S3CopyObjectOperator(
+                task_id="copy", source_bucket_key=f"s3://{bucket}/a/1", dest_bucket_key="b/1", dest_bucket_name=bucket
+            ),
+            operators.S3FileTransformOperator(
+                task_id="transform",
+                source_s3_key=f"s3://{bucket}/b/1",
+                dest_s3_key=f"s3://{bucket}/c/1",
+                transform_script=str(script),
+                script_args=["; x"],
+            ),
+            operators.S3ReadObjectOperator(task_id="read", s3_bucket=bucket, s3_key="c/1"),
+            operators.S3DeleteObjectsOperator(task_id="nothing", bucket=bucket, prefix="{{ '' }}"),
+            operators.S3ListPrefixesOperator(task_id="folders", bucket=bucket, delimiter="/"),
+            operators.S3DeleteObjectsOperator(task_id="delete", bucket=bucket, prefix="a/", from_datetime="2020-01-01"),
+            operators.S3ListOperator(task_id="keys", bucket=bucket),
+            operators.S3DeleteBucketOperator(task_id="drop", bucket_name=bucket, force_delete=True),
+        )
+    run = await run_once(dag, home)
+    assert run.state == "success", run.log
+    assert {name: value for name, value in run.results.items() if value} == {
+        "tags": [{"Key": "team", "Value": "data"}],
+        "read": "OBJECTS; x",
+        "folders": ["a/", "b/", "c/"],
+        "keys": ["b/1", "c/1"],
+    }
+    assert not await S3Hook().check_for_bucket(bucket)
+
+
+async def test_cancelling_aborts_an_upload(s3, home):
+    cancelled = threading.Event()
+    s3.answer = lambda method, query: "partNumber" in query and not cancelled.wait()
+    with DAG("upload") as dag:
+
+        @task
+        def upload():
+            hook = S3Hook(transfer_config_args={"max_concurrency": 1})
+            hook.load_bytes(bytes(17 * 2**20), "big", s3.bucket)
+
+        upload()
+    async with Engine([dag], home=home) as engine:
+        run = await engine.trigger("upload")
+        await eventually(lambda: any("partNumber" in query for _, query, _ in s3.requests))
+        await run.cancel()
+        cancelled.set()
+        await eventually(lambda: any(method != "PUT" and "uploadId" in query for method, query, _ in s3.requests))
+    assert s3.requests[-1][0] == "DELETE"
+    assert await S3Hook().list_keys(s3.bucket) == []

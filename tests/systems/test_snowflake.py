@@ -1,0 +1,128 @@
+import base64
+import json
+
+import pytest
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import rsa
+from support.programs import eventually
+from support.single_run import run_once
+
+from aioflow import DAG, Engine, chain
+from aioflow.connections.connection import Connection
+from aioflow.exceptions import InvalidRequest
+from aioflow.hooks.snowflake import SnowflakeHook, sql_literal
+from aioflow.hooks.sql import fetch_one_handler
+from aioflow.operators.snowflake import (
+    CopyFromExternalStageToSnowflakeOperator,
+    SnowflakeCheckOperator,
+    SnowflakeOperator,
+    SnowflakeValueCheckOperator,
+)
+from aioflow.operators.sql import SQLExecuteQueryOperator
+
+
+def test_the_hook_runs_scripts_in_a_transaction(snowflake):
+    hook = snowflake.hook
+    hook.run("\ufeffCREATE TABLE t (n INT, s TEXT);\n-- a; comment\nINSERT INTO t VALUES (1, $$a;b$$);\n-- the end")
+    hook.insert_rows("t", [(2, "it's 5%")])
+    with pytest.raises(Exception, match=r"(?i)absent"):
+        hook.run(["INSERT INTO t VALUES (3, 'lost')", "SELECT * FROM absent"])
+    assert hook.get_records("SELECT * FROM t WHERE n > %s ORDER BY n", [0]) == [(1, "a;b"), (2, "it's 5%")]
+    assert hook.get_records("SELECT * FROM t WHERE n > 9") == []
+    awkward = "a\\' OR 1=1 --"
+    row = hook.run(f"SELECT {sql_literal(awkward)} AS s", handler=fetch_one_handler, return_dictionaries=True)
+    assert row == {"S": awkward}
+
+
+async def test_the_operators_load_query_and_check(snowflake, s3, home):
+    s3.fill(s3.bucket, ["day 1/a.csv", "day 1/b.csv"], b"id,name\n1,Al\n")
+    with DAG("load", default_args={"schema": "raw"}) as dag:
+        chain(
+            SnowflakeOperator(
+                task_id="create",
+                sql=f"CREATE TABLE people (id INT, name TEXT); CREATE STAGE lake URL='s3://{s3.bucket}/'",
+            ),
+            CopyFromExternalStageToSnowflakeOperator(
+                task_id="none", files=[], table="people", stage="lake", file_format="csv"
+            ),
+            CopyFromExternalStageToSnowflakeOperator(
+                task_id="copy",
+                files=["{{ params.file }}"],
+                table="people",
+                columns_array=["id", "name"],
+                stage="lake",
+                file_format="(TYPE = CSV SKIP_HEADER = 1)",
+            ),
+            SnowflakeOperator(task_id="named", sql="SELECT * FROM people"),
+            SQLExecuteQueryOperator(task_id="plain", conn_id="snowflake_default", sql="SELECT * FROM raw.people"),
+            SnowflakeCheckOperator(task_id="some", sql="SELECT COUNT(*) FROM people"),
+            SnowflakeValueCheckOperator(task_id="two", sql="SELECT COUNT(*) FROM people", pass_value=2),
+        )
+    run = await run_once(dag, home, {"file": "day 1/a.csv"})
+    assert [name for name, state in run.states.items() if state != "success"] == ["two"], run.log
+    assert (run.results["named"], run.results["plain"]) == ([{"ID": 1, "NAME": "Al"}], [(1, "Al")])
+
+
+async def test_copy_quotes_names_prefers_a_named_format_and_sends_a_thousand_files_at_a_time(snowflake, home):
+    await snowflake.hook.run("CREATE FILE FORMAT csv TYPE = CSV SKIP_HEADER = 1; CREATE STAGE open URL='s3://b/path'")
+    sent = []
+
+    class Recording(SnowflakeHook):
+        def run(self, sql, *args, **kwargs):
+            if isinstance(sql, list):
+                sent.extend(sql)
+                sql = ["SELECT 1"]
+            return super().run(sql, *args, **kwargs)
+
+    class Copy(CopyFromExternalStageToSnowflakeOperator):
+        hook_class = Recording
+
+    with DAG("many") as dag:
+        last = Copy(task_id="unslashed", table="t", stage="open", file_format="json")
+        files = [*map(str, range(1000)), "it's\\"]
+        last << Copy(
+            task_id="copy", files=files, table="a; b", stage="s", prefix="x y", pattern=r".*\\.csv'", file_format="csv"
+        )
+    assert (await run_once(dag, home)).state == "success"
+    assert sent[2:] == ["COPY INTO t\nFROM @open/\nFILE_FORMAT = (TYPE = JSON)"]
+    assert sent[1].splitlines() == [
+        'COPY INTO "a; b"',
+        "FROM '@s/x y'",
+        r"FILES = ('it''s\\')",
+        r"PATTERN = '.*\\.csv'''",
+        "FILE_FORMAT = csv",
+    ]
+
+
+async def test_cancelling_stops_the_query(snowflake, home):
+    with DAG("slow") as dag:
+        SnowflakeOperator(task_id="wait", sql=["SELECT SYSTEM$WAIT(600)", "SELECT 'never'"])
+    async with Engine([dag], home=home) as engine:
+        run = await engine.trigger("slow")
+        await eventually(lambda: "SELECT SYSTEM$WAIT(600)" in snowflake.queries())
+        await run.cancel()
+        await eventually(lambda: "cancelled: SELECT SYSTEM$WAIT(600)" in snowflake.queries())
+    assert "SELECT 'never'" not in snowflake.queries()
+
+
+def test_a_key_pair_logs_in(snowflake, monkeypatch):
+    pem = rsa.generate_private_key(65537, 2048).private_bytes(
+        serialization.Encoding.PEM,
+        serialization.PrivateFormat.PKCS8,
+        serialization.BestAvailableEncryption(snowflake.fields["password"].encode()),
+    )
+    fields = snowflake.fields | {
+        "extra": snowflake.fields["extra"] | {"private_key_content": base64.b64encode(pem).decode()}
+    }
+    monkeypatch.setenv("AIRFLOW_CONN_KEYED", json.dumps(fields))
+    assert SnowflakeHook("keyed").get_first("SELECT 1") == (1,)
+    monkeypatch.setenv("AIRFLOW_CONN_KEYED", json.dumps(fields | {"password": "another-phrase"}))
+    with pytest.raises(InvalidRequest, match="passphrase"):
+        SnowflakeHook("keyed").get_first("SELECT 1")
+
+
+def test_older_extras_are_read_and_no_cloud_is_probed():
+    connection = Connection("c", login="me", extra={"extra__snowflake__account": "org-a", "role": "", "warehouse": "w"})
+    hook = SnowflakeHook(connection=connection, warehouse="big", database="d", schema="s")
+    assert hook.get_uri() == "snowflake://me:@org-a/d/s?warehouse=big"
+    assert hook.driver.options(hook.connection)["platform_detection_timeout_seconds"] == 0
