@@ -71,7 +71,8 @@ def _attach(progress: Progress, run: Run, live: bool) -> None:
             head.lanes[task.index] = task
         else:
             strays.append(task)
-            progress.recall(task)
+            if live:
+                progress.recall(task)
             # A finished try is history, and keeps its state. A mapping that is yet to be sized may want the rest.
             unsized = isinstance(head, Head) and not head.state
             if live and task.state not in FINISHED and not unsized:

@@ -80,7 +80,7 @@ class Leader:
         self._services: set[asyncio.Task[None]] = set()
         self._background: set[asyncio.Task[None]] = set()
         self._unfollow: Callable[[], None] = lambda: None
-        self._started = False
+        self._started = self._serving = False
 
     async def start(self, source: Source, on_reply: Callable[[], None]) -> None:
         store, dags = self.store, source.dags
@@ -106,6 +106,7 @@ class Leader:
         await self.pager.start()
         await self.scheduler.start()
         self.serve(self.commits.run())
+        self._serving = True
         self._unfollow = self.clock.follow(self._is_idle)
         await Directory(self).start(source)
         await self.catalog.load(dags, source.start_paused)
@@ -121,7 +122,7 @@ class Leader:
         self.seat.listen(None, as_leader=True)
         reason = EngineStopped("The engine has stopped. Make this call inside its `async with` block.")
         try:
-            if self._started:
+            if self._serving:
                 await wind_down(self)
         finally:
             self._unfollow()

@@ -14,7 +14,7 @@ from typing import Any, Self, TypeVar
 
 import aiosqlite
 
-from aioflow.exceptions import StoreError
+from aioflow.exceptions import EngineStopped, StoreError
 from aioflow.store.database import Query, Row, Step, Table, Upsert
 from aioflow.store.schema import MIGRATIONS, pending_statements
 from aioflow.store.seat import FileSeat, refuse_network_file_system
@@ -66,6 +66,7 @@ class _Thread:
         self._path = path
         self._loop = asyncio.get_running_loop()
         self._context = contextvars.Context()
+        self._closed = False
         self._job: _Job | None = None
         self._watch: asyncio.TimerHandle | None = None
         self._reads: list[tuple[Sequence[Query], asyncio.Future[list[list[Row]]]]] = []
@@ -79,6 +80,8 @@ class _Thread:
         return cls(await connect, path)
 
     async def call(self, function: Callable[[sqlite3.Connection], T]) -> T:
+        if self._closed:
+            raise EngineStopped("The engine has stopped, and its store is closed.")
         job = self._job = _Job(function)
         if self._watch is None:
             self._watch = self._loop.call_later(0.002, self._make_way, None, context=self._context)
@@ -126,6 +129,7 @@ class _Thread:
     async def aclose(self) -> None:
         if self._reader is not None:
             await asyncio.wait([self._reader])
+        self._closed = True
         await self.connection.close()
 
 
