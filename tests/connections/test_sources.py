@@ -9,7 +9,6 @@ from aioflow.connections import Variable, get_connection
 from aioflow.exceptions import EngineStopped, InvalidRequest
 from aioflow.hooks.base import BaseHook
 
-
 # The home holds the source of this file, as it does of any DAG's, so the password is not written out here.
 PASSWORD = uuid.uuid4().hex
 
