@@ -151,14 +151,14 @@ def drive(coroutine: Coroutine[Any, Any, T]) -> T:
 
 def _store_result(ti: TaskInstance, result: Any) -> None:
     task = ti.task
+    if task.feeds_mapping:
+        _check_mappable(task.task_id, result if task.do_xcom_push else None)
     if result is not None and task.do_xcom_push:
         if task.multiple_outputs:
             _check_outputs(task.task_id, result)
             for key, value in result.items():
                 ti.xcom_push(key, value)
         ti.xcom_push(RETURN_VALUE, result)
-    if task.feeds_mapping and not isinstance(result, list | tuple | dict):
-        _check_mappable(task.task_id, result if task.do_xcom_push else None)
 
 
 def _check_outputs(task_id: str, result: Any) -> None:
