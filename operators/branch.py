@@ -56,7 +56,7 @@ class SkipMixin:
 
 def _chosen_ids(dag: DAG, choice: Any) -> set[str]:
     names = list(choice) if isinstance(choice, Iterable) and not isinstance(choice, str) else as_list(choice)
-    chosen = set()
+    chosen: set[str] = set()
     for name in names:
         if not isinstance(name, str):
             raise AirflowException(f"A branch must return a task id, a list of them or None, but it gave {name!r}.")
@@ -133,7 +133,7 @@ class WeekDay(IntEnum):
             if not isinstance(day, cls) and str(day).upper() not in cls.__members__:
                 advice = hint(day, map(str.title, cls.__members__)) or " Use a name such as 'Monday'."
                 raise DagDefinitionError(f"{day!r} is not a day of the week.{advice}")
-            days.add(day if isinstance(day, cls) else cls[day.upper()])
+            days.add(day if isinstance(day, cls) else cls[str(day).upper()])
         return days
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from aioflow.engine.engine import Engine
 from aioflow.engine.home import stored_secrets
 from aioflow.engine.options import home_of
-from aioflow.engine.run import TaskInfo
+from aioflow.engine.records import TaskInfo
 from aioflow.model import codec
 from aioflow.model.dag import DAG
 from aioflow.model.host import dual

@@ -349,7 +349,7 @@ class DAG:
         execution_date: datetime | None = None,
         **options: Any,
     ) -> Any:
-        """Run the DAG once and give a `Trial`. It is awaited on a loop. `options`, such as `resources`, go to `Engine`."""
+        """Run the DAG once and give a `Trial`. It is awaited on a loop. `options` go to `Engine`."""
         from aioflow.engine.trial import run_once
 
         return run_once(self, logical_date or execution_date, run_conf, **options)

@@ -85,7 +85,10 @@ def _missing(operator_class: type, names: list[str], given: Mapping[str, Any]) -
 def _advice(name: str, known: frozenset[str]) -> str:
     from aioflow.model.dag import DAG_ARGUMENTS
 
-    return " It is an argument of the DAG: pass it to DAG(...)." if name in DAG_ARGUMENTS else hint(name, known)
+    if name in DAG_ARGUMENTS:
+        return " It is an argument of the DAG: pass it to DAG(...)."
+    # By spelling alone, this common slip is nearer to retry_on.
+    return hint("retries" if name == "retry" else name, known)
 
 
 def unused_default_args(dag: "DAG") -> Iterator[str]:
@@ -96,7 +99,7 @@ def unused_default_args(dag: "DAG") -> Iterator[str]:
     owners += [(f"Group {name!r}", group.default_args, group) for name, group in dag.task_group_dict.items()]
     for owner, defaults, group in owners:
         if defaults:
-            classes = {BaseOperator, *(task.operator_class for task in group)}
+            classes: set[type] = {BaseOperator, *(task.operator_class for task in group)}
             known = frozenset().union(*map(argument_names, classes))
             for key in defaults:
                 if key not in known:

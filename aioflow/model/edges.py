@@ -89,9 +89,7 @@ def as_nodes(value: Any) -> list[Node]:
     nodes = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     for node in nodes:
         if not isinstance(node, Node):
-            advice = (
-                "Call it first, as in a() >> b()." if callable(node) else "Use tasks, groups or flat lists of them."
-            )
+            advice = "Call it first, as in a() >> b()." if callable(node) else "Use tasks, groups or lists of them."
             raise DagDefinitionError(f"A dependency cannot start or end at {node!r}. {advice}")
     return nodes
 

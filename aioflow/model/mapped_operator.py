@@ -107,13 +107,16 @@ class MappedOperator(BaseOperator):
         own = self.expansion.items(ti)
         check_no_clash(self.partial_kwargs, own, self._strict)
         _check_expandable(self._class, self.task_id, own, self._known)
-        pulled = {name: value.value for name, value in own.items() if isinstance(value, LiteralValue)}
-        pulled.update((name, value) for name, value in own.items() if self.expansion.is_pulled(name))
-        arguments = {
-            name: value if name in self._class.template_fields else resolved(value, ti)
-            for name, value in {**self.partial_kwargs, **own}.items()
-            if name not in pulled
-        }
+        arguments, pulled = {}, {}
+        for name, value in {**self.partial_kwargs, **own}.items():
+            if name in own and self.expansion.is_pulled(name):
+                pulled[name] = value
+            elif name in self._class.template_fields and not isinstance(value, LiteralValue):
+                arguments[name] = value
+            elif isinstance(value, LiteralValue) or references(value):
+                pulled[name] = resolved(value, ti)
+            else:
+                arguments[name] = resolved(value, ti)
         # These may have been assigned since `partial`, or narrowed to the DAG's dates.
         for name in arguments.keys() & vars(self).keys() - own.keys() - OLD_TASK_ARGUMENTS.keys() - {"task_id"}:
             arguments[name] = getattr(self, name)

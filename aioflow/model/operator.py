@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
-from aioflow.exceptions import DagDefinitionError
+from aioflow.exceptions import AirflowException, DagDefinitionError
 from aioflow.model import graph, scope
 from aioflow.model.arguments import OLD_TASK_ARGUMENTS, TASK_ARGUMENTS, as_list, function
 from aioflow.model.defaults import defaults_for, unknown_argument, unmapping, with_defaults
@@ -415,6 +415,8 @@ class BaseOperator(TaskNode):
     def render_template(self, content: Any, context: Any = None) -> Any:
         """Render a value that is not a template field, during an attempt."""
         ti = running.get() if context is None else context["ti"]
+        if ti is None:
+            raise AirflowException("render_template works only while a task runs, or with its context.")
         return render_value(content, ti, task=self, field="render_template")
 
     @staticmethod

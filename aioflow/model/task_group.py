@@ -159,17 +159,23 @@ class TaskGroup(Node):
     @property
     def leaves(self) -> "list[BaseOperator]":
         """The last tasks that are not teardowns, so that what follows the group does not wait for its clean-up."""
-        work = [task for task in self if not task.is_teardown]
-        return [task for task in last_of(work) if not (task.is_setup and self._tears_down(task))]
+        members = {task.task_id: task for task in self}
+        work = {task_id for task_id, task in members.items() if not task.is_teardown}
+        ends = last_of(list(members.values()))
+        seen = {task.task_id for task in ends}
+        for end in ends:
+            for task_id in sorted(members.keys() & (end.upstream_task_ids - seen)) if end.is_teardown else ():
+                seen.add(task_id)
+                above = members[task_id]
+                if above.is_teardown or (not above.is_setup and work.isdisjoint(above.downstream_task_ids)):
+                    ends.append(above)
+        return [task for task in ends if not task.is_teardown]
 
     def get_roots(self) -> "Iterator[BaseOperator]":
         return iter(self.roots)
 
     def get_leaves(self) -> "Iterator[BaseOperator]":
         return iter(self.leaves)
-
-    def _tears_down(self, setup: "BaseOperator") -> bool:
-        return any(task.is_teardown and self.has_task(task) for task in setup.downstream_list)
 
     def _follow(self, above: Sequence[Node]) -> None:
         self._above += above

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Coroutine, Sequence
 from copy import copy
 from importlib import import_module
-from typing import Any, Generic, ParamSpec, Protocol, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, Self, TypeVar, overload
 
 from aioflow.exceptions import AirflowSkipException, DagDefinitionError
 from aioflow.model import scope
@@ -39,7 +39,7 @@ class _Decorated(Generic[P, T]):
                 f"Expected a plain function to decorate, but got {function!r}. "
                 "Use one decorator, and give it its settings by name, as in @task(task_id='load')."
             )
-        functools.update_wrapper(self, function, updated=())
+        functools.update_wrapper(self, function, updated=())  # type: ignore[arg-type]
         self.function = function
         self.kwargs = settings
         self._signature = signature_of(function)
@@ -150,9 +150,7 @@ class Task(_Decorated[P, T], Generic[P, T, R]):
 
 class _Decorate(Protocol):
     @overload
-    def __call__(  # type: ignore[overload-overlap]
-        self, function: Callable[P, Coroutine[Any, Any, R]], /
-    ) -> Task[P, Coroutine[Any, Any, R], R]: ...
+    def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> Task[P, Coroutine[Any, Any, R], R]: ...
     @overload
     def __call__(self, function: Callable[P, R], /) -> Task[P, R, R]: ...
 
@@ -172,7 +170,7 @@ class TaskDecorator:
         return found
 
     @overload
-    def __call__(  # type: ignore[overload-overlap]
+    def __call__(
         self, python_callable: Callable[P, Coroutine[Any, Any, R]], **settings: Any
     ) -> Task[P, Coroutine[Any, Any, R], R]: ...
     @overload
@@ -210,13 +208,14 @@ class _TaskDecorators(TaskDecorator):
         """Skip the task below this decorator if `condition(context)` is true."""
         return _conditional("skip_if", condition, True, skip_message)
 
-    def _lacks(self, name: str) -> Any:
-        kinds = [kind for kind in vars(_TaskDecorators) if not kind.startswith("_")]
-        raise AttributeError(f"aioflow has no @task.{name}.{hint(name, kinds)} It has {', '.join(kinds)}.")
+    # Hidden from type checkers, so that they still report a misspelt variant.
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            kinds = [kind for kind in vars(_TaskDecorators) if not kind.startswith("_")]
+            raise AttributeError(f"aioflow has no @task.{name}.{hint(name, kinds)} It has {', '.join(kinds)}.")
 
 
-# Set here so that type checkers still report a misspelt variant.
-setattr(_TaskDecorators, "__getattr__", _TaskDecorators._lacks)  # noqa: B010
 task = _TaskDecorators("@task", "aioflow.operators.python:PythonOperator", returns_result=True)
 
 

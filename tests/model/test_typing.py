@@ -1,0 +1,67 @@
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import aioflow
+import aioflow.operators
+import aioflow.sensors
+
+# A strict check also reports each `type: ignore` that hides no error.
+USERS_FILE = """
+from collections.abc import Sequence
+from typing import assert_type
+
+from aioflow import DAG, TaskGroup, XComArg, chain, dag, task, task_group
+from aioflow.operators import EmptyOperator
+
+@task(retries=3, retry_delay=10)
+async def load(path: str, db: object) -> int:
+    return 1
+
+@task
+def name() -> str:
+    return "a"
+
+@task.branch
+def choose(count: int) -> str:
+    return "end"
+
+@task_group
+def stage(path: str) -> XComArg[int]:
+    return load(path)
+
+@task_group(group_id="quiet")
+def quiet() -> None:
+    name()
+
+@dag(schedule=None)
+def orders(limit: int = 5) -> None:
+    count = assert_type(load(name()), XComArg[int])
+    assert_type(load.override(task_id="other")("a"), XComArg[int])
+    assert_type(load.partial(db=1).expand(path=["a"]), XComArg[Sequence[int]])
+    assert_type(stage(name()), XComArg[int])
+    assert_type(quiet(), TaskGroup)
+    choose(count) >> [EmptyOperator(task_id="end"), name()] >> quiet()
+    chain(name(), [name(), name()], quiet())
+
+assert_type(orders(limit=3), DAG)
+assert_type(name.function(), str)
+orders(limit="3")  # type: ignore[arg-type]
+task.brnch  # type: ignore[attr-defined]
+
+async def unit_test() -> None:
+    assert_type(await load.function("a", None), int)
+    await load.function(1, None)  # type: ignore[arg-type]
+"""
+
+
+def test_a_users_file_passes_strict_mypy(tmp_path):
+    for package in (aioflow, aioflow.operators, aioflow.sensors):
+        shutil.copytree(Path(package.__file__).parent, tmp_path.joinpath(*package.__name__.split(".")))
+    (tmp_path / "flow.py").write_text(USERS_FILE)
+    options = ["--strict", "--follow-imports=silent", "--no-site-packages", "--cache-dir=/dev/null"]
+    checked = subprocess.run(
+        [sys.executable, "-m", "mypy", *options, "flow.py"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert checked.returncode == 0, checked.stdout + checked.stderr
