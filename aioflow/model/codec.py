@@ -14,6 +14,7 @@ from weakref import WeakValueDictionary
 from zoneinfo import ZoneInfo
 
 from aioflow.exceptions import UnstorableValue
+from aioflow.model.pending import Pending, force
 
 MAX_DEPTH = 100
 MAX_BYTES = 256 * 2**20
@@ -149,6 +150,8 @@ def _take_apart(value: Any) -> tuple[str, Any]:
         name = f"{kind.__module__}:{kind.__qualname__}"
         _dataclasses[name] = kind
         return "dataclass", [name, _fields(value)]
+    if kind is Pending:
+        return "", force(value)
     if hasattr(kind, "model_dump"):
         return "", value.model_dump(mode="json", by_alias=True)
     if kind.__module__ == "numpy" and getattr(value, "ndim", None) == 0 and type(value.item()) in _SCALARS:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from aioflow.exceptions import AirflowException
@@ -88,6 +89,7 @@ def _macros(ti: "TaskInstance") -> Any:
     return macros
 
 
+@lru_cache(maxsize=256)
 def _iso(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat()
 
@@ -216,7 +218,9 @@ class Context(MutableMapping[str, Any]):
             return values[key]
         value = self._sources()[key](ti)
         if key not in _LIVE:
-            self[key] = value
+            if values is None:
+                values = ti.context_values = {}
+            values[key] = value
         return value
 
     def as_keywords(self) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
@@ -25,6 +26,7 @@ def note_conf_read() -> None:
     conf_reads.set(conf_reads.get() + 1)
 
 
+@lru_cache(maxsize=256)
 def moment(seconds: float) -> "pendulum.DateTime":
     import pendulum
 

@@ -166,6 +166,9 @@ class Guard:
     def release(self, output: Any) -> Any:
         """Put the text in, or refuse. Native rendering may have given a container."""
         if isinstance(output, (dict, *_SEQUENCES)):
+            # If this was JSON, parsing it has undone the escapes.
+            self._hidden |= self._unescaped
+            self._unescaped.clear()
             return _rebuild(output, self.release)
         if not self.hides(output):
             return output

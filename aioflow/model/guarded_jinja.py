@@ -169,7 +169,8 @@ class GuardedEnvironment(SandboxedEnvironment):
         """Call this once all filters and tests have been added."""
         self.filters = {name: _guarded_filter(name, function, language) for name, function in self.filters.items()}
         self.filters |= {f"guard.{name}": _hook_filter(hook) for name, hook in _HOOKS.items()}
-        self.tests = {name: _with_real_values(function) for name, function in self.tests.items()}
+        tests: dict[str, Any] = self.tests
+        self.tests = {name: _with_real_values(function) for name, function in tests.items()}
 
     def _parse(self, source: str, name: str | None, filename: str | None) -> nodes.Template:
         tree: nodes.Template = _Rewriter().visit(super()._parse(source, name, filename))
@@ -197,7 +198,7 @@ class GuardedEnvironment(SandboxedEnvironment):
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
         return active.get().apply(self.binop_table[operator], (left, right), pure=True)
 
-    def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         guard = active.get()
         scopes = {name: kwargs.pop(name) for name in ("_loop_vars", "_block_vars") if name in kwargs}
         call = functools.partial(super().call, context, **scopes)

@@ -77,7 +77,7 @@ class _Sandbox(SandboxedEnvironment):
         # As in Airflow, one leading underscore is allowed.
         return not is_internal_attribute(obj, attr)
 
-    def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = super().call(context, function, *args, **kwargs)
         if type(result) is CoroutineType:
             if on_loop():
@@ -225,7 +225,7 @@ def _fill(environment: jinja2.Environment, rendering: Rendering, text: str, mayb
     template = environment.get_template(text) if is_file else _compile(environment, text)
     scope = template.new_context(_Names(rendering, environment.globals), shared=True)  # type: ignore[arg-type]
     try:
-        output = environment.concat(template.root_render_func(scope))  # type: ignore[attr-defined]
+        output = environment.concat(template.root_render_func(scope))
     except WouldBlock:
         raise
     except Exception:

@@ -44,7 +44,7 @@ def ds_format(ds: str, input_format: str, output_format: str) -> str:
 def datetime_diff_for_humans(dt: datetime, since: datetime | None = None) -> str:
     import pendulum
 
-    return pendulum.instance(dt).diff_for_humans(since and pendulum.instance(since))
+    return pendulum.instance(dt).diff_for_humans(pendulum.instance(since) if since else None)
 
 
 def _formatter(pattern: str) -> Callable[[date | None], str | None]:

@@ -11,7 +11,7 @@ from aioflow.model import codec
 from aioflow.model.context import Context
 from aioflow.model.dag_run import DagRun, moment, moment_if_set, task_url
 from aioflow.model.host import Host, RunData
-from aioflow.model.pending import Pending, force, settle
+from aioflow.model.pending import Pending, settle
 from aioflow.model.task_log import try_logger
 from aioflow.model.waits import Wait
 
@@ -57,11 +57,11 @@ class TaskInstance:
     def __init__(
         self, task: "BaseOperator", run: RunData, host: Host, map_index: int, try_number: int, started_at: float
     ) -> None:
-        self.task = task
-        self.run = run
+        self.task: BaseOperator = task
+        self.run: RunData = run
         self.host = host
         self.map_index = map_index
-        self.try_number = try_number
+        self.try_number: int = try_number
         self.started_at = started_at
         self.pushed: dict[str, str] = {}
 
@@ -175,7 +175,7 @@ class TaskInstance:
         if not isinstance(key, str):
             raise UnstorableValue(f"An XCom key must be text, but task {self.task_id!r} gave {key!r}.")
         try:
-            self.pushed[key] = codec.encode(force(value), self.task.dag.dialect.xcom_keys_become_text)
+            self.pushed[key] = codec.encode(value, self.task.dag.dialect.xcom_keys_become_text)
         except UnstorableValue as error:
             raise UnstorableValue(f"XCom {key!r} of task {self.task_id!r}: {error}") from None
 

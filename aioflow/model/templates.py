@@ -169,7 +169,7 @@ def shown(value: Any) -> Any:
         nonlocal room
         room -= 4
         if isinstance(item, Mapping):
-            pairs = {}
+            pairs: dict[str, Any] = {}
             for key, member in item.items():
                 if room <= 0:
                     return {**pairs, "...": "..."}

@@ -9,13 +9,11 @@ from datetime import UTC, datetime
 import pytest
 from support.single_run import run_once, summary
 
-from aioflow import DAG, Engine, task, task_group
+from aioflow import DAG, Engine, Param, literal, task, task_group
 from aioflow.engine.history import History
 from aioflow.exceptions import DagDefinitionError, ParamValidationError
 from aioflow.model.context import get_current_context
-from aioflow.model.params import Param
 from aioflow.model.task_log import capture_output
-from aioflow.model.templates import literal
 from aioflow.operators.bash import BashOperator
 
 FIRST, SECOND = datetime(2024, 3, 1, tzinfo=UTC), datetime(2024, 3, 2, tzinfo=UTC)
@@ -44,7 +42,7 @@ async def test_the_previous_success_reaches_every_kind_of_task(home):
 
         @task
         def blocking(**context):
-            return context["prev_data_interval_end_success"] or None
+            return context["prev_data_interval_end_success"]
 
         named(), awaited(), blocking()
         echo("{{ 'never' if prev_data_interval_end_success is none else prev_data_interval_end_success | ds }}")
@@ -249,3 +247,48 @@ async def test_captured_output_reaches_its_own_try_once(home, capsys):
     output = capsys.readouterr()
     assert output.out == "the host\n"
     assert "logged" not in output.err
+
+
+async def test_an_airflow_file_s_tasks_get_the_same_context_in_a_worker(home, tmp_path):
+    (tmp_path / "old.py").write_text("""
+from airflow import DAG
+from airflow.decorators import task
+from airflow.operators.bash import BashOperator
+
+class Loud(BashOperator):
+    def execute(self, context):
+        return super().execute(context).upper()
+
+with DAG("old", schedule=None, user_defined_macros={"word": "hi"}):
+    @task
+    def history(ti, **context):
+        last = context["prev_execution_date_success"]
+        return [last.day if last else None, ti.xcom_pull("loud", include_prior_dates=True)]
+
+    @task.bash
+    def say(word):
+        return f"echo {word} {{{{ ds }}}}"
+
+    Loud(task_id="loud", bash_command="echo {{ word }}") >> history()
+    task(list, task_id="said")(say.expand(word=["a", "b"]))
+""")
+    async with Engine(tmp_path / "old.py", home=home) as engine:
+        await engine.unpause("old")
+        for day, before in ((FIRST, None), (SECOND, 1)):
+            run = await engine.trigger("old", logical_date=day)
+            assert await run.wait() == "success"
+            assert await run.xcom("history") == [before, "HI"]
+        assert await run.xcom("said") == ["a 2024-03-02", "b 2024-03-02"]
+
+
+async def test_a_scheduled_run_knows_the_dates_around_it(home):
+    seen = asyncio.Queue()
+    with DAG("weekly", schedule="0 0 * * 5", start_date=FIRST, end_date=FIRST) as dag:
+
+        @task
+        async def dates(prev_ds, ds, next_ds):
+            seen.put_nowait((prev_ds, ds, next_ds))
+
+        dates()
+    async with Engine([dag], home=home):
+        assert await seen.get() == ("2024-02-23", "2024-03-01", "2024-03-08")

@@ -181,3 +181,14 @@ async def test_a_virtual_environment_is_built_once(home, tmp_path):
     answer = [42, None, "datetime"]
     assert first.results == second.results == {"isolated": answer, "isolated__1": answer, "with_our_packages": "jinja2"}
     assert (first.log.count("Building"), second.log.count("Building")) == (2, 0)
+
+
+async def test_a_script_too_long_for_a_command_line_and_many_commands_at_once(home):
+    with DAG("many") as dag:
+        BashOperator(task_id="long", bash_command="true\n" * 30_000 + "echo end")
+        BashOperator.partial(task_id="each").expand(bash_command=[f"echo {n}" for n in range(100)])
+    async with Engine([dag], home=home) as engine:
+        run = await engine.trigger("many")
+        assert await run.wait() == "success"
+        assert await run.xcom("long") == "end"
+        assert await run.xcom("each") == [str(n) for n in range(100)]
