@@ -13,8 +13,11 @@ from aioflow.operators.python import PythonOperator
 
 
 class _Argument:
-    def __init__(self, resolve_for: Callable[[TaskInstance], Any]) -> None:
-        self.resolve_for = resolve_for
+    def __init__(self, resolve: Callable[[TaskInstance], Any]) -> None:
+        self._resolve = resolve
+
+    def resolve_for(self, ti: TaskInstance) -> Any:
+        return self._resolve(ti)
 
 
 class AssetDecorator:
