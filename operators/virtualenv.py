@@ -14,6 +14,7 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 from aioflow.connections.connection import get_connection
+from aioflow.connections.services import require
 from aioflow.exceptions import AirflowException, AirflowFailException, AirflowSkipException, DagDefinitionError
 from aioflow.model.calling import CallsPython
 from aioflow.model.context import STORE_KEYS
@@ -105,7 +106,7 @@ class _ForeignPython(CallsPython):
             "kwargs": kwargs,
             "string_args": [str(argument) for argument in self.string_args],
         }
-        pickler = importlib.import_module(self.serializer).Pickler
+        pickler = require(self.serializer, f"serializer={self.serializer!r}", "serializers").Pickler
         with path.open("wb") as file:
             try:
                 type("Writer", (pickler,), {"persistent_id": staticmethod(_simplify)})(file, 4).dump(call)
