@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from aioflow.engine.engine import Engine
     from aioflow.engine.events import Event
     from aioflow.engine.run import Run
+    from aioflow.operators.assets import asset
 
 # These are imported when first named, so that a file that only declares DAGs loads no engine.
 _NAMES = {
@@ -32,6 +33,7 @@ _NAMES = {
     "engine.engine": "Engine",
     "engine.events": "Event",
     "engine.run": "Run",
+    "operators.assets": "asset",
 }
 _MODULES = {name: f"aioflow.{module}" for module, names in _NAMES.items() for name in names.split()}
 
@@ -64,6 +66,7 @@ __all__ = [
     "Variable",
     "WeightRule",
     "XComArg",
+    "asset",
     "chain",
     "chain_linear",
     "cross_downstream",
