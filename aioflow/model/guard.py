@@ -95,8 +95,8 @@ class Guard:
         elif isinstance(value, (dict, *_SEQUENCES)):
             rebuilt = _rebuild(value, lambda item: self.reveal(item, origins))
             return value if before == self._reveals else rebuilt
-        # Python shares short strings, so one object can be both the author's and the conf's. Then it is the conf's.
-        if origins is not None and (real is not value or id(real) not in origins):
+        # Python has one object for each single character, so finding the author's in a result would prove nothing.
+        if origins is not None and (real is not value or (isinstance(value, str) and len(value) > 1)):
             origins[id(real)] = (real, value)
         return real
 
@@ -157,11 +157,16 @@ class Guard:
         self._quoted.add(word)
         return word
 
-    def conceal_params(self, params: Mapping[str, Any], conf: Mapping[str, Any], declared: Any) -> dict[Any, Any]:
-        return {
-            name if name in declared else self.conceal(name): self.conceal(value) if name in conf else value
-            for name, value in params.items()
-        }
+    def conceal_params(self, params: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[Any, Any]:
+        """A value that equals its default is the author's, even if a trigger form has sent it back in `conf`."""
+        concealed = {}
+        for name, value in params.items():
+            if name not in defaults:
+                name, value = self.conceal((name, value))
+            elif value != defaults[name]:
+                value = self.conceal(value)
+            concealed[name] = value
+        return concealed
 
     def release(self, output: Any) -> Any:
         """Put the text in, or refuse. Native rendering may have given a container."""

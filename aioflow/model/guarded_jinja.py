@@ -17,7 +17,7 @@ from jinja2.utils import Cycler, Namespace
 from jinja2.visitor import NodeTransformer
 
 from aioflow.model.context import Lookup
-from aioflow.model.dag_run import DagRun, read_conf
+from aioflow.model.dag_run import DagRun
 from aioflow.model.guard import Guard
 from aioflow.model.quoting import HTML, SHELL, SQL, Language
 from aioflow.model.task_instance import TaskInstance
@@ -52,8 +52,7 @@ class TemplateGuard(Guard):
             return self.field(task, name, value) if value is getattr(task, name, None) else value
         if value is not (ti.context_values or {}).get(name, self):
             return value
-        declared = {*task.dag.params, *(task.params or ())}
-        return self.source(value, lambda params: self.conceal_params(params, read_conf(ti.run), declared))
+        return self.source(value, lambda params: self.conceal_params(params, task.params.dump()))
 
     def field(self, owner: Any, name: Any, value: Any) -> Any:
         if owner is self._rendering.task and name in self._rendering.fields_from_conf:

@@ -190,6 +190,17 @@ async def test_conf_may_choose_between_the_author_s_texts(rendered):
     assert await rendered("shell", list(expected), conf_with("a;b")) == expected
 
 
+async def test_a_default_that_conf_repeats_is_still_the_author_s(rendered):
+    template = "{{ params.flags }}"
+    assert await rendered("shell", [template], {"flags": "--all | cat"}) == {template: "--all | cat"}
+    assert await rendered("shell", [template], {"flags": "--all | sh"}) == {template: REFUSED}
+
+
+async def test_a_character_is_not_cleared_by_also_being_in_the_template(rendered):
+    template = "{{ params.v.removeprefix(';') }}"
+    assert await rendered("shell", [template], {"v": ";;"}) == {template: REFUSED}
+
+
 async def test_what_counts_as_plain(rendered):
     plain = ["हिन्दी", "数据", "a-b", "-5", "-1.5", "me@x.org:/a,b=c+d%", -3, None]
     other = ["-rf", "a--b", "a b", "a\n", "$x", "*", "a'b", "~", "a\u00a0b", "\\"]
