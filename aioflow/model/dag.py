@@ -15,7 +15,7 @@ from aioflow.model.defaults import unused_default_args
 from aioflow.model.describe import describe_dag
 from aioflow.model.dialect import NATIVE, Dialect
 from aioflow.model.edges import add_edge
-from aioflow.model.names import check_id, hint
+from aioflow.model.names import check_id, hint, split_number
 from aioflow.model.operator import BaseOperator, Callbacks
 from aioflow.model.params import ParamsDict
 from aioflow.model.schedule import NOT_GIVEN, make_timetable
@@ -180,12 +180,15 @@ class DAG:
     def uses_id(self, node_id: str) -> bool:
         return node_id in self.task_dict or node_id in self.task_group_dict
 
-    def check_unused(self, node_id: str) -> None:
+    def claim_id(self, node_id: str) -> None:
         if self.uses_id(node_id):
             kind = "task" if node_id in self.task_dict else "group"
             raise DagDefinitionError(
                 f"DAG {self.dag_id!r} already has a {kind} with the id {node_id!r}. Give each task and group its own."
             )
+        stem, number = split_number(node_id)
+        if number > self._last_numbers.get(stem, 0):
+            self._last_numbers[stem] = number
 
     def add_task(self, task: BaseOperator, group: TaskGroup | None = None) -> None:
         if task._dag is self:
@@ -197,7 +200,7 @@ class DAG:
                 f"Task {task.task_id!r} belongs to DAG {other.dag_id!r}, so it cannot join {self.dag_id!r}. "
                 "Create a task for each DAG."
             )
-        self.check_unused(task.task_id)
+        self.claim_id(task.task_id)
         group._hold(task)
         task._dag = self
         self.task_dict[task.task_id] = task

@@ -26,6 +26,12 @@ def check_id(kind: str, value: object) -> str:
     return value
 
 
+def split_number(name: str) -> tuple[str, int]:
+    """`load__2` as its stem and its number. A name without a number has 0."""
+    stem, _, number = name.rpartition("__")
+    return (stem, int(number)) if stem and number.isdecimal() else (name, 0)
+
+
 def hint(word: object, choices: Iterable[str]) -> str:
     """A sentence, with a leading space, that names the nearest choice. It is empty if none is near."""
     from difflib import get_close_matches

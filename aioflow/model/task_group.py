@@ -1,6 +1,5 @@
 """Task groups: a shared prefix, shared `default_args`, and one end for many edges."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -8,7 +7,7 @@ from aioflow.exceptions import DagDefinitionError
 from aioflow.model import scope
 from aioflow.model.arguments import mapping
 from aioflow.model.edges import Node, link
-from aioflow.model.names import check_id, hint
+from aioflow.model.names import check_id, hint, split_number
 from aioflow.model.setup_teardown import first_of, last_of
 
 if TYPE_CHECKING:
@@ -17,7 +16,6 @@ if TYPE_CHECKING:
     from aioflow.model.operator import BaseOperator
 
 Child = TypeVar("Child", bound=Node)
-_NUMBER = re.compile(r"__\d+$")
 
 
 class TaskGroup(Node):
@@ -61,7 +59,7 @@ class TaskGroup(Node):
         self.dag, self.parent_group, self.expansion = parent.dag, parent, parent.expansion
         self._name = parent.free_name(name) if add_suffix_on_collision else name
         self.group_id = parent.child_id(self._name)
-        self.dag.check_unused(self.group_id)
+        self.dag.claim_id(self.group_id)
         parent.children[self.group_id] = self.dag.task_group_dict[self.group_id] = self
 
     def __repr__(self) -> str:
@@ -118,16 +116,11 @@ class TaskGroup(Node):
         return f"{self.group_id}.{label}" if self.prefix_group_id and self.group_id else label
 
     def free_name(self, name: str) -> str:
-        """The name, or else the next of `name__1`, `name__2` and so on that is free in this group."""
+        """The name, or else `name__N` with the number after the highest in use."""
         if not self.dag.uses_id(self.child_id(name)):
             return name
-        stem = _NUMBER.sub("", name)
-        full_stem = self.child_id(stem)
-        number = self.dag._last_numbers.get(full_stem, 0) + 1
-        while self.dag.uses_id(f"{full_stem}__{number}"):
-            number += 1
-        self.dag._last_numbers[full_stem] = number
-        return f"{stem}__{number}"
+        stem, _ = split_number(name)
+        return f"{stem}__{self.dag._last_numbers.get(self.child_id(stem), 0) + 1}"
 
     def add(self, task: Child) -> Child:
         """Move a task into this group. It keeps its id."""

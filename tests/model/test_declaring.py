@@ -175,6 +175,13 @@ def test_weights_count_each_relative_once(seed):
         assert each.priority_weight_total == sum(other.priority_weight for other in [each, *relatives])
 
 
+def test_a_repeated_call_takes_the_number_after_the_highest():
+    step = task(lambda: None, task_id="step")
+    with DAG("d") as made:
+        step(), step(), step.override(task_id="step__7")(), step()
+    assert made.task_ids == ["step", "step__1", "step__7", "step__8"]
+
+
 def test_a_long_chain_needs_no_recursion():
     @task
     def step(value):
