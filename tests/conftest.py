@@ -1,3 +1,5 @@
+import uuid
+
 import pytest
 from support.servers import mariadb_url, postgres_url  # noqa: F401
 
@@ -7,8 +9,19 @@ def anyio_backend():
     return "asyncio"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--store", choices=["sqlite", "postgres"], default="sqlite", help="where engines keep their state")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("store") == "postgres":
+        items[:] = [item for item in items if "home" in item.fixturenames and not item.get_closest_marker("sqlite")]
+
+
 @pytest.fixture
-def home(tmp_path):
+def home(tmp_path, request, monkeypatch):
+    if request.config.getoption("store") == "postgres":
+        monkeypatch.setenv("AIOFLOW_DATABASE", f"{request.getfixturevalue('postgres_url')}?schema=t{uuid.uuid4().hex}")
     return tmp_path / "home"
 
 

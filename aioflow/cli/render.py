@@ -13,7 +13,8 @@ from aioflow.cli import common
 from aioflow.connections.environment import register_environment
 from aioflow.connections.secrets import mask_value
 from aioflow.core.records import Run
-from aioflow.engine.engine import Engine, encode_conf
+from aioflow.engine.engine import Engine
+from aioflow.engine.inputs import encode_conf
 from aioflow.engine.home import stored_secrets
 from aioflow.engine.options import home_of
 from aioflow.engine.records import timestamp

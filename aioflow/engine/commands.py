@@ -73,16 +73,23 @@ def trigger(
     run_id: str | None = None,
     logical_date: float | None = None,
     vouched: bool = False,
+    dry_run: bool = False,
 ) -> Any:
     """`conf` is stored text, and `vouched` means that the sender has the DAG. The reply is the run's key and id."""
     live = leader.catalog.dags.get(dag_id)
     if live is None or live.dag is None or run_id is not None:
-        return _trigger_after_reads(leader, dag_id, conf, run_id, logical_date, vouched)
+        return _trigger_after_reads(leader, dag_id, conf, run_id, logical_date, vouched, dry_run)
     return _create(leader, live, conf, None, logical_date)
 
 
 async def _trigger_after_reads(
-    leader: "Leader", dag_id: str, conf: str, run_id: str | None, logical_date: float | None, vouched: bool
+    leader: "Leader",
+    dag_id: str,
+    conf: str,
+    run_id: str | None,
+    logical_date: float | None,
+    vouched: bool,
+    dry_run: bool,
 ) -> list[Any]:
     live = await known_dag(leader, dag_id)
     if live.dag is None and not vouched and not leader.alone:
@@ -107,12 +114,16 @@ async def _trigger_after_reads(
             return [key, run_id]
         if RESERVED_ID.match(run_id):
             raise InvalidRequest(f"The run id {run_id!r} has the form of those that the engine makes. Choose another.")
-        return _create(leader, live, conf, run_id, logical_date)
+        return _create(leader, live, conf, run_id, logical_date, dry_run)
 
 
-def _create(leader: "Leader", live: LiveDag, conf: str, run_id: str | None, logical_date: float | None) -> list[Any]:
+def _create(
+    leader: "Leader", live: LiveDag, conf: str, run_id: str | None, logical_date: float | None, dry_run: bool = False
+) -> list[Any]:
     if live.dag is not None and live.plan.has_params:
         check_conf(live.dag, codec.decode(conf))
+    if dry_run:
+        return [0, run_id]
     # To the microsecond, so that the date survives a trip through `datetime`.
     date = round(leader.now(), 6) if logical_date is None else float(logical_date)
     run = leader.runs.create(live, run_id, date, conf=conf)
@@ -210,7 +221,7 @@ def _go_on(leader: "Leader", run: Run) -> None:
 @command
 async def check_now(leader: "Leader", dag_id: str, run_id: str, task_id: str, map_index: int = -1) -> None:
     task = (await leader.residents.find(dag_id, run_id)).find(task_id, map_index)
-    if task is None or task.wait is None:
+    if task is None or leader.waits.current(task) is None:
         raise InvalidRequest(f"Task {task_id!r} of run {run_id!r} is not waiting for anything, so there is no check.")
     leader.waits.check_now(task)
 
@@ -222,7 +233,7 @@ def wait_status(leader: "Leader", waits: list[list[Any]]) -> list[list[Any] | No
     for key, task_id, index in waits:
         run = leader.residents.runs.get(key)
         task = run and run.find(task_id, index)
-        if not task or (wait := task.wait) is None:
+        if not task or (wait := leader.waits.current(task)) is None:
             found.append(None)
             continue
         answer, due, checks = (

@@ -7,7 +7,8 @@ from typing import Any, Self
 
 from aioflow.engine.clock import Clock
 from aioflow.engine.events import Events
-from aioflow.engine.options import Options, count, flag, home_of, seconds, setting
+from aioflow.engine.inputs import encode_conf, encode_input
+from aioflow.engine.options import DEFAULT_LEASE, Options, count, flag, home_of, seconds, setting
 from aioflow.engine.overview import OverviewMethods
 from aioflow.engine.records import WaitInfo, moment, moment_if, timestamp
 from aioflow.engine.residents import no_such_run
@@ -17,11 +18,9 @@ from aioflow.engine.session import Session
 from aioflow.engine.settings import SettingsMethods
 from aioflow.engine.sources import DagsArgument, Source
 from aioflow.engine.stored_secrets import StoredSecrets
-from aioflow.exceptions import InvalidRequest, UnstorableValue
-from aioflow.model import codec
+from aioflow.engine.transaction import Transaction, posted_run
+from aioflow.exceptions import InvalidRequest
 from aioflow.model.waits import signal_key
-
-MAX_INPUT_BYTES = 16 * 2**20
 
 
 class Engine(SchedulingMethods, OverviewMethods, SettingsMethods):
@@ -41,6 +40,7 @@ class Engine(SchedulingMethods, OverviewMethods, SettingsMethods):
         airflow_version: int | str | None = None,
         base_url: str | None = None,
         secrets: Callable[[str, str], str | None] | None = None,
+        lease: timedelta | float | None = None,
         lead: bool | None = None,
         alone: bool = False,
         echo: Callable[[str, int, str], None] | None = None,
@@ -64,6 +64,7 @@ class Engine(SchedulingMethods, OverviewMethods, SettingsMethods):
             base_url=setting("base_url", base_url, "http://127.0.0.1:8080", str).rstrip("/"),
             resources={} if resources is None else resources,
             secrets=secrets,
+            lease=max(setting("lease", lease, DEFAULT_LEASE, seconds), 1.0),
             lead=alone or setting("lead", lead, True, flag),
             alone=alone,
             echo=echo,
@@ -111,7 +112,11 @@ class Engine(SchedulingMethods, OverviewMethods, SettingsMethods):
         return Run(self, dag_id, name, key)
 
     async def get_run(self, dag_id: str, run_id: str) -> Run:
-        row = await self.history.store.find_run(dag_id, run_id)
+        store = self.history.store
+        row = await store.find_run(dag_id, run_id)
+        if row is None:
+            await posted_run(store, dag_id, run_id)
+            row = await store.find_run(dag_id, run_id)
         if row is None:
             raise no_such_run(dag_id, run_id)
         return Run(self, dag_id, run_id, row[0])
@@ -119,6 +124,10 @@ class Engine(SchedulingMethods, OverviewMethods, SettingsMethods):
     async def send(self, name: str, payload: Any = None) -> None:
         """Send a durable signal. Every `SignalSensor` with that name gets it, now or when it comes to wait."""
         await self.command("send", name=name, payload=encode_input("The signal's payload", payload))
+
+    def within(self, connection: Any) -> Transaction:
+        """Trigger and send inside the open transaction of an asyncpg or psycopg connection to the store's database."""
+        return Transaction(self, connection)
 
     async def pause(self, dag_id: str) -> None:
         """Start no more runs or tasks of this DAG. Those that are running go on to their end."""
@@ -164,23 +173,3 @@ class Engine(SchedulingMethods, OverviewMethods, SettingsMethods):
             times = moment(since), moment_if(due), moment_if(deadline)
             found.append(WaitInfo(dag, run, task, index, its_kind, what, *times, answer, checks, signal))
         return found
-
-
-def encode_conf(conf: Any) -> str:
-    if hasattr(conf, "model_dump"):
-        conf = conf.model_dump(mode="json", by_alias=True)
-    if not isinstance(conf, Mapping) or not all(isinstance(name, str) for name in conf):
-        raise InvalidRequest(f'conf must be a dict with text keys, such as {{"id": 7}}, not {conf!r:.80}.')
-    return encode_input("conf", conf)
-
-
-def encode_input(what: str, value: Any) -> str:
-    try:
-        text = codec.encode(value)
-    except UnstorableValue as error:
-        raise UnstorableValue(f"{what}: {error}") from None
-    if len(text) > MAX_INPUT_BYTES:
-        raise UnstorableValue(
-            f"{what} is over the limit of {MAX_INPUT_BYTES >> 20} MB. Put the data elsewhere, and pass its address."
-        )
-    return text

@@ -4,8 +4,8 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from aioflow.connections.secrets import Vault
-from aioflow.engine.options import setting
+from aioflow.connections.secrets import Vault, register
+from aioflow.engine.options import DEFAULT_LEASE, setting
 from aioflow.engine.stored_secrets import StoredSecrets
 from aioflow.exceptions import InvalidRequest, StoreError
 from aioflow.store.database import Database
@@ -13,7 +13,7 @@ from aioflow.store.sqlite import FILE_NAME, SqliteDatabase
 from aioflow.store.store import Store
 
 
-async def open_database(home: Path, url: str | None) -> Database:
+async def open_database(home: Path, url: str | None, lease: float = DEFAULT_LEASE) -> Database:
     try:
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
@@ -22,6 +22,13 @@ async def open_database(home: Path, url: str | None) -> Database:
         return await SqliteDatabase.open(home / FILE_NAME)
     if url.startswith("sqlite:///"):
         return await SqliteDatabase.open(Path(url.removeprefix("sqlite:///")).absolute())
+    if url.startswith("postgres"):
+        from aioflow.store.postgres import PostgresDatabase
+
+        database = PostgresDatabase(url, lease)
+        for password in database.passwords:
+            register(password)
+        return await database.open()
     raise InvalidRequest(f"database= takes a sqlite:/// or postgresql:// URL, not {url.partition(':')[0]!r}.")
 
 

@@ -12,6 +12,7 @@ from aioflow.exceptions import InvalidRequest
 T = TypeVar("T")
 
 DEFAULT_HOME = ".aioflow"
+DEFAULT_LEASE = 15.0
 _FLAGS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
 
@@ -26,6 +27,7 @@ class Options:
     base_url: str
     resources: Mapping[str, Any] = field(default_factory=dict)
     secrets: Callable[[str, str], str | None] | None = None
+    lease: float = DEFAULT_LEASE
     lead: bool = True
     alone: bool = False
     echo: Callable[[str, int, str], None] | None = None

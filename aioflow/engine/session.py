@@ -114,7 +114,7 @@ class Session:
         settings, source = self.settings, self.source
         if source.path is None:
             await source.load(self.secrets)
-        database = await open_database(settings.home, settings.database)
+        database = await open_database(settings.home, settings.database, settings.lease)
         stack.push_async_callback(database.aclose)
         self.seat = database.seat()
         stack.push_async_callback(self.seat.aclose)

@@ -129,7 +129,7 @@ async def test_parallelism_bounds_attempts_and_the_rest_show_as_scheduled(home, 
     async def hold(ti):
         await ti.host.sleep(10)
 
-    async with Engine([single(hold)], home=home, clock=clock, parallelism=2) as engine:
+    async with Engine([single(hold)], home=home, clock=clock, parallelism=2, grace=0) as engine:
         runs = [await engine.trigger("one") for _ in range(5)]
         await clock.advance(10)
         assert [(await states(run))["only"] for run in runs] == ["success"] * 2 + ["running"] * 2 + ["scheduled"]

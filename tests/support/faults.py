@@ -1,5 +1,8 @@
 """Faults injected at the store's commits."""
 
+import itertools
+
+from aioflow.store.lease import LeaseSeat
 from aioflow.store.sqlite import SqliteDatabase
 
 
@@ -9,11 +12,10 @@ class PowerCut(Exception):
 
 def on_commit(monkeypatch, fault):
     """Route every commit through `await fault(number, commit)`."""
-    write, count = SqliteDatabase.write, 0
+    numbers = itertools.count(1)
 
-    async def faulty(database, steps):
-        nonlocal count
-        count += 1
-        await fault(count, lambda: write(database, steps))
+    def faulty(write):
+        return lambda owner, steps: fault(next(numbers), lambda: write(owner, steps))
 
-    monkeypatch.setattr(SqliteDatabase, "write", faulty)
+    for writer in (SqliteDatabase, LeaseSeat):
+        monkeypatch.setattr(writer, "write", faulty(writer.write))

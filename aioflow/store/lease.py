@@ -1,0 +1,205 @@
+"""Leadership on PostgreSQL: a lease that is checked inside each commit, with NOTIFY as the hint of news."""
+
+import asyncio
+import contextvars
+import os
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import asyncpg
+
+from aioflow.exceptions import StoreError
+from aioflow.store.database import Step
+from aioflow.store.postgres import PostgresDatabase
+from aioflow.store.seat import SeatLost
+
+# As shares of the lease: how often it is renewed, when its holder stops trusting it, and when it passes on.
+RENEW, TRUST, EXPIRE = 0.1, 0.7, 0.95
+# The leader rings followers only for this many seconds after one has said that it listens.
+AUDIENCE = 3.0
+
+
+class LeaseSeat:
+    def __init__(self, database: PostgresDatabase) -> None:
+        self._database = database
+        self._loop = asyncio.get_running_loop()
+        self._holder = f"{_machine()} {os.getpid()} {_started(os.getpid())}"
+        self._epoch = self._commits = 0
+        self._trusted_until = 0.0
+        self._writer: Any = None
+        self._last_steps: Sequence[Step] | None = None
+        self._renewal: asyncio.Task[None] | None = None
+        self._listeners: dict[bool, Callable[[], None] | None] = {True: None, False: None}
+        self._audience_until = self._announced_at = 0.0
+        self._rings: set[str] = set()
+        self._to_ring = asyncio.Event()
+        self._bell = self._loop.create_task(self._keep_bell(), context=contextvars.Context())
+
+    async def take(self, on_lost: Callable[[SeatLost], None]) -> bool:
+        database = self._database
+        [[(epoch, holder, expired)]] = await database.read(
+            [("SELECT epoch, holder, expires < clock_timestamp() FROM lease", ())], urgent=True
+        )
+        dead = _is_dead(holder)
+        if not expired and not dead:
+            return False
+        began = time.monotonic()
+        [taken] = await database.read(
+            [
+                (
+                    "UPDATE lease SET epoch = epoch + 1, commits = 0, holder = ?, "
+                    "expires = clock_timestamp() + make_interval(secs => ?) "
+                    "WHERE epoch = ? AND (? OR expires < clock_timestamp()) RETURNING epoch",
+                    (self._holder, database.lease * EXPIRE, epoch, dead),
+                )
+            ],
+            urgent=True,
+        )
+        if taken:
+            self._epoch, self._commits, self._trusted_until = taken[0][0], 0, began + database.lease * TRUST
+            self._renewal = self._loop.create_task(self._renew(on_lost), context=contextvars.Context())
+            self._audience_until = began + AUDIENCE
+        return bool(taken)
+
+    async def leave(self) -> None:
+        renewal, self._renewal, self._trusted_until = self._renewal, None, 0.0
+        if self._writer is not None:
+            self._writer.terminate()
+            self._writer = None
+        if renewal is None:
+            return
+        renewal.cancel()
+        await asyncio.wait([renewal])
+        # If the server is away, the lease runs out by itself.
+        with suppress(StoreError, TimeoutError):
+            async with asyncio.timeout(2):
+                await self._set_expiry(-1)
+
+    async def write(self, steps: Sequence[Step]) -> None:
+        """Commits are numbered, so that one whose reply was lost is not applied twice when it is tried again."""
+        self._check_trust()
+        if steps is not self._last_steps:
+            self._last_steps, self._commits = steps, self._commits + 1
+        database = self._database
+        with database.explained():
+            try:
+                if self._writer is None or self._writer.is_closed():
+                    self._writer = await database.connect()
+                await database.commit(self._writer, steps, (self._epoch, self._commits))
+            except asyncpg.RaiseError as error:
+                if error.message != "landed":
+                    raise SeatLost("Another process has taken the lease.") from None
+            except BaseException:
+                if self._writer is not None:
+                    self._writer.terminate()
+                raise
+        self._last_steps = None
+        # A process that was frozen here must not go on to start what it has just recorded.
+        self._check_trust()
+
+    def listen(self, on_ring: Callable[[], None] | None, as_leader: bool) -> None:
+        self._listeners[as_leader] = on_ring
+        if on_ring is not None and not as_leader and time.monotonic() - self._announced_at > AUDIENCE / 3:
+            self._ring("listening")
+
+    def ring_leader(self) -> None:
+        self._ring("leader")
+
+    def ring_followers(self) -> None:
+        if time.monotonic() < self._audience_until:
+            self._ring("followers")
+
+    async def aclose(self) -> None:
+        await self.leave()
+        self._bell.cancel()
+        await asyncio.wait([self._bell])
+
+    def _check_trust(self) -> None:
+        if time.monotonic() > self._trusted_until:
+            raise SeatLost("The lease could not be renewed in time.")
+
+    async def _set_expiry(self, seconds: float) -> bool:
+        sql = "UPDATE lease SET expires = clock_timestamp() + make_interval(secs => ?) WHERE epoch = ? RETURNING 1"
+        return bool((await self._database.read([(sql, (seconds, self._epoch))], urgent=True))[0])
+
+    async def _renew(self, on_lost: Callable[[SeatLost], None]) -> None:
+        lease = self._database.lease
+        try:
+            while True:
+                await asyncio.sleep(min(lease * RENEW, self._trusted_until - time.monotonic()))
+                self._check_trust()
+                began = time.monotonic()
+                with suppress(StoreError, TimeoutError):
+                    async with asyncio.timeout(min(lease * RENEW * 2, self._trusted_until - began)):
+                        if not await self._set_expiry(lease * EXPIRE):
+                            raise SeatLost("Another process has taken the lease.")
+                    self._trusted_until = began + lease * TRUST
+        except SeatLost as lost:
+            self._trusted_until = 0.0
+            on_lost(lost)
+
+    def _ring(self, whom: str) -> None:
+        self._rings.add(whom)
+        self._to_ring.set()
+
+    def _heard(self, connection: object, pid: int, channel: str, rings: str) -> None:
+        if rings != "followers":
+            self._audience_until = time.monotonic() + AUDIENCE
+        if "listening" in rings and self._renewal is not None:
+            # It may have missed a commit while this was on its way.
+            self._ring("followers")
+        for as_leader, whom in ((True, "leader"), (False, "followers")):
+            if whom in rings and (listener := self._listeners[as_leader]) is not None:
+                listener()
+
+    async def _keep_bell(self) -> None:
+        database = self._database
+        while True:
+            with suppress(StoreError), database.explained():
+                connection = await database.connect()
+                try:
+                    await connection.execute("SET synchronous_commit = off")
+                    await connection.add_listener(database.schema, self._heard)
+                    await self._send_rings(connection)
+                finally:
+                    connection.terminate()
+            await asyncio.sleep(0.5)
+
+    async def _send_rings(self, connection: Any) -> None:
+        while not connection.is_closed():
+            with suppress(TimeoutError):
+                async with asyncio.timeout(AUDIENCE / 3):
+                    await self._to_ring.wait()
+            self._to_ring.clear()
+            now = time.monotonic()
+            if self._listeners[False] is not None and now - self._announced_at > AUDIENCE / 3:
+                self._rings.add("listening")
+            rings, self._rings = " ".join(self._rings), set()
+            if rings:
+                self._announced_at = self._announced_at if rings == "followers" else now
+                await connection.execute("SELECT pg_notify($1, $2)", self._database.schema, rings)
+
+
+def _machine() -> str:
+    """Equal for two processes only if each can see the other's process id."""
+    try:
+        return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}/{os.readlink('/proc/self/ns/pid')}/{os.getuid()}"
+    except OSError:
+        return os.urandom(8).hex()
+
+
+def _started(pid: int) -> str:
+    """When a living process began, which tells it from a later one with the same id."""
+    try:
+        state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except (FileNotFoundError, ProcessLookupError):
+        return "-"
+    return "-" if state == "Z" else fields[18]
+
+
+def _is_dead(holder: str) -> bool:
+    machine, pid, started = holder.split() if holder else ("", "", "")
+    return machine == _machine() and _started(int(pid)) != started
