@@ -1,5 +1,6 @@
 """Waiting for a file to arrive whole."""
 
+import asyncio
 import os
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +18,8 @@ from aioflow.sensors._listing import NAME, Matches, Patterns, is_pattern, look, 
 from aioflow.sensors._notifications import Folder, Notifications
 
 DEFAULT_CONNECTION = "fs_default"
+# How many found files are judged before the loop has a turn.
+_SLICE = 1000
 
 
 class FileSensor(SharedSensor):
@@ -138,7 +141,12 @@ class FolderCheck(Check):
         if self._seen:
             for key in self._seen.keys() & (set(keys) - found.keys()):
                 del self._seen[key]
-        return {key: self._verdict(key, matches, began, host.now()) for key, matches in found.items()}
+        answers, now = {}, host.now()
+        for count, (key, matches) in enumerate(found.items(), 1):
+            answers[key] = self._verdict(key, matches, began, now)
+            if count % _SLICE == 0:
+                await asyncio.sleep(0)
+        return answers
 
     def _look(self, keys: Sequence[str]) -> tuple[tuple[str, int, int], dict[str, Matches | str]]:
         return nearest_folder(self.folder), look(self.folder, keys, self.marker, self.recursive)

@@ -311,6 +311,7 @@ ROWS: list[tuple[str, str]] = [
         "airflow.exceptions airflow.sdk.exceptions",
         "aioflow.model.triggers:TaskDeferred TaskDeferralError TaskDeferralTimeout",
     ),
+    ("airflow.exceptions airflow.sdk.exceptions", "aioflow.model.sensor:AirflowRescheduleException"),
     (standard("triggers.temporal"), "aioflow.sensors:DateTimeTrigger TimeDeltaTrigger"),
     (standard("triggers.file"), "aioflow.sensors:FileTrigger"),
     # Providers

@@ -123,8 +123,8 @@ def _restore_fan(progress: Progress, run: Run, mapping: Mapping, live: bool) -> 
 
 
 def _interrupt(progress: Progress, task: Task) -> None:
+    progress.recall(task)
     if reruns_for_free(task):
-        progress.recall(task)
         task.note(interrupts=task.noted("interrupts", 0) + 1)
         progress.hand_back(task, INTERRUPTED)
     else:

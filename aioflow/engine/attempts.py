@@ -32,6 +32,8 @@ class Attempt(Scope):
     deadline = float("inf")
     killing: "asyncio.Task[None] | None" = None
     lent = False
+    held: Any = None
+    """What it waits for, if it is a sensor in `poke` mode."""
     next_try: "_Held | None" = None
 
     def __init__(self, task: Task, ti: TaskInstance, claims: Claims) -> None:
@@ -146,7 +148,9 @@ class Attempts:
     def start_timeout(self, attempt: Attempt) -> None:
         timeout = attempt.task.node.timeout
         if timeout is not None and attempt.timer is None and not attempt.released:
-            attempt.deadline = self.leader.now() + timeout
+            # What follows a trigger gets only what is left of the try. A sensor's last check minds the limit itself.
+            resumed = attempt.ti.wait is not None and not attempt.quiet
+            attempt.deadline = (attempt.task.started_at if resumed else self.leader.now()) + timeout
             attempt.timer = self.leader.timers.call_at(attempt.deadline, self._time_out, attempt)
 
     def thread_ended(self, attempt: Attempt) -> None:
@@ -196,6 +200,8 @@ class Attempts:
             attempt.lent = False
             leader.admission.retake(attempt.claims[1:2])
         leader.admission.release(attempt.claims)
+        if attempt.held is not None:
+            leader.waits.holds.release(attempt)
         progress = leader.rules()
         run.attempts -= 1
         if attempt.timer is not None:

@@ -2,13 +2,14 @@
 
 import asyncio
 import json
+from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from aioflow.core.records import PARKED, Changes, Run, Task
 from aioflow.engine.clock import resolve
-from aioflow.engine.holds import Holds
 from aioflow.engine.gates import PAST
+from aioflow.engine.holds import Holds
 from aioflow.engine.watches import Watches
 from aioflow.model.attempt import Outcome
 from aioflow.model.checks import Watcher
@@ -31,7 +32,7 @@ class Waits:
     def __init__(self, leader: "Leader", watched: str | None) -> None:
         self.leader = leader
         self.watches = Watches(leader.host, leader.timers, self._answered)
-        self._holds = leader.host.service(Watcher).holder = Holds(leader, self.watches, self._watch_dag)
+        self.holds = leader.host.service(Watcher).holder = Holds(leader, self.watches, self._watch_dag)
         self._keyed: dict[str, set[Task]] = {}
         self._again: dict[Task, Any] = {}
         self._firing: list[str] = []
@@ -110,8 +111,15 @@ class Waits:
             self._stop_clock(task, wait)
             self.leader.rules().enqueue(task)
 
+    def current(self, task: Task) -> Wait | None:
+        """What the task waits for, whether it is parked or keeps its coroutine."""
+        held = self.holds.of(task)
+        return task.wait if held is None else held.wait
+
     def check_now(self, task: Task) -> None:
-        if task.wait is not None and task.wait.watch is not None and not task.ticket and task.attempt is None:
+        if (held := self.holds.of(task)) is not None:
+            self.holds.check_now(held)
+        elif task.wait is not None and task.wait.watch is not None and not task.ticket and task.attempt is None:
             self.watches.check_now(task, task.wait)
         else:
             self.resume(task)
@@ -186,8 +194,7 @@ class Waits:
             self._watch_dag(wait.key)
         if wait.watch is not None:
             self.watches.add(task, wait)
-        elif wait.due is not None or wait.deadline is not None:
-            due = min(time for time in (wait.due, wait.deadline) if time is not None)
+        elif (due := wait.wake_at) is not None:
             task.timer = self.leader.timers.call_at(due, self.resume, task)
 
     def _disarm(self, task: Task, wait: Wait) -> None:
@@ -239,7 +246,10 @@ class Waits:
             began, count = now, 0
         self._restarted = began, count + 1
         delay = max(0.0, began + count // RESTART_SLICE * RESTART_SPACING - now)
-        interval = getattr(task.node.operator, "poke_interval", None)
+        operator = task.node.operator
+        interval = getattr(operator, "poke_interval", operator.dag.dialect.poke_interval)
+        if isinstance(interval, timedelta):
+            interval = interval.total_seconds()
         return now + (delay % interval if isinstance(interval, int | float) and interval > 0 else delay)
 
     def _watch_dag(self, key: str) -> None:
@@ -265,7 +275,7 @@ class Waits:
         commits.then(partial(self._fired, keys))
 
     def _fired(self, keys: list[str]) -> None:
-        self._holds.ring(keys)
+        self.holds.ring(keys)
         self._resume_all(keys, None)
         self.leader.spawn(self._rouse(keys))
 

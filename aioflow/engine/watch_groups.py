@@ -72,16 +72,14 @@ class Group:
         present = self.members.get(key)
         if present is None:
             self.members[key] = watch
-            self.check.joined(key)
+            self._inform(self.check.joined, key)
         elif isinstance(present, dict):
             present[watch] = None
         else:
             self.members[key] = {present: None, watch: None}
 
         now = self.owner.clock.now()
-        pause = watch.pace.pause(now - (wait.since or now))
-        if pause < self.pause:
-            self.pause, self.pace = pause, watch.pace
+        pause = self._keep_up_with(watch, now)
         # A wait that has a due time is back from judging an answer, and is not new.
         self.due = min(self.due, now + pause if wait.due is None else wait.due)
         if watch.limit < self.due:
@@ -100,7 +98,7 @@ class Group:
             del present[watch]
         else:
             del self.members[watch.key]
-            self.check.left(watch.key)
+            self._inform(self.check.left, watch.key)
 
     def close(self) -> None:
         self.busy = True
@@ -108,7 +106,7 @@ class Group:
         if self.timer is not None:
             self.timer.cancel()
         if self.unsubscribe is not None:
-            self.unsubscribe()
+            self._inform(self.unsubscribe)
 
     def next_check(self, watch: Watch) -> float:
         urgent = self.urgent is not None and watch.key in self.urgent
@@ -135,6 +133,20 @@ class Group:
         finally:
             self.busy = False
         self._arm()
+
+    def _keep_up_with(self, watch: Watch, at: float) -> float:
+        """The group pauses as briefly as its most eager wait. Gives this wait's own pause after a check at `at`."""
+        pause = watch.pace.pause(at - (watch.wait.since or at))
+        if pause < self.pause:
+            self.pause, self.pace = pause, watch.pace
+        return pause
+
+    def _inform(self, hook: Callable[..., None], *arguments: Any) -> None:
+        """These run inside the engine's own steps, which a user's error must not break."""
+        try:
+            hook(*arguments)
+        except Exception:
+            _log.exception("A hook of %s raised", type(self.check).__name__)
 
     def _start_round(self) -> tuple[list[Hashable], bool]:
         now = self.owner.clock.now()
@@ -174,8 +186,8 @@ class Group:
                     await asyncio.sleep(0)
                 if watch.token is None:
                     continue
-                if full and (pause := watch.pace.pause(self.due - (watch.wait.since or asked_at))) < self.pause:
-                    self.pause, self.pace = pause, watch.pace
+                if full and (watch.pace.backoff or watch.pace.interval < self.pause):
+                    self._keep_up_with(watch, self.due)
                 # One that joined after the question was put must not get its answer.
                 if watch.serial == self.serial:
                     continue
@@ -187,12 +199,12 @@ class Group:
     def _tell(self, watch: Watch, value: Any, asked_at: float) -> None:
         if type(value) is not NotYet:
             value = watch.screened(value)
-        if isinstance(value, Exception):
-            self.owner.deliver(watch, Answer(None, asked_at, self.due, value, value.__traceback__))
-            return
-        if type(value) is not NotYet:
-            self.owner.deliver(watch, Answer(value, asked_at, self.due))
-            return
+            if isinstance(value, Exception):
+                self.owner.deliver(watch, Answer(None, asked_at, self.due, value, value.__traceback__))
+                return
+            if type(value) is not NotYet:
+                self.owner.deliver(watch, Answer(value, asked_at, self.due))
+                return
         wait = watch.wait
         if asked_at >= watch.limit:
             if value.again_at is None or watch.limit != wait.deadline:

@@ -62,7 +62,7 @@ class Check:
     @property
     def lane(self) -> Hashable:
         """Checks in one lane queue behind each other, and never behind those of another lane."""
-        return type(self)
+        return id(type(self))
 
     @property
     def time_limit(self) -> float | None:
@@ -136,6 +136,22 @@ class Watch:
         self.patient = True
         self.token: Any = None
 
+    def for_wait(self, pace: Pace, patient: bool) -> "Watch":
+        """A copy for the engine. What would break its grouping fails here, in the task that named it."""
+        check = self.check
+        if not isinstance(check, Check) or check.batch_size < 1 or check.concurrency < 1:
+            raise TypeError(f"A Watch needs a Check whose batch_size and concurrency are above 0, but got {check!r}.")
+        try:
+            hash((check, check.lane, self.key))
+        except TypeError as error:
+            raise TypeError(
+                f"{type(check).__name__} and its key must be hashable ({error}). "
+                "Use @dataclass(frozen=True), and tuples in place of lists and dicts."
+            ) from None
+        watch = Watch(check, self.key, self.screen)
+        watch.pace, watch.patient = pace, patient
+        return watch
+
     def screened(self, value: Any) -> Any:
         """The answer, or the `NotYet` or the exception that the screen puts in its place."""
         if self.screen is None or isinstance(value, NotYet | Exception):
@@ -166,7 +182,7 @@ class Answer:
 
 class Holder(Protocol):
     async def hold(self, wait: Wait) -> Answer | None:
-        """Return when a task that parked with this wait would be run again. It must have a `watch` or a `key`."""
+        """Return when a task that parked with this wait would be run again."""
 
 
 class Watcher:
@@ -201,4 +217,5 @@ def frozen(value: Any) -> Hashable:
         return dict, *((frozen(key), frozen(item)) for key, item in value.items())
     if isinstance(value, list | tuple):
         return type(value), *map(frozen, value)
-    return type(value), value if isinstance(value, Hashable) else id(value)
+    part: object = value if isinstance(value, Hashable) else id(value)
+    return type(value), part

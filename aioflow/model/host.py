@@ -135,7 +135,7 @@ def is_async(function: Any) -> bool:
     while isinstance(function, functools.partial):
         function = function.func
     return (
-        asyncio.iscoroutinefunction(function)
-        or getattr(function, "awaitable", False) is True
+        getattr(function, "awaitable", False) is True
+        or asyncio.iscoroutinefunction(function)
         or asyncio.iscoroutinefunction(type(function).__call__)
     )

@@ -1,7 +1,7 @@
 """The base of all sensors: modes, time limits, back-off and what an error means."""
 
 from collections.abc import Callable, Coroutine, Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 from math import inf
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
@@ -12,6 +12,7 @@ from aioflow.exceptions import (
     AirflowTaskTimeout,
     DagDefinitionError,
 )
+from aioflow.model.arguments import aware
 from aioflow.model.attempt import call, drive, format_error, summarise
 from aioflow.model.checks import Answer, NotYet, Outage, Pace, Watch, Watcher, ask, shared_pace
 from aioflow.model.host import dual, on_loop
@@ -41,6 +42,14 @@ class PokeReturnValue:
 
     def __bool__(self) -> bool:
         return bool(self.is_done)
+
+
+class AirflowRescheduleException(Park):
+    """Raise this in any task to have `execute` called again at that time, within the same try."""
+
+    def __init__(self, reschedule_date: datetime) -> None:
+        self.reschedule_date = aware("reschedule_date", reschedule_date)
+        super().__init__(Wait("the time that it asked for", "time", self.reschedule_date.timestamp(), checks=1))
 
 
 def _built_in(cls: type) -> bool:
@@ -209,10 +218,11 @@ class BaseSensor(BaseOperator):
     async def _hold(self, ti: "TaskInstance", wait: Wait) -> Answer | None:
         host = ti.host
         with host.idle(ti):
-            if (wait.watch is not None or wait.key is not None) and (holder := host.service(Watcher).holder):
+            if holder := host.service(Watcher).holder:
                 return await holder.hold(wait)
-            until = self._next_due(ti, ti.started_at) if wait.due is None else wait.due
-            await host.sleep(max(0, min(until, inf if wait.deadline is None else wait.deadline) - host.now()))
+            if wait.due is None:
+                wait.due = self._next_due(ti, ti.started_at)
+            await host.sleep(max(0, (wait.wake_at or 0) - host.now()))
         return None
 
     def _forgive(self, ti: "TaskInstance", error: BaseException) -> NotYet:
@@ -281,8 +291,7 @@ class SharedSensor(BaseSensor):
 
     def _plan(self, ti: "TaskInstance", wait: Wait, context: Any, answer: Any) -> None:
         if self._shares(ti):
-            watch = self.watch(context)
-            watch.pace, watch.patient = self.pace, self.dag.dialect.sensors_tolerate_outages
+            watch = self.watch(context).for_wait(self.pace, self.dag.dialect.sensors_tolerate_outages)
             wait.watch, wait.due = watch, answer.next_at if type(answer) is Answer else None
             wait.kind, wait.what = watch.check.kind, watch.check.describe(watch.key)
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
@@ -13,12 +14,15 @@ from aioflow.model.names import hint
 
 # A signature keeps its function alive, so an id in here cannot be reused.
 _known: "WeakValueDictionary[int, Signature]" = WeakValueDictionary()
+# Keeps the latest alive for operators that are constructed anew for each attempt, as mapped ones are.
+_recent: "deque[Signature]" = deque(maxlen=64)
 
 
 def signature_of(function: Callable[..., Any]) -> "Signature":
     found = _known.get(id(function))
     if found is None:
         found = _known[id(function)] = Signature(function)
+        _recent.append(found)
     return found
 
 

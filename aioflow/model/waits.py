@@ -29,11 +29,18 @@ class Wait:
     deferred: bool = False
     """Shown as `deferred`, not `up_for_reschedule`."""
     last_answer: str = ""
+    checks: int = 0
+    """The checks made since the task was last run. The engine adds the earlier ones."""
     # The engine keeps the rest.
     since: float = 0
-    checks: int = 0
     answer: Any = None
     """What woke the task: a signal's stored payload, or whatever its `watch` delivered."""
+
+    @property
+    def wake_at(self) -> float | None:
+        if self.due is None or self.deadline is None:
+            return self.deadline if self.due is None else self.due
+        return min(self.due, self.deadline)
 
     @property
     def durable(self) -> bool:

@@ -1,3 +1,6 @@
+import asyncio
+import shutil
+from collections import Counter
 from dataclasses import dataclass
 from datetime import UTC, datetime, time, timedelta
 from itertools import pairwise
@@ -7,6 +10,7 @@ from support.sensing import ended, state, states
 
 from aioflow import DAG, Engine, task
 from aioflow.exceptions import AirflowFailException, DagDefinitionError
+from aioflow.model.sensor import AirflowRescheduleException
 from aioflow.sensors import (
     BaseSensor,
     BashSensor,
@@ -321,3 +325,135 @@ def test_poke_mode_only_refuses_reschedule():
 
     with pytest.raises(DagDefinitionError, match="Use 'poke'"):
         Stateful(task_id="s", mode="reschedule")
+
+
+@WAYS
+async def test_a_wait_shows_its_story_and_can_be_checked_now(home, clock, tmp_path, way, waiting):
+    ready = []
+
+    class Found(Check):
+        async def ask(self, host, keys):
+            return {None: True if ready else NotYet("still packing")}
+
+    class Shared(SharedSensor):
+        def watch(self, context):
+            return Watch(Found())
+
+    with DAG("d") as dag:
+        PythonSensor(task_id="plain", python_callable=lambda: bool(ready) or NotYet("still packing"), **way)
+        Shared(task_id="shared", **way)
+    began = at(clock)
+    async with Engine([dag], home=home, clock=clock) as engine:
+        run = await engine.trigger("d")
+        await clock.advance(70)
+        story = [(w.task_id, w.since, w.last_answer, w.next_check, w.checks) for w in await engine.waits()]
+        assert story == [(name, began, "still packing", at(clock, seconds=20), 3) for name in ("plain", "shared")]
+        ready.append(True)
+        await run.check_now("plain")
+        await run.check_now("shared")
+        assert await ended(run) == "success"
+        assert await engine.waits() == []
+
+
+@pytest.mark.parametrize("on_interrupt", ["rerun", "fail"])
+async def test_a_poking_sensor_that_is_cut_off_keeps_its_deadline(home, clock, tmp_path, on_interrupt):
+    with DAG("d") as dag:
+        PythonSensor(
+            task_id="s",
+            python_callable=never([], clock),
+            mode="poke",
+            timeout=100,
+            on_interrupt=on_interrupt,
+            retries=1,
+            retry_delay=5,
+        )
+    async with Engine([dag], home=home, clock=clock, grace=0) as engine:
+        await engine.trigger("d", run_id="r")
+        await clock.advance(40)
+        crashed = shutil.copytree(
+            home, tmp_path / "as it would be after a crash", ignore=shutil.ignore_patterns("*.bells")
+        )
+    async with Engine([dag], home=crashed, clock=clock) as engine:
+        run = await engine.get_run("d", "r")
+        await clock.advance(59)
+        assert await state(run) == "running"
+        await clock.advance(1)
+        assert await state(run) == "failed"
+        assert await engine.waits() == []
+
+
+async def test_clearing_starts_a_new_deadline(home, clock):
+    with DAG("d") as dag:
+        PythonSensor(task_id="s", python_callable=never([], clock), timeout=60)
+    async with Engine([dag], home=home, clock=clock) as engine:
+        run = await engine.trigger("d")
+        await clock.advance(100)
+        await run.clear("s")
+        await clock.advance(59)
+        assert await state(run) == "up_for_reschedule"
+        await clock.advance(1)
+        assert await state(run) == "failed"
+
+
+async def test_first_checks_after_a_restart_are_spread_out(home, clock):
+    times = []
+    with DAG("d") as dag:
+        PythonSensor.partial(task_id="s", python_callable=never(times, clock)).expand(op_args=[[]] * 1500)
+    async with Engine([dag], home=home, clock=clock) as engine:
+        await engine.trigger("d")
+        await clock.advance(1)
+    times.clear()
+    async with Engine([dag], home=home, clock=clock):
+        await clock.advance(20)
+    assert len(times) == 1500
+    assert max(Counter(times).values()) <= 500
+
+
+async def test_a_faulty_check_fails_only_its_own_sensors(home, clock):
+    @dataclass
+    class Unhashable(Check):
+        pass
+
+    class Exits(Check):
+        def left(self, key):
+            raise KeyError(key)
+
+        async def ask(self, host, keys):
+            raise SystemExit(3)
+
+    class Hangs(Check):
+        time_limit = 0.01
+
+        async def ask(self, host, keys):
+            await asyncio.Event().wait()
+
+    class Asks(SharedSensor):
+        def watch(self, context):
+            return Watch({kind.__name__: kind for kind in (Unhashable, Exits, Hangs)}[self.task_id]())
+
+    with DAG("d") as dag:
+        Asks(task_id="Unhashable"), Asks(task_id="Exits"), Asks(task_id="Hangs")
+    async with Engine([dag], home=home, clock=clock) as engine:
+        run = await engine.trigger("d")
+        await clock.advance(1)
+        assert await states(run) == {"Unhashable": "failed", "Exits": "failed", "Hangs": "up_for_reschedule"}
+        assert "frozen=True" in await run.log("Unhashable")
+        assert "No answer within" in (await engine.waits())[0].last_answer
+
+
+async def test_any_task_can_ask_to_be_run_again(home, clock):
+    due = at(clock, hours=1)
+    with DAG("d") as dag:
+
+        @task
+        def early():
+            if at(clock) < due:
+                raise AirflowRescheduleException(due)
+
+        early()
+    async with Engine([dag], home=home, clock=clock) as engine:
+        run = await engine.trigger("d")
+        await clock.advance(3599)
+        assert await state(run) == "up_for_reschedule"
+        await clock.advance(1)
+        assert [(t.state, t.try_number) for t in await run.tasks()] == [("success", 1)]
