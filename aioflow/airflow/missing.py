@@ -53,7 +53,7 @@ class _Missing(type):
     def _used(cls, *args: Any, **kwargs: Any) -> NoReturn:
         refuse(cls._airflow_name)
 
-    __call__ = __str__ = __format__ = __iter__ = __contains__ = __int__ = __float__ = __fspath__ = _used
+    __call__ = __bool__ = __str__ = __format__ = __iter__ = __contains__ = __int__ = __float__ = __fspath__ = _used
     __add__ = __radd__ = __lt__ = __le__ = __gt__ = __ge__ = __rshift__ = __rrshift__ = _used
 
     def __eq__(cls, other: object) -> bool:

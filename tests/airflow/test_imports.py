@@ -87,7 +87,9 @@ def test_a_missing_name_can_be_imported_subclassed_and_caught(tmp_path):
     assert [(warning.line, "nowhere.hooks.Far" in warning.message) for warning in loaded.warnings] == [(3, True)] * 2
 
 
-@pytest.mark.parametrize("use", ["Far()", "Far.get('a')", "type(Far)('S', (Far,), {})()", "f'{Far.X}'", "'a' == Far.X"])
+@pytest.mark.parametrize(
+    "use", ["Far()", "if Far.ON: pass", "Far.get('a')", "type(Far)('S', (Far,), {})()", "f'{Far.X}'", "'a' == Far.X"]
+)
 def test_using_a_missing_name_is_an_error_with_file_and_line(tmp_path, use):
     [error] = load(tmp_path, f"from airflow.nowhere import Far\n\n{use}").errors
     assert error.line == 3

@@ -299,6 +299,15 @@ async def test_nothing_is_left_when_the_engine_stops_in_mid_flight(flow, home, t
     assert len(os.listdir("/dev/fd")) <= descriptors
 
 
+async def test_forgetting_a_file_ends_its_workers(flow, home):
+    file = flow("task(lambda: [os.getpid(), os.getppid()], task_id='t')()")
+    async with Engine(file, home=home) as engine:
+        pids = await (await finish(engine)).xcom("t")
+        engine.leader.runners.workers.forget([file])
+        await until(lambda: not any(map(alive, pids)))
+        assert await states(await finish(engine)) == {"t": "success"}
+
+
 async def test_idle_workers_end(flow, home, monkeypatch):
     monkeypatch.setattr(pool, "IDLE_SECONDS", 0.05)
     async with Engine(flow("task(lambda: [os.getpid(), os.getppid()], task_id='t')()"), home=home) as engine:

@@ -49,6 +49,10 @@ class Channel:
         with self._sending:
             self.socket.sendall(data)
 
+    @property
+    def is_sending(self) -> bool:
+        return self._sending.locked()
+
     def receive(self) -> Message:
         """Raises EOFError once the engine has gone."""
         while not self.inbox.messages:

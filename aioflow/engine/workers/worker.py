@@ -170,7 +170,8 @@ class Worker:
 
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
         """Raise the cause in the task, so that its `finally` blocks run and its log shows where it was."""
-        if self._ti is not None and self._ti.stopping is not None:
+        # Half a message would garble the channel. The kill follows in any case.
+        if self._ti is not None and self._ti.stopping is not None and not self._channel.is_sending:
             raise _Stopped
 
 
