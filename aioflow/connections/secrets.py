@@ -29,7 +29,8 @@ listeners: list[Callable[[str], None]] = []
 
 _SENSITIVE_NAME = re.compile(
     r"passw(or)?d|passphrase|secret|token|authorization|credential|keyfile.?dict|service.?account|webhook.?url"
-    r"|(api|access|private|account|signing|encryption).?key|connection.?string|(?<![a-z])(pwd|pass)(?![a-z])",
+    r"|(api|access|private|account|signing|encryption).?key|connection.?string|(?<![a-z])(pwd|pass)(?![a-z])"
+    r"|kube.?config$|client.key.data",
     re.IGNORECASE,
 )
 # Masking these would blank out ordinary words, and the gaps would tell a reader what the password is.

@@ -13,6 +13,7 @@ from typing import Any
 
 from aioflow.connections import secrets
 from aioflow.connections.connection import Connection
+from aioflow.connections.http import HttpError, request
 from aioflow.exceptions import AirflowException, InvalidRequest
 from aioflow.hooks.base import BaseHook
 from aioflow.hooks.plumbing import extras
@@ -32,9 +33,8 @@ _REMOTE_ID = {
     "spark": re.compile(r"\b(driver-\d+-\d+)"),
 }
 _POD_EXIT_CODE = re.compile(r"\bexit code: (\d+)")
-_DRIVER_STATE = re.compile(r'"driverState"\s*:\s*"(\w+)"')
 _DRIVER_ENDS = ("FINISHED", "FAILED", "KILLED", "ERROR")
-_MOST_MISSED_STATES = 10
+_MOST_MISSED_STATES = 60
 _KILL_TIMEOUT = 30
 
 
@@ -172,8 +172,11 @@ class _Submission:
     async def _call(self, argv: list[str], on_line: Callable[[str], None]) -> int:
         return await run_process(argv, env=self.env, cwd=None, on_line=on_line)
 
-    def _read(self, line: str) -> None:
+    def _log_line(self, line: str) -> None:
         self.hook.log.info("%s", line)
+
+    def _read(self, line: str) -> None:
+        self._log_line(line)
         self.tail.append(line[:500])
         if not self.detached:
             return
@@ -183,12 +186,22 @@ class _Submission:
         if self.manager == "k8s" and (match := _POD_EXIT_CODE.search(line)):
             self.pod_exit_code = int(match[1])
 
-    def _control(self, action: str, remote_id: str) -> list[str]:
-        master = self.master
-        if self.manager == "spark":
-            # Only the master's REST port answers --status and --kill.
-            master = re.sub(r":\d+", f":{self.extra.get('rest-port', 6066)}", master)
-        return [self.binary, "--master", master, *self._conf_arguments(), action, remote_id]
+    async def _ask_master(self, method: str, action: str) -> dict[str, Any]:
+        """A standalone master's REST API. `spark-submit --status` starts a JVM, and by default prints nothing."""
+        scheme, port = self.extra.get("rest-scheme", "http"), self.extra.get("rest-port", 6066)
+        problem: object = None
+        # Of several masters, only the leader knows the driver.
+        for master in self.master.removeprefix("spark://").split(","):
+            url = f"{scheme}://{master.rsplit(':', 1)[0]}:{port}/v1/submissions/{action}/{self.remote_id}"
+            try:
+                reply: dict[str, Any] = (await request(method, url, timeout=_KILL_TIMEOUT)).json()
+            except (HttpError, ValueError) as error:
+                problem = error
+                continue
+            if reply.get("success"):
+                return reply
+            problem = reply.get("message")
+        raise AirflowException(f"No Spark master answers for {self.remote_id} on port {port}: {problem}")
 
     async def _follow_driver(self) -> None:
         """On a standalone cluster, spark-submit ends as soon as the driver is accepted."""
@@ -199,33 +212,35 @@ class _Submission:
         state, missed = None, 0
         while state not in _DRIVER_ENDS:
             await sleep(self.hook.status_poll_interval)
-            lines: list[str] = []
-            await self._call(self._control("--status", self.remote_id), lines.append)
-            match = _DRIVER_STATE.search("\n".join(lines))
-            state, missed = (match[1], 0) if match else (None, missed + 1)
-            if missed == _MOST_MISSED_STATES:
-                raise AirflowException(
-                    f"The master gives no state for {self.remote_id}, which may still be running. "
-                    "Check spark.master.rest.enabled and the connection's rest-port.\n" + "\n".join(lines[-5:])
-                )
+            try:
+                state, missed = (await self._ask_master("GET", "status")).get("driverState"), 0
+            except AirflowException as error:
+                missed += 1
+                if missed == _MOST_MISSED_STATES:
+                    raise AirflowException(
+                        f"{error} The driver may still be running. "
+                        "Check spark.master.rest.enabled and the connection's rest-port."
+                    ) from None
         if state != "FINISHED":
             raise AirflowException(f"The Spark driver {self.remote_id} ended as {state}.")
 
     async def _kill(self, remote_id: str) -> None:
-        if self.manager == "yarn":
-            argv = ["yarn", "application", "-kill", remote_id]
-        elif self.manager == "k8s" and (namespace := self.conf.get("spark.kubernetes.namespace")):
-            argv = self._control("--kill", f"{namespace}:{remote_id}")
-        else:
-            argv = self._control("--kill", remote_id)
         self.hook.log.info("Stopping %s on the cluster", remote_id)
         try:
             async with asyncio.timeout(_KILL_TIMEOUT):
-                problem: object = await self._call(argv, lambda line: self.hook.log.info("%s", line))
+                if self.manager == "spark":
+                    await self._ask_master("POST", "kill")
+                elif status := await self._call(self._kill_command(remote_id), self._log_line):
+                    raise AirflowException(f"The command ended with status {status}.")
         except (OSError, AirflowException) as error:
-            problem = repr(error)
-        if problem:
-            self.hook.log.error("%s may still be running: %s gave %s", remote_id, argv[0], problem)
+            self.hook.log.error("%s may still be running: %r", remote_id, error)
+
+    def _kill_command(self, remote_id: str) -> list[str]:
+        if self.manager == "yarn":
+            return ["yarn", "application", "-kill", remote_id]
+        namespace = self.conf.get("spark.kubernetes.namespace")
+        pod = f"{namespace}:{remote_id}" if namespace else remote_id
+        return [self.binary, "--master", self.master, *self._conf_arguments(), "--kill", pod]
 
 
 def _master(connection: Connection) -> str:

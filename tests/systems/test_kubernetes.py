@@ -254,6 +254,42 @@ async def test_an_airflow_dag_with_no_retries_finds_its_pods_after_kill_9(space,
     assert len(space.pods()) == 3
 
 
+SUBCLASS_FILE = """\
+from airflow import DAG
+from airflow.contrib.operators.kubernetes_pod_operator import KubernetesPodOperator
+
+class TeamPod(KubernetesPodOperator):
+    def build_pod_request_obj(self, context=None):
+        pod = super().build_pod_request_obj(context)
+        pod.metadata.labels["team"] = "data"
+        return pod
+
+    def execute(self, context):
+        self.arguments = [*self.arguments, "--fast"]
+        return super().execute(context)
+
+with DAG("pods", schedule_interval=None):
+    TeamPod(task_id="one", image="busybox", poll_interval=0.05)
+"""
+
+
+async def test_a_blocking_subclass_in_a_worker_keeps_its_pod_at_shutdown_and_deletes_it_on_cancel(
+    space, home, tmp_path
+):
+    file = tmp_path / "pods.py"
+    file.write_text(SUBCLASS_FILE)
+    async with Engine(file, home=home, grace=0) as engine:
+        await engine.trigger("pods", run_id="r")
+        pod = await space.next_pod()
+    assert pod.manifest["metadata"]["labels"]["team"] == "data"
+    assert pod.manifest["spec"]["containers"][0]["args"] == ["--fast"]
+    async with Engine(file, home=home) as engine:
+        run = await engine.get_run("pods", "r")
+        await logged(run, "one", f"Found pod {pod.name}")
+        await run.cancel()
+        await eventually(lambda: not space.pods())
+
+
 async def test_the_hook_reads_a_config_file(space):
     hook = KubernetesHook(kubernetes_conn_id=None, config_file=space.cluster.config_file)
     assert (await hook.test_connection())[0]

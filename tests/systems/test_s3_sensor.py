@@ -1,8 +1,10 @@
+import random
+
 import pytest
 from support.single_run import run_once, summary
 
 from aioflow import DAG, Engine
-from aioflow.sensors import S3KeySensor
+from aioflow.sensors.s3 import S3KeySensor, Wanted, search
 
 
 async def states(run):
@@ -81,3 +83,27 @@ async def test_an_outage_is_waited_out_and_a_refusal_is_not(s3, home, clock, sta
         s3.answer = None
         await clock.advance(60)
         assert (await summary(run)).state == end
+
+
+def test_the_search_finds_what_a_full_scan_would():
+    class Pages:
+        """Lists as S3 may: in short pages, some of them empty."""
+
+        def list_objects_v2(self, Bucket, Prefix, StartAfter="", ContinuationToken=None):
+            after = StartAfter if ContinuationToken is None else ContinuationToken
+            rest = [key for key in keys if key.startswith(Prefix) and key > after]
+            page = rest[: chance.randrange(4)]
+            contents = {"Contents": [{"Key": key} for key in page]} if page else {}
+            return {**contents, "IsTruncated": page != rest, "NextContinuationToken": page[-1] if page else after}
+
+    def word():
+        return "".join(chance.choices("ab/é", k=chance.randint(1, 4)))
+
+    chance = random.Random(7)
+    for _ in range(500):
+        keys = sorted({word() for _ in range(40)})
+        wanted = {Wanted(stem, "b", stem, "exact", False) for stem in (word(), word())}
+        wanted |= {Wanted(stem, "b", f"{stem}*a", "wildcard", True) for stem in (word()[1:], word())}
+        found = search(Pages(), "b", wanted)
+        for one in wanted:
+            assert [item["Key"] for item in found.get(one, ())] == list(filter(one.matches, keys))

@@ -1,4 +1,5 @@
 import json
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -7,7 +8,7 @@ from support.programs import eventually
 from support.single_run import run_once
 
 from aioflow import DAG, Engine, task
-from aioflow.exceptions import AirflowException, InvalidRequest
+from aioflow.exceptions import AirflowException, InvalidRequest, MissingExtra
 from aioflow.hooks.slack import SlackWebhookHook
 from aioflow.model.notifier import BaseNotifier
 from aioflow.operators.slack import SlackAPIPostOperator, SlackNotifier, SlackWebhookNotifier, SlackWebhookOperator
@@ -98,3 +99,9 @@ async def test_callbacks_of_every_kind_reach_slack(slack, home):
         await engine.trigger("chat", run_id="r1")
         await eventually(lambda: len(slack.posts) == 4)
     assert {body["text"] for _, body in slack.posts} == {"load: no rows", "own r1", "by operator", "DAG chat"}
+
+
+def test_a_missing_client_names_its_extra(slack, monkeypatch):
+    monkeypatch.setitem(sys.modules, "slack_sdk.webhook", None)
+    with pytest.raises(MissingExtra, match="'slack' extra"):
+        SlackWebhookHook().send(text="hi")

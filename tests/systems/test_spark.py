@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import sys
@@ -16,9 +17,7 @@ import json, pathlib, sys, time
 here = pathlib.Path(__file__).parent
 with open(here / "calls", "a") as calls:
     print(json.dumps([pathlib.Path(__file__).name, *sys.argv[1:]]), file=calls)
-if "--status" in sys.argv:
-    print((here / "status").read_text())
-elif not {"--kill", "-kill"} & set(sys.argv):
+if not {"--kill", "-kill"} & set(sys.argv):
     print((here / "output").read_text(), flush=True)
     while (here / "hang").exists():
         time.sleep(1)
@@ -74,7 +73,6 @@ def cluster(tmp_path, monkeypatch):
 
 YARN = "spark://yarn?deploy-mode=cluster&queue=etl"
 KUBERNETES = '{"host": "k8s://https://127.0.0.1", "port": 1, "extra": {"deploy-mode": "cluster", "namespace": "n"}}'
-STANDALONE = "spark://127.0.0.1:1?deploy-mode=cluster&rest-port=2"
 
 
 def test_options_become_arguments(cluster):
@@ -91,16 +89,35 @@ def test_options_become_arguments(cluster):
         SparkSubmitHook().submit("app.jar")
 
 
-def test_a_driver_that_fails_on_the_cluster_fails_the_task(cluster, tmp_path):
+def test_a_driver_that_fails_on_the_cluster_fails_the_task(cluster):
     cluster(KUBERNETES, "\t exit code: 137")
     with pytest.raises(AirflowException, match="status 137"):
         SparkSubmitHook().submit("app.jar")
-    cluster(STANDALONE, "Submission successfully created as driver-20240501-0001.")
-    (tmp_path / "status").write_text('"driverState" : "FAILED",')
-    with pytest.raises(AirflowException, match="driver-20240501-0001 ended as FAILED"):
-        SparkSubmitHook(status_poll_interval=0).submit("app.jar")
-    (tmp_path / "status").write_text('"driverState" : "FINISHED",')
-    SparkSubmitHook(status_poll_interval=0).submit("app.jar")
+
+
+async def test_a_standalone_driver_is_followed_and_killed_through_the_master(cluster):
+    states, paths = ["RUNNING", None, "FINISHED", "FAILED"], []
+
+    async def master(reader, writer):
+        paths.append((await reader.read(4096)).decode().partition(" HTTP")[0])
+        state = states.pop(0) if states else "RUNNING"
+        reply = json.dumps({"success": bool(state), "driverState": state})
+        writer.write(f"HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n{reply}".encode())
+        writer.close()
+
+    async with await asyncio.start_server(master, "127.0.0.1", 0) as server:
+        port = server.sockets[0].getsockname()[1]
+        cluster(f"spark://127.0.0.1:{port}?deploy-mode=cluster&rest-port={port}", "submitted as driver-2024-0001")
+        hook = SparkSubmitHook(status_poll_interval=0.01)
+        await hook.submit("app.jar")
+        assert paths == ["GET /v1/submissions/status/driver-2024-0001"] * 3
+        with pytest.raises(AirflowException, match="driver-2024-0001 ended as FAILED"):
+            await hook.submit("app.jar")
+        running = asyncio.ensure_future(hook.submit("app.jar"))
+        await eventually(lambda: len(paths) > 4)
+        running.cancel()
+        await asyncio.wait([running])
+    assert "POST /v1/submissions/kill/driver-2024-0001" in paths
 
 
 @pytest.mark.parametrize(
@@ -108,7 +125,6 @@ def test_a_driver_that_fails_on_the_cluster_fails_the_task(cluster, tmp_path):
     [
         (YARN, "Submitted application application_17_0042", "yarn application -kill application_17_0042"),
         (KUBERNETES, "\t pod name: etl-9f-driver", "--kill n:etl-9f-driver"),
-        (STANDALONE, "created as driver-20240501-0001.", "spark://127.0.0.1:2 --kill driver-20240501-0001"),
     ],
 )
 async def test_cancelling_kills_the_driver_on_the_cluster(cluster, home, tmp_path, uri, output, kill):
