@@ -252,7 +252,7 @@ class Progress:
             self.tally(task)
             state = task.state
             for child in node.downstream:
-                below = self.below(task, child)
+                below = (task.index < 0 and task.run.tasks.get(child.task_id)) or self.below(task, child)
                 if count(below, state):
                     self.review(below)
             if node.guards or node.feeds:

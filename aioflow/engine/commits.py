@@ -56,7 +56,7 @@ class Commits:
         if self._sleeping is not None:
             resolve(self._sleeping)
             self._sleeping = None
-        elif self._writing is not None and not self._advancing and self.leader.starts_early:
+        elif self.leader.starts_early and self._writing is not None and not self._advancing:
             self._advancing = True
             self._loop.call_soon(self._advance_meanwhile, context=self._context)
 

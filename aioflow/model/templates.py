@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from aioflow.model.task_instance import TaskInstance
 
 LONGEST_SHOWN_FIELD = 4096
+_ABSENT = object()
 _INERT = frozenset({type(None), bool, int, float, bytes})
 
 
@@ -51,7 +52,7 @@ class Rendering:
                 items.append(self.value(item))
             return items if kind is list else tuple(items)
         if kind is dict:
-            return {key: self.value(item) for key, item in value.items()} if value else {}
+            return dict(zip(value, map(self.value, value.values()), strict=True)) if value else {}
         if kind in _INERT:
             return value
         if isinstance(value, str):
@@ -134,10 +135,10 @@ def render_fields(task: "BaseOperator", ti: "TaskInstance") -> None:
     if type(fields) is str:
         fields = (fields,)
     for name in fields:
-        value = _field(task, name)
+        value = getattr(task, name, _ABSENT)
         if value is not None:
             rendering.field = name
-            setattr(task, name, rendering.value(value))
+            setattr(task, name, rendering.value(_field(task, name) if value is _ABSENT else value))
     if rendering.used_jinja:
         ti.note("rendered", {name: shown(getattr(task, name)) for name in fields})
 
