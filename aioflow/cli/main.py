@@ -9,8 +9,18 @@ from aioflow.exceptions import AirflowException, AirflowNotFoundException, HomeI
 
 COMMANDS = {
     "run": "aioflow.cli.run:run",
+    "serve": "aioflow.cli.serve:serve",
     "check": "aioflow.cli.check:check",
     "preview": "aioflow.cli.preview:preview",
+    "dags": "aioflow.cli.listing:dags",
+    "runs": "aioflow.cli.listing:runs",
+    "tasks": "aioflow.cli.listing:tasks",
+    "waits": "aioflow.cli.listing:waits",
+    "logs": "aioflow.cli.follow:logs",
+    "events": "aioflow.cli.follow:events",
+    "graph": "aioflow.cli.graph:graph",
+    "trigger": "aioflow.cli.follow:trigger",
+    "send": "aioflow.cli.follow:send",
     "pause": "aioflow.cli.steer:pause",
     "unpause": "aioflow.cli.steer:unpause",
     "backfill": "aioflow.cli.steer:backfill",
@@ -22,6 +32,7 @@ COMMANDS = {
     "connections": "aioflow.cli.settings:connections",
     "variables": "aioflow.cli.settings:variables",
     "pools": "aioflow.cli.settings:pools",
+    "completion": "aioflow.cli.names:completion",
 }
 
 

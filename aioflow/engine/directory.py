@@ -107,6 +107,7 @@ def _card(dag: DAG) -> dict[str, object]:
         "max_active_runs": dag.max_active_runs,
         "max_active_tasks": dag.max_active_tasks,
         "max_consecutive_failed_dag_runs": dag.max_consecutive_failed_dag_runs or 0,
+        "limits_tasks": any(t.max_active_tis_per_dag or t.max_active_tis_per_dagrun for t in dag.task_dict.values()),
     }
 
 

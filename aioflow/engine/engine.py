@@ -150,12 +150,14 @@ class Engine(SchedulingMethods, OverviewMethods, SettingsMethods):
         dag_id: str | None = None,
         run_id: str | None = None,
         *,
+        task_id: str | None = None,
+        map_index: int | None = None,
         kind: str | None = None,
         limit: int = 1000,
         offset: int = 0,
     ) -> list[WaitInfo]:
         """What parked tasks are waiting for, oldest run first."""
-        chosen = {"dag_id": dag_id, "run_id": run_id, "kind": kind}
+        chosen = {"dag_id": dag_id, "run_id": run_id, "task_id": task_id, "map_index": map_index, "kind": kind}
         chosen = {column: value for column, value in chosen.items() if value is not None}
         rows = await self.history.store.rows(
             "SELECT run, task_id, map_index, dag_id, run_id, kind, what, since, due, deadline, waits.key "

@@ -109,7 +109,7 @@ class Leader:
         self._serving = True
         self._unfollow = self.clock.follow(self._is_idle)
         await Directory(self).start(source)
-        await self.catalog.load(dags, source.start_paused)
+        await self.catalog.load(dags, source.start_paused and not source.unpause)
         self.runners.warm(dags)
         self.pager.report_missing()
         if self.reloader is not None and not self.alone:

@@ -63,6 +63,8 @@ class DagInfo:
     max_active_runs: int | None
     max_active_tasks: int | None
     max_consecutive_failed_dag_runs: int
+    limits_tasks: bool
+    """Whether some task has a limit on its instances."""
 
 
 class LoadError(NamedTuple):
@@ -230,17 +232,30 @@ class ListingMethods(EngineBase):
         where.among("tasks.state", states)
         order = f"{'' if dag_id is None else 'logical_date DESC, '}key DESC, task_id, map_index"
         columns, tables = f"dag_id, run_id, logical_date, run_after, {_TASK}", "FROM runs CROSS JOIN tasks"
-        rows, total = await self._page(columns, tables, where, order, limit, offset, max(COUNT_LIMIT, offset + limit + 1))
+        rows, total = await self._page(
+            columns, tables, where, order, limit, offset, max(COUNT_LIMIT, offset + limit + 1)
+        )
         info = self.history.task_info
         return Page([Instance(row[0], row[1], moment(row[2]), moment(row[3]), info(row[4:])) for row in rows], total)
 
-    async def wait_counts(self, dag_id: str | None = None, run_id: str | None = None) -> dict[str, int]:
+    async def wait_counts(
+        self,
+        dag_id: str | None = None,
+        run_id: str | None = None,
+        task_id: str | None = None,
+        map_index: int | None = None,
+    ) -> dict[str, int]:
         """How many tasks are parked, by the kind of their wait."""
-        where = _Where()
-        where.add("dag_id = ?", dag_id)
-        where.add("run_id = ?", run_id)
-        among = f"WHERE run IN (SELECT key FROM runs {where.sql} AND wake_at >= 0)" if where.values else ""
-        rows = await self.history.store.rows(f"SELECT kind, count(*) FROM waits {among} GROUP BY kind", *where.values)
+        runs, where = _Where(), _Where()
+        runs.add("dag_id = ?", dag_id)
+        runs.add("run_id = ?", run_id)
+        if runs.values:
+            where.add(f"run IN (SELECT key FROM runs {runs.sql} AND wake_at >= 0)", *runs.values)
+        where.add("task_id = ?", task_id)
+        where.add("map_index = ?", map_index)
+        rows = await self.history.store.rows(
+            f"SELECT kind, count(*) FROM waits {where.sql} GROUP BY kind", *where.values
+        )
         return {kind: count for kind, count in rows}
 
     async def _instances_of(
@@ -253,7 +268,9 @@ class ListingMethods(EngineBase):
         where = _Where()
         where.add("run = ? AND map_index = -1", key)
         where.add("task_id = ?", only)
-        heads = {row[0]: row for row in await history.store.rows(f"SELECT {_TASK} FROM tasks {where.sql}", *where.values)}
+        heads = {
+            row[0]: row for row in await history.store.rows(f"SELECT {_TASK} FROM tasks {where.sql}", *where.values)
+        }
         absent = left_out(structure, logical_date)
         known = dict.fromkeys([*(task["task_id"] for task in structure["tasks"]), *heads])
         slots: list[tuple[str, int]] = []
@@ -295,7 +312,9 @@ class ListingMethods(EngineBase):
         if limit < 0 or offset < 0:
             raise InvalidRequest(f"limit and offset must be 0 or more, not {limit} and {offset}.")
         store, chosen = self.history.store, f"{tables} {where.sql}" if where.sql != _Where().sql else tables
-        rows = await store.rows(f"SELECT {columns} {chosen} ORDER BY {order} LIMIT ? OFFSET ?", *where.values, limit, offset)
+        rows = await store.rows(
+            f"SELECT {columns} {chosen} ORDER BY {order} LIMIT ? OFFSET ?", *where.values, limit, offset
+        )
         if len(rows) < limit and (rows or not offset):
             return rows, offset + len(rows)
         counted = chosen if count_to is None else f"FROM (SELECT 1 {chosen} LIMIT {count_to}) AS counted"

@@ -51,7 +51,7 @@ class Reloader:
                 leader.catalog.remove(dag_id)
             for dag in changes.updated:
                 try:
-                    await leader.persist(leader.catalog.load, [dag], source.start_paused)
+                    await leader.persist(leader.catalog.load, [dag], source.start_paused and not source.unpause)
                 except Exception as error:
                     log(logging.ERROR, "a DAG did not load", dag_id=dag.dag_id, reason=summarise(error))
                 else:

@@ -1,0 +1,220 @@
+"""`aioflow dags`, `runs`, `tasks` and `waits`: each lists, and shows one when given its id."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+
+from aioflow.cli import common, names
+from aioflow.cli.progress import task_name
+from aioflow.connections.secrets import mask
+from aioflow.engine.engine import Engine
+from aioflow.engine.listings import COUNT_LIMIT, DagInfo
+from aioflow.engine.records import RunInfo, TaskInfo
+from aioflow.engine.run import Run
+from aioflow.model.codec import plain
+from aioflow.model.states import FINISHED, RunState, TaskState
+
+_LONGEST_CELL = 100
+
+
+def _paging(default: int) -> Callable[[names.F], names.F]:
+    amount = click.IntRange(0, 2**31)
+    limit = click.option("-n", "--limit", type=amount, default=default, show_default=True, help="How many to list.")
+    offset = click.option("--offset", type=amount, default=0, help="How many to skip.")
+    return lambda command: limit(offset(command))
+
+
+def _states(kind: type[RunState] | type[TaskState]) -> Callable[[names.F], names.F]:
+    choice = click.Choice([state.value for state in kind], case_sensitive=False)
+    return click.option("--state", "states", type=choice, multiple=True, help="Only these. It can be repeated.")
+
+
+@click.command()
+@names.argument("dag_id", required=False)
+@click.option("--search", default="", metavar="WORDS", help="Words that are in the id, description or tags.")
+@click.option("--tag", "tags", multiple=True, help="Only those with one of these tags.")
+@click.option("--paused/--active", default=None, help="Only those that are so.")
+@_paging(1000)
+@common.home_option
+@common.json_option
+@common.asynchronous
+async def dags(dag_id: str | None, home: Path | None, as_json: bool, **chosen: Any) -> None:
+    """List the DAGs and load errors, or show one DAG."""
+    async with names.existing(home) as engine:
+        if dag_id is not None:
+            (record,) = await _dag_records(engine, [await engine.get_dag(dag_id)])
+            structure = await engine.dag_structure(dag_id)
+            params = {name: param["value"] for name, param in structure["params"].items()}
+            return _show(record | {"params": params, "doc_md": structure["doc_md"]}, as_json)
+        page, errors = await engine.dags(**chosen), await engine.load_errors()
+        records = await _dag_records(engine, page.items)
+    if as_json:
+        return common.print_json({"dags": records, "total": page.total, "errors": [e._asdict() for e in errors]})
+    columns = ("dag_id", "status", "schedule", "tasks", "last_state", "last_run", "next_run")
+    _list("DAGs", columns, [[record[name] for name in columns] for record in records], page.total, chosen["offset"])
+    for file, line, message, _ in errors:
+        click.echo(common.printable(f"Not loaded: {file}{f':{line}' if line else ''}: {message}"), err=True)
+
+
+@click.command()
+@names.argument("dag_id", required=False)
+@names.argument("run_id", required=False)
+@_states(RunState)
+@_paging(25)
+@common.home_option
+@common.json_option
+@common.asynchronous
+async def runs(dag_id: str | None, run_id: str | None, home: Path | None, as_json: bool, **chosen: Any) -> None:
+    """List runs, latest first, or show one. RUN may be `latest`."""
+    async with names.existing(home) as engine:
+        if dag_id is not None and run_id is not None:
+            return _show(asdict(await (await names.find_run(engine, dag_id, run_id)).info()), as_json)
+        page = await engine.runs(dag_id, **chosen)
+    if as_json:
+        return common.print_json({"runs": page.items, "total": page.total})
+    rows = [(run.dag_id, run.run_id, run.state, run.logical_date, run.started_at, _took(run)) for run in page.items]
+    _list("runs", ("dag_id", "run_id", "state", "logical_date", "started", "took"), rows, page.total, chosen["offset"])
+
+
+@click.command()
+@names.argument("dag_id")
+@names.argument("run_id", required=False)
+@names.argument("task_id", required=False)
+@click.option("--map-index", type=click.IntRange(0, 2**31), help="One instance of a mapped task.")
+@_states(TaskState)
+@_paging(200)
+@common.home_option
+@common.json_option
+@common.asynchronous
+async def tasks(dag_id: str, run_id: str | None, home: Path | None, as_json: bool, **chosen: Any) -> None:
+    """List a DAG's tasks or a run's, or show one. RUN may be `latest`.
+
+    With --state and no RUN, it looks through all the DAG's runs.
+    """
+    offset, task_id, map_index = chosen["offset"], chosen["task_id"], chosen["map_index"]
+    async with names.existing(home) as engine:
+        if run_id is None and not chosen["states"] and map_index is None:
+            return _list_declared((await engine.dag_structure(dag_id))["tasks"], chosen["limit"], offset, as_json)
+        run = None if run_id is None else await names.find_run(engine, dag_id, run_id)
+        page = await engine.task_instances(dag_id, run and run.run_id, **chosen)
+        of_mapping = map_index is None and page.items and page.items[0].task.map_index >= 0
+        if run and task_id is not None and not of_mapping and not chosen["states"] and not offset:
+            return _show(await _task_record(engine, run, task_id, -1 if map_index is None else map_index), as_json)
+    if as_json:
+        records = [{"run_id": found.run_id, **_fields(found.task)} for found in page.items]
+        return common.print_json({"tasks": records, "total": page.total})
+    columns = ("run_id", "task", "state", "try", "started", "took", "error")
+    rows = [
+        (its_run, task_name(t.task_id, t.map_index), t.state, t.try_number or None, t.started_at, _took(t), t.error)
+        for _, its_run, _, _, t in page.items
+    ]
+    skip = run is not None
+    _list("task instances", columns[skip:], [row[skip:] for row in rows], page.total, offset)
+
+
+@click.command()
+@names.argument("dag_id", required=False)
+@names.argument("run_id", required=False)
+@click.option("--kind", help="Only these, such as file or signal.")
+@_paging(200)
+@common.home_option
+@common.json_option
+@common.asynchronous
+async def waits(dag_id: str | None, run_id: str | None, home: Path | None, as_json: bool, **chosen: Any) -> None:
+    """List what parked tasks are waiting for."""
+    async with names.existing(home) as engine:
+        if dag_id is not None:
+            await engine.dag_structure(dag_id)
+            run_id = run_id and (await names.find_run(engine, dag_id, run_id)).run_id
+        found, kinds = await engine.waits(dag_id, run_id, **chosen), await engine.wait_counts(dag_id, run_id)
+    total = sum(kinds.values()) if chosen["kind"] is None else kinds.get(chosen["kind"], 0)
+    if as_json:
+        return common.print_json({"waits": found, "total": total})
+    rows = [(w.dag_id, w.run_id, task_name(w.task_id, w.map_index), w.what, w.since, w.last_answer) for w in found]
+    _list("waits", ("dag_id", "run_id", "task", "waits for", "since", "last answer"), rows, total, chosen["offset"])
+
+
+async def _dag_records(engine: Engine, found: Sequence[DagInfo]) -> list[dict[str, Any]]:
+    upcoming = await engine.next_runs([dag.dag_id for dag in found if dag.loaded and dag.periodic])
+    return [
+        {
+            **{name: getattr(dag, name) for name in ("dag_id", "description", "tags", "owners", "file", "tasks")},
+            "status": "not loaded" if not dag.loaded else "paused" if dag.paused else "active",
+            "schedule": None if dag.schedule == "None" else dag.schedule,
+            "last_state": dag.recent_runs[0].state if dag.recent_runs else None,
+            "last_run": dag.recent_runs[0].logical_date if dag.recent_runs else None,
+            "next_run": upcoming[dag.dag_id].run_after if dag.dag_id in upcoming else None,
+        }
+        for dag in found
+    ]
+
+
+async def _task_record(engine: Engine, run: Run, task_id: str, map_index: int) -> dict[str, Any]:
+    task = await engine.task_instance(run, task_id, map_index)
+    why = None if task.state in FINISHED else await engine.explain(run.dag_id, run.run_id, task_id, map_index)
+    earlier = [tried for tried in await run.tries(task_id, map_index) if tried.try_number < task.try_number]
+    return _fields(task) | {
+        "why": why,
+        "earlier_tries": [{"try_number": t.try_number, "state": t.state, "error": t.error} for t in earlier],
+        "rendered": task.notes.get("rendered", {}),
+        "xcom": await engine.xcoms(run, task_id, map_index),
+    }
+
+
+def _fields(task: TaskInfo) -> dict[str, Any]:
+    shown = ("task_id", "map_index", "state", "try_number", "started_at", "ended_at", "error")
+    return {name: getattr(task, name) for name in shown}
+
+
+def _list_declared(declared: list[dict[str, Any]], limit: int, offset: int, as_json: bool) -> None:
+    shown = declared[offset : offset + limit]
+    if as_json:
+        return common.print_json({"tasks": shown, "total": len(declared)})
+    rows = [
+        (task["task_id"] + "[]" * task["mapped"], task["operator"], task["trigger_rule"], ", ".join(task["downstream"]))
+        for task in shown
+    ]
+    _list("tasks", ("task", "operator", "trigger rule", "downstream"), rows, len(declared), offset)
+
+
+def _list(noun: str, columns: Sequence[str], rows: Sequence[Sequence[Any]], total: int, offset: int) -> None:
+    if rows:
+        common.print_table(columns, [[_brief(cell) for cell in row] for row in rows])
+    if not total:
+        click.echo(f"There are no {noun} to show.")
+    elif len(rows) < total:
+        in_all = f"{total:,}{' or more' * (total == COUNT_LIMIT)}"
+        click.echo(f"{len(rows):,} of {in_all} {noun}, from {offset + 1:,}. See --limit and --offset.", err=True)
+
+
+def _brief(cell: Any) -> Any:
+    if not isinstance(cell, str) or len(cell) <= _LONGEST_CELL:
+        return cell
+    # Masked first, since half of a secret would not be recognised.
+    return mask(cell)[:_LONGEST_CELL] + "…"
+
+
+def _show(record: Mapping[str, Any], as_json: bool) -> None:
+    if as_json:
+        return common.print_json(record)
+    rows = [
+        (name, json.dumps(plain(value), ensure_ascii=False) if isinstance(value, dict | list) else value)
+        for name, value in record.items()
+        if value not in (None, "", [], {})
+    ]
+    common.print_table(("field", "value"), rows)
+
+
+def _took(work: RunInfo | TaskInfo) -> str | None:
+    start = work.started_at
+    if start is None or work.ended_at is None:
+        return None
+    seconds = (work.ended_at - start).total_seconds()
+    if seconds < 60:
+        return f"{seconds * 1000:.1f} ms" if seconds < 1 else f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"

@@ -1,0 +1,153 @@
+"""`aioflow serve`: the scheduler, the web UI and the REST API in one process."""
+
+import asyncio
+import logging
+import os
+import secrets
+import signal
+import socket
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
+
+import click
+
+from aioflow.cli import common
+from aioflow.exceptions import InvalidRequest
+
+if TYPE_CHECKING:
+    from aioflow.engine.engine import Engine
+
+TOKEN_FILE = "token"
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+@click.command()
+@click.argument("path", type=click.Path(exists=True, path_type=Path))
+@common.home_option
+@click.option("--host", default="127.0.0.1", envvar="AIOFLOW_HOST", show_default=True, help="The address to listen on.")
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=8080, envvar="AIOFLOW_PORT", show_default=True, help="0 is any."
+)
+@click.option("--unpause", is_flag=True, help="Unpause every DAG now, and start those that appear later active.")
+@click.option("--base-url", envvar="AIOFLOW_BASE_URL", metavar="URL", help="The address that users see, if another.")
+@click.option(
+    "--allowed-hosts",
+    envvar="AIOFLOW_ALLOWED_HOSTS",
+    default="",
+    metavar="NAMES",
+    help="More names to answer to, with commas between.",
+)
+@click.option("--database", metavar="URL", help="The store.  [default: SQLite in the home]")
+@click.option("--parallelism", type=click.IntRange(1), help="How many tasks may run at once.  [default: 1000]")
+@click.option("--grace", type=click.FloatRange(0), help="Seconds that running tasks get at a stop.  [default: 10]")
+@click.option("--trust-conf", is_flag=True, default=None, help="Let conf text into commands and SQL unchecked.")
+@common.airflow_version_option
+def serve(
+    path: Path, host: str, port: int, unpause: bool, base_url: str | None, allowed_hosts: str, **settings: Any
+) -> None:
+    """Schedule a folder or file of DAGs, with the web UI and REST API.
+
+    AIOFLOW_TOKEN sets the access token. Otherwise one is made, and kept in the home.
+    """
+    from aioflow import airflow
+    from aioflow.connections.secrets import register
+    from aioflow.engine.engine import Engine
+    from aioflow.model.task_log import capture_output
+    from aioflow.web import create_app
+
+    with _listen(host, port) as listener:
+        shown_host = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
+        engine = Engine(path, base_url=base_url or f"http://{shown_host}:{listener.getsockname()[1]}", **settings)
+        engine.source.unpause = unpause
+        given = os.environ.get("AIOFLOW_TOKEN", "").strip()
+        token = given or _kept_token(engine.settings.home)
+        app = create_app(engine, token=token, allowed_hosts=[host, *allowed_hosts.replace(",", " ").split()])
+        # A token that an operator has chosen stays out of the service's logs.
+        query = f"?token={quote(token, safe='')}" if not given or sys.stdout.isatty() else ""
+        register(token)
+        common.log_to_stderr(logging.INFO)
+        airflow.install()
+        with capture_output():
+            asyncio.run(_serve(engine, app, listener, f"{engine.settings.base_url}/{query}"))
+
+
+async def _serve(engine: "Engine", app: Any, listener: socket.socket, link: str) -> None:
+    import uvicorn
+
+    class Server(uvicorn.Server):
+        @contextmanager
+        def capture_signals(self) -> Iterator[None]:
+            # uvicorn would raise the signal again when it ends, before the engine has stopped.
+            yield
+
+    config = uvicorn.Config(app, lifespan="off", log_config=None, access_log=False, timeout_graceful_shutdown=5)
+    server, loop, stopping = Server(config), asyncio.get_running_loop(), asyncio.Event()
+
+    def stop(*_: object) -> None:
+        app.state.closing = server.should_exit = True
+        stopping.set()
+        # A second signal ends the process at once, which loses nothing that was acknowledged.
+        for number in _STOP_SIGNALS:
+            loop.remove_signal_handler(number)
+            signal.signal(number, signal.SIG_DFL)
+
+    for number in _STOP_SIGNALS:
+        loop.add_signal_handler(number, stop)
+    serving = None
+    try:
+        async with engine:
+            engine.session.on_failure.append(stop)
+            await _announce(engine, link)
+            serving = asyncio.ensure_future(server.serve([listener]))
+            serving.add_done_callback(stop)
+            await stopping.wait()
+            click.echo("Stopping.", err=True)
+    finally:
+        if serving is not None:
+            await serving
+
+
+async def _announce(engine: "Engine", link: str) -> None:
+    paused = (await engine.dags(paused=True, loaded=True, recent=0, limit=2**31)).items
+    if engine.source.unpause:
+        await asyncio.gather(*(engine.unpause(dag.dag_id) for dag in paused))
+        paused = []
+    found, errors = len(engine.source.dags), len(engine.source.errors)
+    notes = [f"{len(paused):,} paused"] * bool(paused) + [f"{errors:,} load error{'s' * (errors > 1)}"] * bool(errors)
+    verb = "Serving" if engine.is_leader else "Standing by, behind another engine on this home, with"
+    in_brackets = f" ({', '.join(notes)})" if notes else ""
+    click.echo(f"{verb} {found:,} DAG{'s' * (found != 1)}{in_brackets} from {engine.source.path}", err=True)
+    click.echo(f"Open {link}")
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    """Before the engine starts, so that no task runs in a process that is about to fail."""
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "there is no such address"
+        raise InvalidRequest(f"Cannot listen on {host}:{port}: {reason}. Choose another --port or --host.") from None
+    # Connections inherit it. Without it, a small reply can wait 40 ms behind its headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _kept_token(home: Path) -> str:
+    file = home / TOKEN_FILE
+    try:
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=home) as draft:
+            draft.write(secrets.token_urlsafe(24) + "\n")
+            draft.flush()
+            os.fsync(draft.fileno())
+            # Linking never replaces, so a token that is there already stays.
+            with suppress(FileExistsError):
+                os.link(draft.name, file)
+        return file.read_text("utf-8-sig").strip()
+    except OSError as error:
+        raise InvalidRequest(f"The token cannot be kept in {file}: {error.strerror}. Give another --home.") from None

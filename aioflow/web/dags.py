@@ -1,0 +1,211 @@
+"""Routes for DAGs: the list, one DAG, its tasks, graph and source, and the files that do not load."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from datetime import datetime
+from importlib.metadata import version
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Query, Response
+from pydantic import Field
+
+from aioflow.engine.commands import suggest
+from aioflow.engine.engine import Engine
+from aioflow.engine.listings import DagInfo
+from aioflow.engine.records import moment_if
+from aioflow.exceptions import AirflowNotFoundException
+from aioflow.model.states import RunState
+from aioflow.web import shapes
+from aioflow.web.layout import lay_out
+from aioflow.web.outline import outline
+from aioflow.web.wire import Body, Id, MapIndex, Name, Paging, Search, TheEngine, listing, markdown_html, reply
+
+router = APIRouter(tags=["DAGs"])
+
+_NEXT_RUN = ("logical_date", "data_interval_start", "data_interval_end", "run_after")
+
+
+class DagFilter(Paging):
+    dag_id_pattern: Search = Field("", description="Words that are all in the id, the description or a tag.")
+    tags: list[Name] = Field([], max_length=50)
+    tags_match_mode: Literal["any", "all"] = "any"
+    paused: bool | None = None
+    exclude_stale: bool = True
+    last_dag_run_state: RunState | None = None
+    order_by: Literal["dag_id", "-dag_id"] = "dag_id"
+    recent_runs: int = Field(1, ge=0, le=25)
+
+
+class DagChange(Body):
+    is_paused: bool
+
+
+class Unpause(Body):
+    since: datetime | None = Field(None, description="Runs that were due before this are never made.")
+    dry_run: bool = False
+
+
+class Subject(Body):
+    dag_run_id: Name | None = None
+    task_id: Name | None = None
+    map_index: MapIndex = -1
+
+
+class Folding(Body):
+    fold_all: bool = False
+    toggled: list[str] = Field([], description="The groups that differ from `fold_all`.")
+
+
+@router.get("/version", response_model=shapes.Version, tags=["Service"])
+async def get_version() -> Response:
+    return reply({"version": version("aioflow")})
+
+
+@router.get("/dags", response_model=shapes.Dags)
+async def get_dags(engine: TheEngine, asked: Annotated[DagFilter, Query()]) -> Response:
+    page = await engine.dags(
+        asked.dag_id_pattern.replace("%", " "),
+        tags=asked.tags,
+        all_tags=asked.tags_match_mode == "all",
+        paused=asked.paused,
+        loaded=True if asked.exclude_stale else None,
+        last_state=asked.last_dag_run_state,
+        recent=asked.recent_runs,
+        descending=asked.order_by == "-dag_id",
+        limit=asked.limit,
+        offset=asked.offset,
+    )
+    return listing("dags", await _shown(engine, page.items), page.total)
+
+
+@router.get("/dagTags", response_model=shapes.Tags)
+async def get_dag_tags(engine: TheEngine, paging: Annotated[Paging, Query()]) -> Response:
+    tags = await engine.dag_tags()
+    return listing("tags", paging.of(tags), len(tags))
+
+
+@router.get("/dags/{dag_id}", response_model=shapes.Dag)
+async def get_dag(engine: TheEngine, dag_id: Id) -> Response:
+    return reply((await _shown(engine, [await engine.get_dag(dag_id)]))[0])
+
+
+@router.patch("/dags/{dag_id}", response_model=shapes.Dag)
+async def patch_dag(engine: TheEngine, dag_id: Id, change: DagChange) -> Response:
+    await (engine.pause(dag_id) if change.is_paused else engine.unpause(dag_id))
+    return await get_dag(engine, dag_id)
+
+
+@router.post("/dags/{dag_id}/unpause", response_model=shapes.Unpaused)
+async def unpause_dag(engine: TheEngine, dag_id: Id, asked: Unpause) -> Response:
+    """Unpause, and say how many runs that starts."""
+    return reply(asdict(await engine.unpause(dag_id, since=asked.since, dry_run=asked.dry_run)))
+
+
+@router.get("/dags/{dag_id}/details", response_model=shapes.DagDetails)
+async def get_dag_details(engine: TheEngine, dag_id: Id) -> Response:
+    (dag,) = await _shown(engine, [await engine.get_dag(dag_id)])
+    structure = await engine.dag_structure(dag_id)
+    return reply(
+        dag
+        | {name: structure[name] for name in ("timezone", "params", "doc_md", "default_view")}
+        | {name: moment_if(structure[name]) for name in ("start_date", "end_date")}
+        | {name: bool(structure[name]) for name in ("catchup", "render_template_as_native_obj")}
+        | {"concurrency": dag["max_active_tasks"], "doc_html": markdown_html(structure["doc_md"])}
+    )
+
+
+@router.get("/dags/{dag_id}/why", response_model=shapes.Why)
+async def explain(engine: TheEngine, dag_id: Id, subject: Annotated[Subject, Query()]) -> Response:
+    """One sentence on why the DAG's next run, a run or a task has not started."""
+    return reply({"why": await engine.explain(dag_id, subject.dag_run_id, subject.task_id, subject.map_index)})
+
+
+@router.get("/dags/{dag_id}/outline", response_model=shapes.Outline)
+async def get_outline(engine: TheEngine, dag_id: Id) -> Response:
+    """Groups and tasks in reading order: each group is followed by what it holds."""
+    return reply({"members": [member._asdict() for member in outline(await engine.dag_structure(dag_id))]})
+
+
+@router.get("/dags/{dag_id}/graph", response_model=shapes.Graph)
+async def get_graph(engine: TheEngine, dag_id: Id, folding: Annotated[Folding, Query()]) -> Response:
+    """A drawing. A box is id, kind, x, y, width and height. An edge is its ends, an SVG path, a label and its place."""
+    structure = await engine.dag_structure(dag_id)
+    groups = {group["group_id"] for group in structure["groups"]} if folding.fold_all else set()
+    return reply(lay_out(structure, groups.symmetric_difference(folding.toggled))._asdict())
+
+
+@router.get("/dags/{dag_id}/tasks", response_model=shapes.Tasks)
+async def get_tasks(engine: TheEngine, dag_id: Id) -> Response:
+    tasks = (await engine.dag_structure(dag_id))["tasks"]
+    return listing("tasks", [_task(task) for task in tasks], len(tasks))
+
+
+@router.get("/dags/{dag_id}/tasks/{task_id}", response_model=shapes.Task)
+async def get_task(engine: TheEngine, dag_id: Id, task_id: Id) -> Response:
+    tasks = {task["task_id"]: task for task in (await engine.dag_structure(dag_id))["tasks"]}
+    if task_id not in tasks:
+        raise AirflowNotFoundException(f"DAG {dag_id!r} has no task {task_id!r}. {suggest(task_id, list(tasks))}")
+    return reply(_task(tasks[task_id]) | {"doc_html": markdown_html(tasks[task_id]["doc_md"])})
+
+
+@router.get("/dagSources/{dag_id}", response_model=shapes.Source)
+async def get_dag_source(engine: TheEngine, dag_id: Id) -> Response:
+    dag = await engine.get_dag(dag_id)
+    return reply({"dag_id": dag_id, "dag_display_name": dag.display_name, "content": await engine.dag_source(dag_id)})
+
+
+@router.get("/importErrors", response_model=shapes.LoadErrors)
+async def get_import_errors(engine: TheEngine, paging: Annotated[Paging, Query()]) -> Response:
+    errors = [
+        {"import_error_id": number, "filename": file, "line": line, "stack_trace": message, "timestamp": at}
+        for number, (file, line, message, at) in enumerate(await engine.load_errors(), 1)
+    ]
+    return listing("import_errors", paging.of(errors), len(errors))
+
+
+async def _shown(engine: Engine, dags: Sequence[DagInfo]) -> list[dict[str, Any]]:
+    broken = {error.file for error in await engine.load_errors()}
+    upcoming = await engine.next_runs([dag.dag_id for dag in dags if dag.loaded and dag.periodic])
+    return [
+        {
+            "dag_id": dag.dag_id,
+            "dag_display_name": dag.display_name,
+            "description": dag.description,
+            "fileloc": dag.file,
+            "file_token": dag.dag_id,
+            "owners": dag.owners,
+            "tags": [{"dag_id": dag.dag_id, "dag_display_name": dag.display_name, "name": tag} for tag in dag.tags],
+            "is_paused": dag.paused,
+            "is_stale": not dag.loaded,
+            "is_backfillable": dag.periodic,
+            "has_import_errors": dag.file in broken,
+            "has_task_concurrency_limits": dag.limits_tasks,
+            "max_active_runs": dag.max_active_runs,
+            "max_active_tasks": dag.max_active_tasks or engine.settings.parallelism,
+            "max_consecutive_failed_dag_runs": dag.max_consecutive_failed_dag_runs,
+            "timetable_summary": dag.schedule,
+            "timetable_description": dag.schedule_description,
+            "timetable_periodic": dag.periodic,
+            "timetable_partitioned": False,
+            **{f"next_dagrun_{name}": getattr(upcoming.get(dag.dag_id), name, None) for name in _NEXT_RUN},
+            "task_count": dag.tasks,
+            "recent_runs": [
+                {"dag_run_id": run_id, "state": state, "logical_date": date} for run_id, state, date in dag.recent_runs
+            ],
+        }
+        for dag in dags
+    ]
+
+
+def _task(task: dict[str, Any]) -> dict[str, Any]:
+    same = ("task_id", "owner", "pool", "queue", "retries", "trigger_rule", "doc_md")
+    return {name: task[name] for name in same} | {
+        "task_display_name": task["label"],
+        "operator_name": task["operator"],
+        "is_mapped": task["mapped"],
+        "depends_on_past": task["depends_on_past"],
+        "wait_for_downstream": task["wait_for_downstream"],
+        "retry_exponential_backoff": task["retry_exponential_backoff"],
+        "extra_links": [],
+        "downstream_task_ids": task["downstream"],
+    }

@@ -1,0 +1,112 @@
+"""Routes that Airflow lacks: waits, signals and the stream of events."""
+
+import time
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from dataclasses import asdict
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Header, Query, Request, Response
+from fastapi.responses import StreamingResponse
+from pydantic import Field
+
+from aioflow.exceptions import AirflowException
+from aioflow.model.states import TaskState
+from aioflow.web import shapes
+from aioflow.web.wire import Body, Id, MapIndex, Name, Paging, TheEngine, TheRun, listing, masked_json, reply
+
+router = APIRouter(tags=["Waits and events"])
+
+# A server that is shutting down waits for open requests, so a page's request must not stay open for long.
+LONGEST_POLL = 2.0
+# Proxies close a connection that says nothing.
+HEARTBEAT = 15.0
+
+Seq = Annotated[int, Field(ge=0, lt=2**62)]
+
+
+class WaitFilter(Paging):
+    dag_id: Name | None = None
+    run_id: Name | None = None
+    task_id: Name | None = None
+    map_index: MapIndex | None = None
+    kind: Name | None = None
+
+
+class Signal(Body):
+    payload: Any = None
+
+
+class EventFilter(Body):
+    since: Seq | None = Field(None, description="The last `seq` seen, or 0 for all. By default, from now.")
+    dag_id: Name | None = None
+    run_id: Name | None = None
+    task_id: Name | None = None
+    state: list[TaskState] = []
+    follow: bool = Field(True, description="False ends the stream at the latest event.")
+
+
+class ChangeFilter(Body):
+    after: Seq | None = None
+    dag_id: Name | None = None
+
+
+@router.get("/waits", response_model=shapes.Waits)
+async def get_waits(engine: TheEngine, asked: Annotated[WaitFilter, Query()]) -> Response:
+    """What parked tasks are waiting for, oldest run first. To cancel a wait, mark its task."""
+    waits = await engine.waits(**dict(asked))
+    kinds = await engine.wait_counts(asked.dag_id, asked.run_id, asked.task_id, asked.map_index)
+    total = sum(kinds.values()) if asked.kind is None else kinds.get(asked.kind, 0)
+    return listing("waits", [asdict(wait) for wait in waits], total, kinds=kinds)
+
+
+@router.post("/dags/{dag_id}/dagRuns/{dag_run_id}/taskInstances/{task_id}/check", status_code=204)
+async def check_now(run: TheRun, task_id: Id, map_index: MapIndex = -1) -> None:
+    await run.check_now(task_id, map_index)
+
+
+@router.post("/signals/{name}", status_code=204)
+async def send_signal(engine: TheEngine, name: Id, signal: Signal | None = None) -> None:
+    """Answers once the signal is on disk. It is kept for sensors that come to wait later."""
+    await engine.send(name, signal and signal.payload)
+
+
+@router.get("/events", response_class=StreamingResponse, responses={200: {"content": {"text/event-stream": {}}}})
+async def get_events(
+    request: Request,
+    engine: TheEngine,
+    asked: Annotated[EventFilter, Query()],
+    last_event_id: Annotated[Seq | None, Header()] = None,
+) -> Response:
+    """Server-sent events, each with its `seq` as its id. `Last-Event-ID` resumes, and wins over `since`."""
+    since = asked.since if last_event_id is None else last_event_id
+    if since is None:
+        _, since = await engine.event_range()
+    batches = engine.event_batches(
+        asked.dag_id, since, run_id=asked.run_id, task_id=asked.task_id, state=asked.state, follow=asked.follow
+    )
+
+    async def stream() -> AsyncIterator[str]:
+        # With an id from the start, a client that reconnects before any event has come still misses none.
+        yield f"id: {since}\n\n"
+        spoke = time.monotonic()
+        try:
+            async with aclosing(batches):
+                async for batch in batches:
+                    if request.app.state.closing:
+                        return
+                    if batch or time.monotonic() - spoke > HEARTBEAT:
+                        spoke = time.monotonic()
+                        yield "".join(f"id: {e.seq}\ndata: {masked_json(e._asdict())}\n\n" for e in batch) or ":\n\n"
+        except AirflowException as error:
+            yield f"event: problem\ndata: {masked_json({'detail': str(error)})}\n\n"
+
+    return StreamingResponse(stream(), media_type="text/event-stream", headers={"x-accel-buffering": "no"})
+
+
+@router.get("/changes", response_model=shapes.Change)
+async def get_changes(engine: TheEngine, asked: Annotated[ChangeFilter, Query()]) -> Response:
+    """Gives the last `seq` once there is an event past `after`, or after two seconds. This keeps the pages live."""
+    if asked.after is None:
+        return reply({"seq": (await engine.event_range())[1]})
+    return reply({"seq": await engine.next_change(asked.after, asked.dag_id, timeout=LONGEST_POLL)})

@@ -1,0 +1,150 @@
+"""Routes for runs: list, trigger, end and clear them, and see them side by side."""
+
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Query, Response
+from pydantic import Field
+
+from aioflow.engine.records import RunInfo
+from aioflow.model.codec import plain
+from aioflow.model.states import FINISHED, RunState, RunType
+from aioflow.web import shapes
+from aioflow.web.tasks import instances_of
+from aioflow.web.wire import (
+    Body,
+    Id,
+    Name,
+    Number,
+    Paging,
+    Search,
+    TheEngine,
+    TheRun,
+    listing,
+    reply,
+    seconds_between,
+    unless_every,
+)
+
+router = APIRouter(prefix="/dags/{dag_id}", tags=["Runs"])
+
+# A grid has fewer runs than were asked for if it would have more cells than this.
+MAX_CELLS = 8000
+_DATES = {"logical_date": "logical_date", "run_after": "run_after", "start_date": "started_at", "end_date": "ended_at"}
+_ORDERS = {"id": "key", "run_id": "run_id", "state": "state", **_DATES}
+
+
+class RunFilter(Paging):
+    state: list[RunState] = Field([], max_length=20)
+    run_type: list[RunType] = Field([], max_length=20)
+    run_id_pattern: Search = ""
+    order_by: str | None = Field(None, pattern=f"^-?({'|'.join(_ORDERS)})$", description="By default, latest first.")
+    logical_date_gte: datetime | None = None
+    logical_date_lte: datetime | None = None
+    run_after_gte: datetime | None = None
+    run_after_lte: datetime | None = None
+    start_date_gte: datetime | None = None
+    start_date_lte: datetime | None = None
+    end_date_gte: datetime | None = None
+    end_date_lte: datetime | None = None
+
+
+class GridFilter(Body):
+    limit: int = Field(25, ge=1, le=100)
+    offset: Number = 0
+    dag_run_id: Name | None = Field(None, description="Only this run.")
+
+
+class Trigger(Body):
+    dag_run_id: str | None = Field(None, description="The same id and conf again give the same run.")
+    logical_date: datetime | None = None
+    conf: dict[str, Any] | None = None
+
+
+class RunChange(Body):
+    state: Literal["success", "failed"]
+
+
+class RunClear(Body):
+    dry_run: bool = True
+    only_failed: bool = False
+    only_new: Literal[False] = False
+    run_on_latest_version: bool | None = Field(None, description="Runs always follow the code that is loaded.")
+
+
+@router.get("/dagRuns", response_model=shapes.Runs)
+async def get_dag_runs(engine: TheEngine, dag_id: Id, asked: Annotated[RunFilter, Query()]) -> Response:
+    """`~` stands for every DAG."""
+    order = asked.order_by
+    page = await engine.runs(
+        unless_every(dag_id),
+        states=asked.state,
+        run_types=asked.run_type,
+        search=asked.run_id_pattern.replace("%", " "),
+        dates={ours: (getattr(asked, f"{name}_gte"), getattr(asked, f"{name}_lte")) for name, ours in _DATES.items()},
+        order=order and "-" * order.startswith("-") + _ORDERS[order.removeprefix("-")],
+        limit=asked.limit,
+        offset=asked.offset,
+    )
+    return listing("dag_runs", [_shown(run) for run in page.items], page.total)
+
+
+@router.post("/dagRuns", response_model=shapes.Run)
+async def trigger_dag_run(engine: TheEngine, dag_id: Id, asked: Trigger) -> Response:
+    return await get_dag_run(await engine.trigger(dag_id, asked.conf, asked.dag_run_id, asked.logical_date))
+
+
+@router.get("/dagRuns/{dag_run_id}", response_model=shapes.Run)
+async def get_dag_run(run: TheRun) -> Response:
+    return reply(_shown(await run.info()))
+
+
+@router.patch("/dagRuns/{dag_run_id}", response_model=shapes.Run)
+async def patch_dag_run(run: TheRun, change: RunChange) -> Response:
+    """`failed` cancels a run that has not ended. Otherwise every task is marked."""
+    state = (await run.info()).state
+    if change.state == "failed" and state not in FINISHED:
+        await run.cancel()
+    elif state != change.state:
+        await run.mark(None, change.state)
+    return await get_dag_run(run)
+
+
+@router.post("/dagRuns/{dag_run_id}/clear", response_model=shapes.Instances | shapes.Run)
+async def clear_dag_run(engine: TheEngine, run: TheRun, asked: RunClear) -> Response:
+    """A dry run gives the task instances that it would touch."""
+    touched = await run.clear(only_failed=asked.only_failed, dry_run=asked.dry_run)
+    return await (instances_of(engine, run, touched) if asked.dry_run else get_dag_run(run))
+
+
+@router.get("/grid", response_model=shapes.Grid)
+async def get_grid(engine: TheEngine, dag_id: Id, asked: Annotated[GridFilter, Query()]) -> Response:
+    """The latest runs with their tasks. A cell is state, try number, start, end and a mapped task's counts by state."""
+    if asked.dag_run_id is not None:
+        runs, total = [await (await engine.get_run(dag_id, asked.dag_run_id)).info()], 1
+    else:
+        room = MAX_CELLS // (len((await engine.dag_structure(dag_id))["tasks"]) or 1)
+        page = await engine.runs(dag_id, limit=max(1, min(asked.limit, room)), offset=asked.offset)
+        runs, total = page.items, page.total
+    grid = await engine.grid(runs)
+    return listing("dag_runs", [_shown(run) | {"cells": cells} for run, cells in zip(runs, grid, strict=True)], total)
+
+
+def _shown(run: RunInfo) -> dict[str, Any]:
+    return {
+        "dag_id": run.dag_id,
+        "dag_display_name": run.dag_id,
+        "dag_run_id": run.run_id,
+        "dag_versions": [],
+        "run_type": run.run_type,
+        "state": run.state,
+        "logical_date": run.logical_date,
+        "data_interval_start": run.data_interval_start,
+        "data_interval_end": run.data_interval_end,
+        "run_after": run.run_after,
+        "start_date": run.started_at,
+        "end_date": run.ended_at,
+        "duration": seconds_between(run.started_at, run.ended_at),
+        "conf": plain(run.conf),
+        "note": run.reason or None,
+    }

@@ -1,0 +1,276 @@
+"""Routes for variables, connections and pools. A secret can be written and never read."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Annotated, Any, Literal, TypeVar
+
+from fastapi import APIRouter, HTTPException, Query, Response
+from pydantic import Field
+
+from aioflow.connections.connection import Connection
+from aioflow.connections.secrets import MASK, is_sensitive, mask, mask_value
+from aioflow.engine.commands import suggest
+from aioflow.engine.engine import Engine
+from aioflow.engine.settings import PoolInfo, VariableInfo
+from aioflow.exceptions import AirflowNotFoundException, InvalidRequest
+from aioflow.web import shapes
+from aioflow.web.wire import Body, Id, Name, Paging, Search, TheEngine, listing, reply
+
+T = TypeVar("T")
+
+router = APIRouter(tags=["Settings"])
+
+Mask = Annotated[list[str] | None, Query(description="Change only these fields.")]
+Slots = Annotated[int, Field(ge=-1, lt=2**31, description="-1 for no limit.")]
+
+
+class VariableFilter(Paging):
+    variable_key_pattern: Search = ""
+
+
+class ConnectionFilter(Paging):
+    connection_id_pattern: Search = ""
+
+
+class PoolFilter(Paging):
+    pool_name_pattern: Search = ""
+
+
+class VariableBody(Body):
+    key: Name
+    value: Any = Field(description="Text, or anything else to be stored as JSON.")
+    description: str | None = None
+
+
+class ConnectionBody(Body):
+    connection_id: Name
+    conn_type: Name
+    description: str | None = None
+    host: str | None = None
+    login: str | None = None
+    password: str | None = None
+    schema_: str | None = Field(None, alias="schema")
+    port: int | None = Field(None, ge=0, le=65535)
+    extra: str | None = None
+
+
+class PoolBody(Body):
+    name: Name
+    slots: Slots
+    description: str | None = None
+    include_deferred: Literal[False] = False
+
+
+class PoolChange(Body):
+    pool: Name | None = None
+    slots: Slots | None = None
+    description: str | None = None
+    include_deferred: Literal[False] | None = None
+
+
+@router.get("/variables", response_model=shapes.Variables)
+async def get_variables(engine: TheEngine, asked: Annotated[VariableFilter, Query()]) -> Response:
+    found = _matching(await _variables(engine), asked.variable_key_pattern)
+    return listing("variables", [_variable(variable) for variable in asked.of(found)], len(found))
+
+
+@router.get("/variables/{variable_key}", response_model=shapes.Variable)
+async def get_variable(engine: TheEngine, variable_key: Id) -> Response:
+    return reply(_variable(_named("variable", await _variables(engine), variable_key)))
+
+
+@router.post("/variables", status_code=201, response_model=shapes.Variable)
+async def post_variable(engine: TheEngine, body: VariableBody) -> Response:
+    _refuse_taken("variable", await _variables(engine), body.key)
+    variable = VariableInfo(body.key, _as_text(body.value), body.description)
+    await engine.set_variables([variable])
+    return reply(_variable(variable), 201)
+
+
+@router.patch("/variables/{variable_key}", response_model=shapes.Variable)
+async def patch_variable(engine: TheEngine, variable_key: Id, body: VariableBody, update_mask: Mask = None) -> Response:
+    """A `***` that is sent back as it was shown keeps the secret behind it."""
+    old = _named("variable", await _variables(engine), variable_key)
+    changes = _changes(body, update_mask, "key", variable_key)
+    value = (
+        _unmasked(_as_text(changes["value"]), old.value, _variable(old)["value"]) if "value" in changes else old.value
+    )
+    await engine.set_variable(variable_key, value, changes.get("description", old.description) or "")
+    return await get_variable(engine, variable_key)
+
+
+@router.delete("/variables/{variable_key}", status_code=204)
+async def delete_variable(engine: TheEngine, variable_key: Id) -> None:
+    _named("variable", await _variables(engine), variable_key)
+    await engine.delete_variable(variable_key)
+
+
+@router.get("/connections", response_model=shapes.Connections)
+async def get_connections(engine: TheEngine, asked: Annotated[ConnectionFilter, Query()]) -> Response:
+    found = _matching(await _connections(engine), asked.connection_id_pattern)
+    return listing("connections", [_connection(connection) for connection in asked.of(found)], len(found))
+
+
+@router.get("/connections/{connection_id}", response_model=shapes.Connection)
+async def get_connection(engine: TheEngine, connection_id: Id) -> Response:
+    return reply(_connection(_named("connection", await _connections(engine), connection_id)))
+
+
+@router.post("/connections", status_code=201, response_model=shapes.Connection)
+async def post_connection(engine: TheEngine, body: ConnectionBody) -> Response:
+    _refuse_taken("connection", await _connections(engine), body.connection_id)
+    connection = Connection.from_dict(_changes(body, None, "connection_id", body.connection_id), body.connection_id)
+    await engine.set_connection(body.connection_id, connection)
+    return reply(_connection(connection), 201)
+
+
+@router.patch("/connections/{connection_id}", response_model=shapes.Connection)
+async def patch_connection(
+    engine: TheEngine, connection_id: Id, body: ConnectionBody, update_mask: Mask = None
+) -> Response:
+    """A `***` that is sent back as it was shown keeps the secret behind it."""
+    old = _named("connection", await _connections(engine), connection_id)
+    fields, shown = old.to_dict(), _connection(old)
+    for name, value in _changes(body, update_mask, "connection_id", connection_id).items():
+        fields[name] = _unmasked(value, fields.get(name), shown[name])
+    await engine.set_connection(connection_id, Connection.from_dict(fields, connection_id))
+    return await get_connection(engine, connection_id)
+
+
+@router.delete("/connections/{connection_id}", status_code=204)
+async def delete_connection(engine: TheEngine, connection_id: Id) -> None:
+    _named("connection", await _connections(engine), connection_id)
+    await engine.delete_connection(connection_id)
+
+
+@router.get("/pools", response_model=shapes.Pools)
+async def get_pools(engine: TheEngine, asked: Annotated[PoolFilter, Query()]) -> Response:
+    found = _matching(await _pools(engine), asked.pool_name_pattern)
+    return listing("pools", [_pool(pool) for pool in asked.of(found)], len(found))
+
+
+@router.get("/pools/{pool_name}", response_model=shapes.Pool)
+async def get_pool(engine: TheEngine, pool_name: Id) -> Response:
+    return reply(_pool(_named("pool", await _pools(engine), pool_name)))
+
+
+@router.post("/pools", status_code=201, response_model=shapes.Pool)
+async def post_pool(engine: TheEngine, body: PoolBody) -> Response:
+    _refuse_taken("pool", await _pools(engine), body.name)
+    await engine.set_pool(body.name, body.slots, body.description or "")
+    return reply(_pool(_named("pool", await _pools(engine), body.name)), 201)
+
+
+@router.patch("/pools/{pool_name}", response_model=shapes.Pool)
+async def patch_pool(engine: TheEngine, pool_name: Id, body: PoolChange, update_mask: Mask = None) -> Response:
+    old = _named("pool", await _pools(engine), pool_name)
+    changes = _changes(body, update_mask, "pool", pool_name)
+    slots = old.slots if changes.get("slots") is None else changes["slots"]
+    await engine.set_pool(pool_name, slots, changes.get("description", old.description) or "")
+    return await get_pool(engine, pool_name)
+
+
+@router.delete("/pools/{pool_name}", status_code=204)
+async def delete_pool(engine: TheEngine, pool_name: Id) -> None:
+    """Tasks that name it wait until it exists again. The default pool only loses its limit."""
+    _named("pool", await _pools(engine), pool_name)
+    await engine.delete_pool(pool_name)
+
+
+async def _variables(engine: Engine) -> dict[str, VariableInfo]:
+    return {variable.key: variable for variable in await engine.variables()}
+
+
+async def _connections(engine: Engine) -> dict[str, Connection]:
+    return {connection.conn_id: connection for connection in await engine.connections()}
+
+
+async def _pools(engine: Engine) -> dict[str, PoolInfo]:
+    return {pool.name: pool for pool in await engine.pools()}
+
+
+def _variable(variable: VariableInfo) -> dict[str, Any]:
+    value = MASK if is_sensitive(variable.key) else mask(variable.value)
+    with suppress(ValueError, RecursionError):
+        # A secret too short to be masked in text is still hidden under its name.
+        if (hidden := _hide(data := json.loads(value))) != data:
+            value = json.dumps(hidden)
+    return {"key": variable.key, "value": value, "description": variable.description or None, "is_encrypted": True}
+
+
+def _hide(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {name: MASK if is_sensitive(name) else _hide(item) for name, item in data.items()}
+    return [_hide(item) for item in data] if isinstance(data, list) else mask_value(data)
+
+
+def _connection(connection: Connection) -> dict[str, Any]:
+    shown = connection.masked()
+    extra = json.dumps(shown["extra"]) if shown["extra"] else None
+    return {"connection_id": shown.pop("conn_id"), **shown, "conn_type": shown["conn_type"] or "", "extra": extra}
+
+
+def _pool(pool: PoolInfo) -> dict[str, Any]:
+    return {
+        "name": pool.name,
+        "slots": pool.slots,
+        "description": pool.description,
+        "include_deferred": False,
+        "occupied_slots": pool.used,
+        "running_slots": pool.used,
+        "queued_slots": 0,
+        "scheduled_slots": pool.waiting,
+        "deferred_slots": 0,
+        "open_slots": -1 if pool.slots < 0 else max(pool.slots - pool.used, 0),
+    }
+
+
+def _matching(entries: Mapping[str, T], pattern: str) -> list[T]:
+    words = pattern.lower().replace("%", " ").split()
+    return [entry for name, entry in entries.items() if all(word in name.lower() for word in words)]
+
+
+def _named(noun: str, entries: Mapping[str, T], name: str) -> T:
+    if name not in entries:
+        raise AirflowNotFoundException(f"There is no {noun} {name!r}. {suggest(name, list(entries))}")
+    return entries[name]
+
+
+def _refuse_taken(noun: str, entries: Mapping[str, Any], name: str) -> None:
+    if name in entries:
+        raise HTTPException(409, f"There is already a {noun} {name!r}. Change that one, or choose another name.")
+
+
+def _changes(body: Body, update_mask: list[str] | None, name_field: str, name: str) -> dict[str, Any]:
+    given = {
+        field.alias or attribute: getattr(body, attribute)
+        for attribute, field in type(body).model_fields.items()
+        if attribute in body.model_fields_set
+    }
+    if given.pop(name_field, None) not in (None, name):
+        raise InvalidRequest(
+            f"The {name_field} in the body is not {name!r}. To rename it, add one and delete the other."
+        )
+    chosen = given if update_mask is None else {field for listed in update_mask for field in listed.split(",")}
+    return {field: value for field, value in given.items() if field in chosen}
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _unmasked(new: Any, old: Any, shown: Any) -> Any:
+    """What was sent, with the secrets put back wherever it repeats what was shown."""
+    if new == shown:
+        return old
+    if isinstance(new, dict) and isinstance(old, dict) and isinstance(shown, dict):
+        return {name: _unmasked(item, old.get(name), shown.get(name)) for name, item in new.items()}
+    if shown == old or MASK not in _as_text(new) or MASK not in _as_text(shown):
+        return new
+    if isinstance(new, str) and isinstance(old, str):
+        with suppress(json.JSONDecodeError, RecursionError):
+            return json.dumps(_unmasked(*map(json.loads, (new, old, shown))))
+    raise InvalidRequest(
+        f"The new value still has {MASK} where a secret was. Write it out in full. Nothing was changed."
+    )

@@ -1,0 +1,330 @@
+"""The replies, for OpenAPI. Where Airflow has the same operation, these have its names."""
+
+from datetime import datetime
+from typing import Any, NotRequired
+from uuid import UUID
+
+# Before Python 3.12, pydantic reads only this TypedDict.
+from typing_extensions import TypedDict
+
+from aioflow.model.states import RunState, RunType, TaskState
+
+
+class Problem(TypedDict):
+    detail: str
+
+
+class Status(TypedDict):
+    status: str
+
+
+class Health(TypedDict):
+    metadatabase: Status
+    scheduler: Status
+    triggerer: Status
+
+
+class AccessToken(TypedDict):
+    access_token: str
+
+
+class Version(TypedDict):
+    version: str
+
+
+class Listing(TypedDict):
+    total_entries: int
+
+
+class Tag(TypedDict):
+    dag_id: str
+    dag_display_name: str
+    name: str
+
+
+class RunBrief(TypedDict):
+    dag_run_id: str
+    state: str
+    logical_date: datetime
+
+
+class Dag(TypedDict):
+    dag_id: str
+    dag_display_name: str
+    description: str | None
+    fileloc: str
+    file_token: str
+    owners: list[str]
+    tags: list[Tag]
+    is_paused: bool
+    is_stale: bool
+    is_backfillable: bool
+    has_import_errors: bool
+    has_task_concurrency_limits: bool
+    max_active_runs: int | None
+    max_active_tasks: int
+    max_consecutive_failed_dag_runs: int
+    timetable_summary: str
+    timetable_description: str
+    timetable_periodic: bool
+    timetable_partitioned: bool
+    next_dagrun_logical_date: datetime | None
+    next_dagrun_data_interval_start: datetime | None
+    next_dagrun_data_interval_end: datetime | None
+    next_dagrun_run_after: datetime | None
+    task_count: int
+    recent_runs: list[RunBrief]
+
+
+class Dags(Listing):
+    dags: list[Dag]
+
+
+class DagDetails(Dag):
+    catchup: bool
+    concurrency: int
+    render_template_as_native_obj: bool
+    start_date: datetime | None
+    end_date: datetime | None
+    timezone: str
+    params: dict[str, Any]
+    doc_md: str | None
+    doc_html: str | None
+    default_view: str | None
+
+
+class Tags(Listing):
+    tags: list[str]
+
+
+class Unpaused(TypedDict):
+    runs: int | None
+    more: bool
+    first: datetime | None
+    last: datetime | None
+
+
+class Source(TypedDict):
+    dag_id: str
+    dag_display_name: str
+    content: str | None
+
+
+class LoadError(TypedDict):
+    import_error_id: int
+    filename: str
+    line: int | None
+    stack_trace: str
+    timestamp: datetime
+
+
+class LoadErrors(Listing):
+    import_errors: list[LoadError]
+
+
+class Task(TypedDict):
+    task_id: str
+    task_display_name: str
+    operator_name: str
+    owner: str
+    pool: str
+    queue: str | None
+    retries: int | None
+    trigger_rule: str
+    is_mapped: bool
+    depends_on_past: bool
+    wait_for_downstream: bool
+    retry_exponential_backoff: float
+    extra_links: list[str]
+    downstream_task_ids: list[str]
+    doc_md: str | None
+    doc_html: NotRequired[str | None]
+
+
+class Tasks(Listing):
+    tasks: list[Task]
+
+
+class Member(TypedDict):
+    id: str
+    label: str
+    kind: str
+    parent: str | None
+    mapped: bool
+    note: str
+
+
+class Outline(TypedDict):
+    members: list[Member]
+
+
+class Graph(TypedDict):
+    width: int
+    height: int
+    boxes: list[tuple[str, str, int, int, int, int]]
+    edges: list[tuple[str, str, str, str, int, int]]
+
+
+class Why(TypedDict):
+    why: str
+
+
+class Run(TypedDict):
+    dag_id: str
+    dag_display_name: str
+    dag_run_id: str
+    dag_versions: list[Any]
+    run_type: RunType
+    state: RunState
+    logical_date: datetime
+    data_interval_start: datetime
+    data_interval_end: datetime
+    run_after: datetime
+    start_date: datetime | None
+    end_date: datetime | None
+    duration: float | None
+    conf: dict[str, Any]
+    note: str | None
+
+
+class Runs(Listing):
+    dag_runs: list[Run]
+
+
+class GridRun(Run):
+    cells: dict[str, tuple[str, int, float, float, dict[str, int] | None]]
+
+
+class Grid(Listing):
+    dag_runs: list[GridRun]
+
+
+class Instance(TypedDict):
+    id: UUID
+    dag_id: str
+    dag_display_name: str
+    dag_run_id: str
+    task_id: str
+    task_display_name: str
+    map_index: int
+    rendered_map_index: str | None
+    state: TaskState | None
+    try_number: int
+    max_tries: int
+    logical_date: datetime
+    run_after: datetime
+    start_date: datetime | None
+    end_date: datetime | None
+    duration: float | None
+    operator_name: str | None
+    pool: str
+    pool_slots: int
+    queue: str | None
+    executor_config: str
+    rendered_fields: dict[str, Any]
+    error: str | None
+
+
+class Instances(Listing):
+    task_instances: list[Instance]
+    total_entries_limit: NotRequired[int]
+
+
+class LogLine(TypedDict):
+    event: str
+    timestamp: NotRequired[datetime]
+    level: NotRequired[str]
+
+
+class Log(TypedDict):
+    content: list[LogLine]
+    continuation_token: str | None
+    position: str
+    truncated: bool
+
+
+class XCom(TypedDict):
+    key: str
+    dag_id: str
+    dag_display_name: str
+    run_id: str
+    task_id: str
+    task_display_name: str
+    map_index: int
+    logical_date: datetime
+    run_after: datetime
+    timestamp: datetime
+    preview: NotRequired[str]
+    value: NotRequired[Any]
+
+
+class XComs(Listing):
+    xcom_entries: list[XCom]
+
+
+class Wait(TypedDict):
+    dag_id: str
+    run_id: str
+    task_id: str
+    map_index: int
+    kind: str
+    what: str
+    since: datetime
+    next_check: datetime | None
+    deadline: datetime | None
+    last_answer: str
+    checks: int
+    signal: str | None
+
+
+class Waits(Listing):
+    waits: list[Wait]
+    kinds: dict[str, int]
+
+
+class Change(TypedDict):
+    seq: int
+
+
+class Variable(TypedDict):
+    key: str
+    value: str
+    description: str | None
+    is_encrypted: bool
+
+
+class Variables(Listing):
+    variables: list[Variable]
+
+
+class Connection(TypedDict):
+    connection_id: str
+    conn_type: str
+    description: str | None
+    host: str | None
+    login: str | None
+    password: str | None
+    schema: str | None
+    port: int | None
+    extra: str | None
+
+
+class Connections(Listing):
+    connections: list[Connection]
+
+
+class Pool(TypedDict):
+    name: str
+    slots: int
+    description: str
+    include_deferred: bool
+    occupied_slots: int
+    running_slots: int
+    queued_slots: int
+    scheduled_slots: int
+    deferred_slots: int
+    open_slots: int
+
+
+class Pools(Listing):
+    pools: list[Pool]

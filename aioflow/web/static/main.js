@@ -1,0 +1,114 @@
+// The frame around every page, and the loop that keeps the page live.
+
+import { currentRoute, forgetKept, get, redraw } from "./api.js";
+import * as dag from "./dag.js";
+import * as dags from "./dags.js";
+import { h, render } from "./dom.js";
+import { inUtc } from "./format.js";
+import * as runs from "./runs.js";
+import { connections, pools, variables } from "./settings.js";
+import * as waits from "./waits.js";
+import { empty } from "./widgets.js";
+
+const PAGES = { "": dags, runs, waits, connections, variables, pools };
+// Reading the state again takes at most this share of the time, once a burst has used up its allowance.
+const SHARE = 1 / 25;
+const ALLOWANCE_MS = 5000;
+const LONGEST_PAUSE_MS = 5000;
+const RETRY_MS = 1500;
+
+let shown = null;
+let trouble = null;
+let interruption = new AbortController();
+
+const pageFor = (route) => (route.page === "dags" ? (route.dag ? dag : dags) : Object.hasOwn(PAGES, route.page) ? PAGES[route.page] : dags);
+
+function draw() {
+  const route = currentRoute();
+  const section = route.page === "dags" ? "" : route.page;
+  const theme = localStorage.getItem("aioflow.theme");
+  const isDark = theme ? theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+  document.documentElement.style.colorScheme = theme ?? "";
+  document.title = `${route.dag ?? pageFor(route).title} · aioflow`;
+  const remember = (name, value) => () => {
+    localStorage.setItem(name, value);
+    redraw();
+  };
+  render(document.getElementById("app"),
+    h("header.top",
+      h("a.brand", { href: "#/" }, h("img", { src: "static/icon.svg", alt: "" }), "aioflow"),
+      h("nav", { "aria-label": "Sections" }, Object.entries(PAGES).map(([name, page]) =>
+        h("a", { href: `#/${name}`, "aria-current": name === section && "page" }, page.title))),
+      h("span.live", { class: trouble ? "off" : "" }, trouble ? "Offline" : "Live"),
+      h("button.plain", { title: "Switch between UTC and local time", onclick: remember("aioflow.zone", inUtc() ? "local" : "utc") }, inUtc() ? "UTC" : "Local time"),
+      h("button.plain", { title: "Switch the theme", onclick: remember("aioflow.theme", isDark ? "light" : "dark") }, isDark ? "Dark" : "Light"),
+      h("a.plain", { href: "openapi.json" }, "API")),
+    trouble && h("p.notice.problem.banner", { role: "alert" }, trouble),
+    h("main", { key: shown && `${shown.route.page}/${shown.route.dag}` }, shown && (shown.refusal
+      ? empty("There is nothing to show here", shown.refusal, " ", h("a", { href: "#/" }, "See all DAGs."))
+      : pageFor(shown.route).view(shown.data, shown.route))));
+}
+
+async function load(route) {
+  try {
+    return { route, data: await pageFor(route).load(route) };
+  } catch (error) {
+    if (![400, 404, 422].includes(error.status)) throw error;
+    return { route, refusal: error.message };
+  }
+}
+
+const sleep = (ms, signal) => new Promise((wake) => {
+  signal.addEventListener("abort", wake);
+  setTimeout(wake, signal.aborted ? 0 : ms);
+});
+
+async function keepLive() {
+  let seq = null, paidUntil = 0;
+  for (;;) {
+    const { signal } = (interruption = new AbortController());
+    try {
+      // The position is taken before the state is read, so no change falls between them.
+      seq ??= (await get("changes")).seq;
+      const route = currentRoute(), began = performance.now();
+      const loaded = await load(route);
+      const now = performance.now();
+      if (JSON.stringify(route) !== JSON.stringify(currentRoute())) continue;
+      [shown, trouble] = [loaded, null];
+      draw();
+      paidUntil = Math.min(Math.max(paidUntil, now) + (now - began) / SHARE, now + ALLOWANCE_MS + LONGEST_PAUSE_MS);
+      if (signal.aborted) paidUntil = 0;
+      await sleep(document.hidden ? 2 ** 30 : paidUntil - now - ALLOWANCE_MS, signal);
+      ({ seq } = await get("changes", { after: seq, dag_id: loaded.refusal ? null : route.dag }, signal));
+    } catch (error) {
+      if (error.name === "AbortError") {
+        paidUntil = 0;
+        continue;
+      }
+      trouble = error.status === 401 ? "You are signed out. Reload the page to sign in."
+        : `${error.status ? error.message : "The server does not answer."} Trying again.`;
+      if (!error.status && error.name !== "TypeError") console.error(error);
+      seq = null;
+      draw();
+      await sleep(RETRY_MS, signal);
+    }
+  }
+}
+
+addEventListener("hashchange", () => interruption.abort());
+addEventListener("redraw", draw);
+addEventListener("refresh", () => {
+  forgetKept();
+  interruption.abort();
+});
+document.addEventListener("visibilitychange", () => interruption.abort());
+addEventListener("keydown", (event) => {
+  if (event.target.closest("input, textarea, select, dialog")) return;
+  if (event.key === "Escape") document.querySelector(".panel .close")?.click();
+  if (event.key === "/" && document.querySelector(".search")) {
+    event.preventDefault();
+    document.querySelector(".search").focus();
+  }
+});
+draw();
+keepLive();

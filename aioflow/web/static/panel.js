@@ -1,0 +1,146 @@
+// The panel of one task instance: why it waits, its tries, its log, its XCom and its rendered fields.
+
+import { clear, markAs, waitButtons } from "./actions.js";
+import { get, getSeldom, here, path, taskPath, withQuery } from "./api.js";
+import { h, render } from "./dom.js";
+import { badge, isFinished, none, span, stamp, stateName, taskName, time } from "./format.js";
+import { choices, empty, facts, markdown, offsetOf, PAGE_SIZE, pager, table } from "./widgets.js";
+
+const LOG_POLL_MS = 400;
+const KEPT_LINES = 5000;
+const TABS = { log: "Log", xcom: "XCom", rendered: "Rendered", tries: "Tries", about: "About" };
+
+const indexOf = (route) => (route.query.map_index >= 0 ? Number(route.query.map_index) : -1);
+const tabOf = (route) => (Object.hasOwn(TABS, route.query.tab ?? "") ? route.query.tab : "log");
+
+export async function load(route) {
+  const { dag, run, task } = route, index = indexOf(route), address = taskPath(dag, run, task);
+  const narrowed = index >= 0 ? { map_index: index } : { offset: offsetOf(route, "from"), state: route.query.only };
+  const [declared, page] = await Promise.all([
+    // A task that the DAG has dropped still has its history.
+    getSeldom(path`dags/${dag}/tasks/${task}`).catch((error) => (error.status === 404 ? {} : Promise.reject(error))),
+    get(`${address}/listMapped`, { limit: PAGE_SIZE, ...narrowed }),
+  ]);
+  const [instance] = page.task_instances;
+  if (instance?.map_index !== index) return { declared, page };
+  const tab = tabOf(route), parked = ["up_for_reschedule", "deferred", "running"].includes(instance.state);
+  const [why, waits, tries, xcoms] = await Promise.all([
+    !isFinished(instance.state) && get(path`dags/${dag}/why`, { dag_run_id: run, task_id: task, map_index: index }),
+    parked && get("waits", { dag_id: dag, run_id: run, task_id: task, map_index: index }),
+    tab === "tries" && get(`${address}/tries`, { map_index: index }),
+    tab === "xcom" && get(`${address}/xcomEntries`, { map_index: index, limit: 200 }),
+  ]);
+  return { declared, instance, why: why.why, wait: waits.waits?.[0], tries: tries.task_instances, xcoms: xcoms.xcom_entries };
+}
+
+export function view(data, route, closeLink) {
+  const { dag, run, task } = route, index = indexOf(route), { instance, declared } = data;
+  const place = [dag, run, task, index], tab = tabOf(route);
+  return h("aside.panel", { "aria-label": "Task", key: `${task}/${index}`, tabindex: -1, drawn: (aside, isNew) => isNew && aside.focus({ preventScroll: true }) },
+    h("header",
+      h(".grow",
+        h("h2.wraps", taskName(task, index), instance?.rendered_map_index && h("span.faint", ` ${instance.rendered_map_index}`)),
+        h(".faint", declared.operator_name, index >= 0 && [" · ", h("a", { href: here({ map_index: null, try: null }) }, "all instances")])),
+      h("a.button.close", { href: closeLink, "aria-label": "Close the panel", title: "Close (Esc)" }, "×")),
+    h(".titled", instance && badge(instance.state),
+      h("span.faint.grow", instance?.try_number > 0 && [`Try ${instance.try_number}`, instance.duration != null && ` · ${span(instance.duration)}`]),
+      h("button", { onclick: () => clear(...place) }, "Clear"),
+      h("button", { onclick: () => markAs(instance?.state === "success" ? "failed" : "success", ...place) }, "Mark")),
+    instance?.error && h("pre.notice.problem", instance.error),
+    data.why && h(".notice.titled", h("span.grow", data.why), data.wait && waitButtons(data.wait)),
+    !instance ? instances(data, route) : [
+      h("nav.tabs", { "aria-label": "Task views" }, Object.entries(TABS).map(([name, title]) =>
+        h("a", { href: here({ tab: name }), "aria-current": name === tab && "page" }, title))),
+      h(".panel-body", { key: tab }, { log, xcom, rendered, tries, about }[tab](data, route)),
+    ]);
+}
+
+function instances({ page: { task_instances: found, total_entries: total }, declared }, route) {
+  if (!declared.is_mapped || indexOf(route) >= 0) return empty("Not in this run", "The run has no such task instance.");
+  const rows = found.map((one) => h("tr",
+    h("td.wide", h("a.name", { href: here({ map_index: one.map_index }) }, `[${one.map_index}] ${one.rendered_map_index ?? ""}`)),
+    h("td", badge(one.state)), h("td", one.try_number), h("td", span(one.duration))));
+  const states = [[null, "All"], ["running", "Running"], ["success", "Success"], ["failed", "Failed"]];
+  return h(".panel-body",
+    choices("State", "only", route.query.only, states),
+    found.length ? table(["Instance", "State", "Try", "Duration"], rows) : empty("No instances"),
+    pager(offsetOf(route, "from"), found.length, total, { name: "from" }));
+}
+
+function log({ instance }, route) {
+  const latest = instance.try_number, chosen = Math.min(parseInt(route.query.try) || latest, latest);
+  if (!latest) return empty("No log yet", "The task has not started.");
+  const address = `${taskPath(route.dag, route.run, route.task)}/logs/${chosen}`, query = { map_index: instance.map_index };
+  const numbers = Array.from({ length: Math.min(latest, 8) }, (_, back) => latest - back).toReversed();
+  const drawn = (box, isNew) => {
+    box.mayGrow = chosen === latest && !instance.end_date;
+    if (isNew || !box.following) follow(box, address, query);
+  };
+  return [
+    h(".titled",
+      latest > 1 && choices("Try", "try", chosen === latest ? null : String(chosen), numbers.map((one) => [one === latest ? null : String(one), `Try ${one}`])),
+      h(".grow"), h("a", { href: withQuery(`api/v2/${address}`, { ...query, full_content: true, format: "text" }), target: "_blank" }, "Whole log")),
+    h(".log", { key: withQuery(address, query), role: "log", tabindex: 0, "aria-label": "Log", drawn }),
+  ];
+}
+
+/** Adds lines to the box for as long as it is shown and the try goes on. */
+async function follow(box, address, query) {
+  if (box.ended && !box.mayGrow) return;
+  box.following = true;
+  box.lines ??= [];
+  do {
+    const wasLive = box.mayGrow;
+    const piece = document.hidden && box.position ? null : await get(address, { ...query, tail: true, token: box.position }).catch(() => null);
+    if (piece) {
+      const atEnd = box.scrollHeight - box.scrollTop - box.clientHeight < 40;
+      const lines = [...(piece.truncated ? [] : box.lines), ...piece.content];
+      box.cut ||= piece.truncated || lines.length > KEPT_LINES;
+      if (piece.content.length || !box.position) {
+        box.lines = lines.slice(-KEPT_LINES);
+        render(box, box.cut && h(".faint", "Earlier lines are in the whole log."), box.lines.length ? box.lines.map(logLine) : h(".faint", "This try has written nothing."));
+        if (atEnd) box.scrollTop = box.scrollHeight;
+      }
+      [box.position, box.ended] = [piece.position, !wasLive];
+    }
+    if (!box.ended) await new Promise((wake) => setTimeout(wake, LOG_POLL_MS));
+  } while (box.isConnected && !box.ended);
+  box.following = false;
+}
+
+const logLine = ({ timestamp, level, event }) =>
+  h("div", { class: level }, timestamp && h("time", { title: timestamp }, stamp(timestamp).slice(11), " "),
+    level && level !== "info" && h("b", level.toUpperCase(), " "), event.replace(/\x1b\[[\d;]*m/g, "") || " ");
+
+const values = (pairs) => pairs.map(([name, text]) => h("section", h("h3", name), h("pre.value", { tabindex: 0 }, text)));
+
+const xcom = ({ xcoms }) => (xcoms.length ? values(xcoms.map(({ key, preview }) => [key, preview])) : empty("No XCom", "The task has returned and pushed nothing."));
+
+function rendered({ instance }) {
+  const fields = Object.entries(instance.rendered_fields).filter(([, value]) => value !== null);
+  if (!fields.length) return empty("No rendered fields", "They are kept when a task that has templates runs.");
+  return values(fields.map(([name, value]) => [name, typeof value === "string" ? value : JSON.stringify(value, null, 2)]));
+}
+
+function tries(data) {
+  if (!data.tries.length) return empty("No tries yet");
+  return table(["Try", "State", "Started", "Duration"], data.tries.map((one) => [
+    h("tr", h("td", h("a.name", { href: here({ tab: null, try: one.try_number }) }, `Try ${one.try_number}`)),
+      h("td", badge(one.state)), h("td", time(one.start_date)), h("td", span(one.duration))),
+    one.error && h("tr.continued", h("td.faint.wraps", { colspan: 4 }, one.error)),
+  ]));
+}
+
+const about = ({ instance, declared }) => [
+  declared.doc_html && markdown(declared.doc_html),
+  facts([
+    ["Run", instance.dag_run_id],
+    ["Started", time(instance.start_date)],
+    ["Ended", time(instance.end_date)],
+    ["Trigger rule", declared.trigger_rule ? stateName(declared.trigger_rule) : none()],
+    ["Retries", instance.max_tries],
+    ["Pool", instance.pool || none()],
+    ["Owner", declared.owner ?? none()],
+    ["Downstream", declared.downstream_task_ids?.slice(0, 50).join(", ") || none()],
+  ]),
+];

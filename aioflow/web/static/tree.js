@@ -1,0 +1,61 @@
+// A DAG's groups and tasks, and which groups are folded. The grid, the graph and the gantt chart share this.
+
+import { refresh } from "./api.js";
+import { h } from "./dom.js";
+import { summary } from "./format.js";
+
+// A DAG with more tasks than this starts with its groups folded.
+const SMALL_DAG = 40;
+const trees = new WeakMap();
+const foldings = new Map();
+
+export function folding(dag) {
+  if (!foldings.has(dag.dag_id)) foldings.set(dag.dag_id, { all: dag.task_count > SMALL_DAG, toggled: new Set() });
+  return foldings.get(dag.dag_id);
+}
+
+export const isFolded = (dag, group) => folding(dag).all !== folding(dag).toggled.has(group);
+
+export function toggle(dag, group) {
+  const { toggled } = folding(dag);
+  if (!toggled.delete(group)) toggled.add(group);
+  refresh();
+}
+
+export function foldButton(dag, tree) {
+  const state = folding(dag);
+  const onclick = () => {
+    state.all = !state.all;
+    state.toggled.clear();
+    refresh();
+  };
+  return tree.hasGroups && h("button", { onclick }, state.all ? "Unfold all" : "Fold all");
+}
+
+/** Members by id, each with its `depth`, its `ancestors` and the ids of the `tasks` that it stands for. */
+export function treeOf(outline) {
+  if (!trees.has(outline)) {
+    const members = new Map();
+    for (const member of outline.members) {
+      const parent = members.get(member.parent);
+      const node = { ...member, ancestors: parent ? [...parent.ancestors, parent] : [], tasks: [] };
+      if (node.kind === "task") for (const holder of [node, ...node.ancestors]) holder.tasks.push(node.id);
+      members.set(node.id, node);
+    }
+    trees.set(outline, { members, hasGroups: outline.members.some((member) => member.kind === "group") });
+  }
+  return trees.get(outline);
+}
+
+export const visibleMembers = (dag, tree) =>
+  [...tree.members.values()].filter((member) => !member.ancestors.some((group) => isFolded(dag, group.id)));
+
+export const summaryOf = (member, run) => summary(member.tasks.map((id) => (run && Object.hasOwn(run.cells, id) ? run.cells[id] : null)));
+
+/** A member's name at the start of a row. */
+export function rowLabel(dag, member, href) {
+  const props = { style: `--depth:${member.ancestors.length}`, title: member.id };
+  const name = h("span.clipped", member.label, member.mapped && h("span.faint", " [ ]"));
+  if (member.kind === "task") return h(href ? "a.row-label" : "span.row-label", { ...props, href }, name);
+  return h("button.row-label.fold", { ...props, "aria-expanded": !isFolded(dag, member.id), onclick: () => toggle(dag, member.id) }, name);
+}

@@ -1,0 +1,301 @@
+"""Routes for task instances: lists, tries, logs, XCom, and clearing and marking."""
+
+import json
+import re
+import uuid
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Query, Response
+from pydantic import Field
+
+from aioflow.connections.secrets import mask_value
+from aioflow.engine.engine import Engine
+from aioflow.engine.listings import COUNT_LIMIT, Instance
+from aioflow.engine.records import TaskInfo
+from aioflow.engine.run import Run
+from aioflow.exceptions import AirflowNotFoundException, InvalidRequest
+from aioflow.model.codec import plain
+from aioflow.model.states import TaskState
+from aioflow.web import shapes
+from aioflow.web.wire import (
+    MAX_PAGE,
+    Body,
+    Id,
+    MapIndex,
+    Name,
+    Number,
+    Paging,
+    TheEngine,
+    TheRun,
+    listing,
+    reply,
+    seconds_between,
+    unless_every,
+)
+
+router = APIRouter(prefix="/dags/{dag_id}", tags=["Task instances"])
+
+LONGEST_PREVIEW = 4000
+_INSTANCES = "/dagRuns/{dag_run_id}/taskInstances"
+_TASK = _INSTANCES + "/{task_id}"
+_STAMPED = re.compile(r"\[(\d{4}-\d\d-\d\dT[\d:.]{12}Z)\] ([A-Z]+) - ")
+
+
+class MappedFilter(Paging):
+    state: list[TaskState] = Field([], max_length=20)
+    map_index: MapIndex | None = None
+
+
+class InstanceFilter(MappedFilter):
+    task_id: Name | None = None
+
+
+class Reach(Body):
+    include_upstream: bool = False
+    include_downstream: bool = False
+    include_future: Literal[False] = False
+    include_past: Literal[False] = False
+
+
+class Clear(Reach):
+    dag_run_id: Name
+    task_ids: list[Name | tuple[Name, MapIndex]] | None = Field(None, max_length=10_000)
+    dry_run: bool = True
+    only_failed: bool = True
+    only_running: Literal[False] = False
+    prevent_running_task: Literal[False] = False
+    reset_dag_runs: Literal[True] = True
+    run_on_latest_version: bool | None = Field(None, description="Runs always follow the code that is loaded.")
+
+
+class Mark(Reach):
+    new_state: Literal["success", "failed", "skipped"]
+
+
+class LogPlace(Body):
+    map_index: MapIndex = -1
+    token: str = Field("0", pattern=r"^[0-9]{1,18}$", description="An earlier `position` or `continuation_token`.")
+    full_content: bool = Field(False, description="All the rest, not the next piece.")
+    tail: bool = Field(False, description="The last piece.")
+    format: Literal["json", "text"] = "json"
+
+
+class XComFilter(Paging):
+    map_index: MapIndex = -1
+    xcom_key: Name | None = None
+
+
+@router.get(_INSTANCES, response_model=shapes.Instances)
+async def get_task_instances(
+    engine: TheEngine, dag_id: Id, dag_run_id: Id, asked: Annotated[InstanceFilter, Query()]
+) -> Response:
+    """`~` stands for every DAG or every run."""
+    page = await engine.task_instances(
+        unless_every(dag_id),
+        unless_every(dag_run_id),
+        task_id=asked.task_id,
+        map_index=asked.map_index,
+        states=asked.state,
+        limit=asked.limit,
+        offset=asked.offset,
+    )
+    capped = {"total_entries_limit": COUNT_LIMIT} if page.total == COUNT_LIMIT else {}
+    return listing("task_instances", await _shown(engine, page.items), page.total, **capped)
+
+
+@router.get(_TASK + "/listMapped", response_model=shapes.Instances)
+async def get_mapped_task_instances(
+    engine: TheEngine, dag_id: Id, dag_run_id: Id, task_id: Id, asked: Annotated[MappedFilter, Query()]
+) -> Response:
+    return await get_task_instances(
+        engine, dag_id, dag_run_id, InstanceFilter.model_construct(task_id=task_id, **dict(asked))
+    )
+
+
+@router.get(_TASK + "/{map_index}/tries", response_model=shapes.Instances, name="get_mapped_task_instance_tries")
+@router.get(_TASK + "/tries", response_model=shapes.Instances)
+async def get_task_instance_tries(engine: TheEngine, run: TheRun, task_id: Id, map_index: MapIndex = -1) -> Response:
+    await engine.task_instance(run, task_id, map_index)
+    return await instances_of(engine, run, await run.tries(task_id, map_index))
+
+
+@router.get(_TASK + "/logs/{try_number}", response_model=shapes.Log, responses={200: {"content": {"text/plain": {}}}})
+async def get_log(
+    engine: TheEngine, run: TheRun, task_id: Id, try_number: Number, asked: Annotated[LogPlace, Query()]
+) -> Response:
+    """In pieces of about half a megabyte."""
+    task = await engine.task_instance(run, task_id, asked.map_index)
+    if try_number > max(task.try_number, 1):
+        raise AirflowNotFoundException(f"Task {task_id!r} has no try {try_number}. Its latest is {task.try_number}.")
+    attempt = run, task_id, asked.map_index, try_number
+    pieces = [await engine.read_log(*attempt, int(asked.token), tail=asked.tail)]
+    while asked.full_content and pieces[-1].more and not asked.tail:
+        pieces.append(await engine.read_log(*attempt, pieces[-1].position))
+    text, last = "".join(piece.text for piece in pieces), pieces[-1]
+    if asked.format == "text":
+        return Response(text, media_type="text/plain")
+    may_grow = try_number >= task.try_number and task.ended_at is None
+    return reply(
+        {
+            "content": [_log_line(line) for line in text.removesuffix("\n").split("\n")] if text else [],
+            "continuation_token": str(last.position) if may_grow or (last.more and not asked.tail) else None,
+            "position": str(last.position),
+            "truncated": last.more,
+        }
+    )
+
+
+@router.get(_TASK + "/xcomEntries", response_model=shapes.XComs)
+async def get_xcom_entries(
+    engine: TheEngine, run: TheRun, task_id: Id, asked: Annotated[XComFilter, Query()]
+) -> Response:
+    """Each has a `preview`: the start of its value as JSON."""
+    about, xcoms = await _xcoms(engine, run, task_id, asked.map_index)
+    keys = [key for key in xcoms if asked.xcom_key in (None, key)]
+    entries = [about | {"key": key, "preview": _preview(xcoms[key])} for key in asked.of(keys)]
+    return listing("xcom_entries", entries, len(keys))
+
+
+@router.get(_TASK + "/xcomEntries/{xcom_key}", response_model=shapes.XCom)
+async def get_xcom_entry(
+    engine: TheEngine, run: TheRun, task_id: Id, xcom_key: Id, map_index: MapIndex = -1, stringify: bool = False
+) -> Response:
+    about, xcoms = await _xcoms(engine, run, task_id, map_index)
+    if xcom_key not in xcoms:
+        raise AirflowNotFoundException(f"Task {task_id!r} has pushed no XCom {xcom_key!r}. It has: {list(xcoms)[:10]}.")
+    value = xcoms[xcom_key]
+    return reply(about | {"key": xcom_key, "value": str(value) if stringify else plain(value)})
+
+
+@router.get(_TASK + "/{map_index}", response_model=shapes.Instance, name="get_mapped_task_instance")
+@router.get(_TASK, response_model=shapes.Instance)
+async def get_task_instance(engine: TheEngine, run: TheRun, task_id: Id, map_index: MapIndex = -1) -> Response:
+    task = await engine.task_instance(run, task_id, map_index)
+    return reply((await _shown(engine, await _in_run(run, [task])))[0])
+
+
+@router.patch(
+    _TASK + "/{map_index}/dry_run", response_model=shapes.Instances, name="patch_mapped_task_instance_dry_run"
+)
+@router.patch(_TASK + "/dry_run", response_model=shapes.Instances)
+async def patch_task_instance_dry_run(
+    engine: TheEngine, run: TheRun, task_id: Id, asked: Mark, map_index: MapIndex | None = None
+) -> Response:
+    """What marking would touch."""
+    return await instances_of(engine, run, await _mark(run, task_id, map_index, asked, dry_run=True))
+
+
+@router.patch(_TASK + "/{map_index}", response_model=shapes.Instances, name="patch_mapped_task_instance")
+@router.patch(_TASK, response_model=shapes.Instances)
+async def patch_task_instance(
+    engine: TheEngine, run: TheRun, task_id: Id, asked: Mark, map_index: MapIndex | None = None
+) -> Response:
+    """Mark it. With no index, that is every instance of a mapped task."""
+    touched = await _mark(run, task_id, map_index, asked, dry_run=False)
+    state = TaskState(asked.new_state)
+    return await instances_of(engine, run, [TaskInfo(t.task_id, t.map_index, state, t.try_number) for t in touched])
+
+
+@router.post("/clearTaskInstances", response_model=shapes.Instances)
+async def post_clear_task_instances(engine: TheEngine, dag_id: Id, asked: Clear) -> Response:
+    """Run tasks of one run again. Gives those that it touches, as they were. By default it is a dry run."""
+    run = await engine.get_run(dag_id, asked.dag_run_id)
+    named = [(entry, None) if isinstance(entry, str) else entry for entry in asked.task_ids or ()]
+    indexes = {None if index == -1 else index for _, index in named}
+    if len(indexes) > 1:
+        raise InvalidRequest("One call clears whole tasks, or one map index of them. Make a call for each index.")
+    touched = await run.clear(
+        None if asked.task_ids is None else [task_id for task_id, _ in named],
+        map_index=next(iter(indexes), None),
+        downstream=asked.include_downstream,
+        upstream=asked.include_upstream,
+        only_failed=asked.only_failed,
+        dry_run=asked.dry_run,
+    )
+    return await instances_of(engine, run, touched)
+
+
+async def instances_of(engine: Engine, run: Run, tasks: Sequence[TaskInfo]) -> Response:
+    return listing("task_instances", await _shown(engine, await _in_run(run, tasks[:MAX_PAGE])), len(tasks))
+
+
+async def _mark(run: Run, task_id: str, map_index: int | None, asked: Mark, dry_run: bool) -> list[TaskInfo]:
+    reach = {"downstream": asked.include_downstream, "upstream": asked.include_upstream}
+    return await run.mark(
+        task_id, asked.new_state, map_index=None if map_index == -1 else map_index, dry_run=dry_run, **reach
+    )
+
+
+async def _in_run(run: Run, tasks: Sequence[TaskInfo]) -> list[Instance]:
+    info = await run.info()
+    return [Instance(run.dag_id, run.run_id, info.logical_date, info.run_after, task) for task in tasks]
+
+
+async def _shown(engine: Engine, instances: Sequence[Instance]) -> list[dict[str, Any]]:
+    structures = [await engine.dag_structure(dag_id) for dag_id in {instance.dag_id for instance in instances}]
+    declared = {(structure["dag_id"], task["task_id"]): task for structure in structures for task in structure["tasks"]}
+    shown = []
+    for dag_id, run_id, logical_date, run_after, task in instances:
+        # A task that the DAG has dropped keeps its history.
+        about = declared.get((dag_id, task.task_id), {})
+        shown.append(
+            {
+                "id": str(uuid.uuid5(uuid.NAMESPACE_URL, f"{dag_id}/{run_id}/{task.task_id}/{task.map_index}")),
+                "dag_id": dag_id,
+                "dag_display_name": dag_id,
+                "dag_run_id": run_id,
+                "task_id": task.task_id,
+                "task_display_name": about.get("label", task.task_id),
+                "map_index": task.map_index,
+                "rendered_map_index": task.notes.get("map_index_name"),
+                "state": task.state,
+                "try_number": task.try_number,
+                "max_tries": about.get("retries") or 0,
+                "logical_date": logical_date,
+                "run_after": run_after,
+                "start_date": task.started_at,
+                "end_date": task.ended_at,
+                "duration": seconds_between(task.started_at, task.ended_at),
+                "operator_name": about.get("operator"),
+                "pool": about.get("pool", ""),
+                "pool_slots": about.get("pool_slots", 1),
+                "queue": about.get("queue"),
+                "executor_config": "{}",
+                "rendered_fields": plain(task.notes.get("rendered", {})),
+                "error": task.error or None,
+            }
+        )
+    return shown
+
+
+async def _xcoms(engine: Engine, run: Run, task_id: str, map_index: int) -> tuple[dict[str, Any], dict[str, Any]]:
+    task, info = await engine.task_instance(run, task_id, map_index), await run.info()
+    about = {
+        "dag_id": run.dag_id,
+        "dag_display_name": run.dag_id,
+        "run_id": run.run_id,
+        "task_id": task_id,
+        "task_display_name": task_id,
+        "map_index": map_index,
+        "logical_date": info.logical_date,
+        "run_after": info.run_after,
+        "timestamp": task.ended_at or task.started_at or info.run_after,
+    }
+    return about, await engine.xcoms(run, task_id, map_index)
+
+
+def _preview(value: Any) -> str:
+    # Masked first, since half of a secret would not be recognised.
+    text = ""
+    for piece in json.JSONEncoder(indent=2, ensure_ascii=False).iterencode(mask_value(plain(value))):
+        text += piece
+        if len(text) > LONGEST_PREVIEW:
+            return text[:LONGEST_PREVIEW] + "…"
+    return text
+
+
+def _log_line(line: str) -> dict[str, str]:
+    if stamp := _STAMPED.match(line):
+        return {"timestamp": stamp[1], "level": stamp[2].lower(), "event": line[stamp.end() :]}
+    return {"event": line}

@@ -1,0 +1,92 @@
+"""What the routes share: parameter types with their limits, and replies with secrets masked."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cache
+from inspect import cleandoc
+from typing import Annotated, Any, TypeVar
+
+from fastapi import Depends, Request, Response
+from markdown_it import MarkdownIt
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from aioflow.connections.secrets import holds_secret, mask, mask_value
+from aioflow.engine.engine import Engine
+from aioflow.engine.run import Run
+from aioflow.web.guard import SLASH
+
+T = TypeVar("T")
+
+MAX_PAGE = 1000
+EVERY = "~"
+
+Id = Annotated[str, AfterValidator(lambda name: name.replace(SLASH, "/"))]
+Name = Annotated[str, Field(min_length=1, max_length=250, pattern=r"^[^\x00-\x1f]+$")]
+Search = Annotated[str, Field(max_length=250)]
+Number = Annotated[int, Field(ge=0, lt=2**31)]
+MapIndex = Annotated[int, Field(ge=-1, lt=2**31)]
+
+
+class Body(BaseModel):
+    """A field or filter that is not known is refused, since ignoring it would change what the call means."""
+
+    model_config = ConfigDict(extra="forbid")
+
+
+class Paging(Body):
+    limit: int = Field(50, ge=0, le=MAX_PAGE)
+    offset: Number = 0
+
+    def of(self, items: Sequence[T]) -> Sequence[T]:
+        return items[self.offset : self.offset + self.limit]
+
+
+async def _engine(request: Request) -> Any:
+    return request.app.state.engine
+
+
+TheEngine = Annotated[Engine, Depends(_engine)]
+
+
+async def _run(engine: TheEngine, dag_id: Id, dag_run_id: Id) -> Run:
+    return await engine.get_run(dag_id, dag_run_id)
+
+
+TheRun = Annotated[Run, Depends(_run)]
+
+
+def unless_every(name: str) -> str | None:
+    return None if name == EVERY else name
+
+
+def masked_json(value: Any) -> str:
+    text = _to_json(value)
+    return _to_json(mask_value(value)) if holds_secret(text) else text
+
+
+def reply(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(masked_json(value), status, headers, "application/json")
+
+
+def listing(name: str, items: Sequence[Any], total: int, **more: Any) -> Response:
+    return reply({name: items, "total_entries": total, **more})
+
+
+def seconds_between(start: datetime | None, end: datetime | None) -> float | None:
+    return (end - start).total_seconds() if start and end else None
+
+
+def markdown_html(text: str | None) -> str | None:
+    """HTML in the text stays text, a link cannot be a script, and an image is a link, so that nothing is fetched."""
+    if not text:
+        return None
+    return str(_markdown().render(mask(cleandoc(text))))
+
+
+@cache
+def _markdown() -> MarkdownIt:
+    return MarkdownIt("js-default").disable("image")
+
+
+_to_json = json.JSONEncoder(separators=(",", ":"), default=datetime.isoformat).encode
