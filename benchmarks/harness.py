@@ -7,6 +7,9 @@ import sys
 
 def main(*workloads):
     named = {workload.__name__: workload for workload in workloads}
+    if sys.argv[1:] == ["--list"]:
+        print(json.dumps(list(named)))
+        return
     if len(sys.argv) not in (2, 3) or sys.argv[1] not in named:
         sys.exit(f"usage: {sys.argv[0]} {'|'.join(named)} [N]")
     figures = asyncio.run(named[sys.argv[1]](*map(int, sys.argv[2:])))

@@ -5,9 +5,13 @@ Tasks do nothing but pass a value on, and the final value is checked. Start-up a
 
 import asyncio
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
+import timeit
 from itertools import pairwise
+from pathlib import Path
 
 from harness import main
 
@@ -96,6 +100,48 @@ async def fan_threads(n=5000):
     return await rate(wide(n, task(add_one_blocking)), n, "total", n)
 
 
+async def fan_processes(n=5000):
+    """An Airflow file, whose tasks run in worker processes. The first run warms them."""
+    with tempfile.TemporaryDirectory() as folder:
+        async with Engine(airflow_file(folder, n), home=f"{folder}/home") as engine:
+            await (await engine.trigger("file")).wait()
+            began = time.perf_counter()
+            run = await engine.trigger("file")
+            await run.wait()
+            seconds = time.perf_counter() - began
+            if await run.xcom("total") != n:
+                raise RuntimeError("The workers gave a wrong total.")
+    return {"per_s": round(n / seconds)}
+
+
+def airflow_file(folder, n):
+    file = Path(folder, "file.py")
+    file.write_text(
+        "from airflow.sdk import DAG, task\n"
+        "@task\ndef increment(value): return value + 1\n"
+        "@task\ndef total(values): return sum(values)\n"
+        f"with DAG('file'):\n    root = increment(-1)\n    total([increment(root) for _ in range({n})])\n"
+    )
+    return file
+
+
+def command_seconds(name, n):
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "aioflow", name, airflow_file(folder, n)]
+        samples = timeit.repeat(lambda: subprocess.run(command, capture_output=True, check=True), number=1, repeat=5)
+    return {"seconds": round(statistics.median(samples), 3)}
+
+
+async def load_file(n=10_000):
+    """`aioflow check` on an Airflow file, from launch to exit."""
+    return command_seconds("check", n)
+
+
+async def run_command(n=3):
+    """`aioflow run` on an Airflow file, from launch to exit."""
+    return command_seconds("run", n)
+
+
 async def runs(n=1000):
     return await rate(line("runs", 3), n, "t2", 3, runs=n)
 
@@ -150,4 +196,5 @@ async def latency(n=500):
 
 
 if __name__ == "__main__":
-    main(chain, chain_pipelined, fan, fan_watched, fan_threads, runs, mapped, layers, tree, latency)
+    shapes = (chain, chain_pipelined, fan, fan_watched, fan_threads, fan_processes, runs, mapped, layers, tree)
+    main(*shapes, latency, load_file, run_command)

@@ -1,0 +1,34 @@
+"""Imports point one way."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+OUTSIDE_SYSTEMS = {"model", "connections", "hooks"}
+MAY_IMPORT = {
+    "aioflow/model": set(),
+    "aioflow/core": {"model"},
+    "aioflow/store": {"model"},
+    "aioflow/connections": {"model"},
+    "aioflow/hooks": OUTSIDE_SYSTEMS,
+    "operators": OUTSIDE_SYSTEMS,
+    "sensors": OUTSIDE_SYSTEMS | {"operators"},
+    "aioflow/airflow": OUTSIDE_SYSTEMS | {"operators", "sensors"},
+    "aioflow/engine": OUTSIDE_SYSTEMS | {"core", "store", "airflow"},
+    "aioflow/web": {"model", "connections", "engine"},
+    "aioflow/cli": OUTSIDE_SYSTEMS | {"engine", "store", "airflow", "web"},
+}
+
+
+@pytest.mark.parametrize("folder", MAY_IMPORT)
+def test_a_package_imports_only_what_lies_below_it(folder):
+    allowed = MAY_IMPORT[folder] | {folder.rpartition("/")[2], "exceptions"}
+    wrong = set()
+    for file in (ROOT / folder).rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom) and (node.module or "").partition(".")[0] == "aioflow":
+                parts = node.module.split(".")[1:2] or [name.name for name in node.names]
+                wrong |= {f"{file.name} imports {part}" for part in parts if part not in allowed}
+    assert sorted(wrong) == []
