@@ -49,7 +49,8 @@ class Holds:
 
     async def hold(self, wait: Wait) -> Answer | None:
         held = self._record(wait)
-        woken = held.woken = asyncio.get_running_loop().create_future()
+        held.woken = asyncio.get_running_loop().create_future()
+        woken = held.woken
         if wait.key is not None and (held.bell is None or held.bell.rung or held.bell.key != wait.key):
             # The key may have fired since the sensor looked, so it looks once more now that it is listening.
             held.bell = self._bells.get(wait.key) or self._bells.setdefault(wait.key, _Bell(wait.key))
@@ -93,7 +94,7 @@ class Holds:
 
     @staticmethod
     def of(task: Task) -> Held | None:
-        return None if task.attempt is None else task.attempt.held  # type: ignore[no-any-return]
+        return None if task.attempt is None else task.attempt.held
 
     def _record(self, wait: Wait) -> Held:
         ti = running.get()

@@ -168,19 +168,24 @@ class Waits:
             resolve(waiter, answer)
 
     def _resume_all(self, keys: list[str], answer: Any) -> None:
-        waiting = [(key, task) for key in keys for task in self._keyed.get(key, ())]
+        waiting = [(key, list(self._keyed[key])) for key in keys if key in self._keyed]
         self._resume_slice(waiting, answer)
         if waiting:
             self.leader.spawn(self._resume_rest(waiting, answer))
 
-    def _resume_slice(self, waiting: list[tuple[str, Task]], answer: Any) -> None:
-        for key, task in waiting[:WAKE_SLICE]:
+    def _resume_slice(self, waiting: list[tuple[str, list[Task]]], answer: Any) -> None:
+        for _ in range(WAKE_SLICE):
+            if not waiting:
+                return
+            key, tasks = waiting[-1]
+            task = tasks.pop()
+            if not tasks:
+                waiting.pop()
             # Since the key fired, the task may have come to wait for another, or its run have left memory.
             if task in self._keyed.get(key, ()):
                 self.resume(task, answer)
-        del waiting[:WAKE_SLICE]
 
-    async def _resume_rest(self, waiting: list[tuple[str, Task]], answer: Any) -> None:
+    async def _resume_rest(self, waiting: list[tuple[str, list[Task]]], answer: Any) -> None:
         while waiting:
             await asyncio.sleep(0)
             self._resume_slice(waiting, answer)

@@ -145,3 +145,14 @@ async def test_waiting_tasks_never_starve_the_task_that_they_wait_for(home, mode
 def test_contradictory_arguments_are_refused(arguments, message):
     with pytest.raises(DagDefinitionError, match=message):
         ExternalTaskSensor(task_id="s", external_dag_id="up", **arguments)
+
+
+async def test_one_signal_wakes_thousands(home, clock):
+    with DAG("d") as dag:
+        SignalSensor.partial(task_id="s").expand(signal=["go"] * 2500)
+    async with Engine([dag], home=home, clock=clock) as engine:
+        run = await engine.trigger("d")
+        await clock.advance(0)
+        await engine.send("go", 1)
+        assert await ended(run) == "success"
+        assert await run.xcom("s") == [1] * 2500

@@ -2,6 +2,7 @@ import errno
 import os
 import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -215,3 +216,25 @@ async def test_a_connection_gives_the_folder_and_a_subclass_can_add_to_poke(home
         await ended(run)
         assert (await states(run))["s"] == "success"
         assert "not a path" in await run.log("empty_path")
+
+
+@inotify
+async def test_kernel_watches_end_with_their_waits(home, clock, inbox):
+    def kernel_watches():
+        count = 0
+        for path in Path("/proc/self/fdinfo").iterdir():
+            with suppress(FileNotFoundError):
+                count += path.read_text().count("inotify wd:")
+        return count
+
+    for number in range(20):
+        (inbox / str(number)).mkdir()
+    async with Engine([waiting_for(f"{inbox}/{{{{ run_id }}}}/a.csv")], home=home, clock=clock) as engine:
+        before = kernel_watches()
+        runs = [await engine.trigger("d", run_id=str(number)) for number in range(20)]
+        await clock.advance(0)
+        assert kernel_watches() == before + 20
+        for run in runs:
+            await run.cancel()
+        await clock.advance(10)
+        assert kernel_watches() == before
