@@ -2,7 +2,7 @@
 
 from aioflow.core.plan import Mapping, Plan
 from aioflow.core.progress import Progress
-from aioflow.core.records import MAPPED, Head, Run, Task, adopt
+from aioflow.core.records import MAPPED, Fan, Head, Run, Task, adopt
 from aioflow.core.retries import reruns_for_free
 from aioflow.core.trigger_rules import SUCCESS
 from aioflow.core.verdicts import count
@@ -39,16 +39,17 @@ def rebuild(progress: Progress, run: Run, plan: Plan) -> None:
             progress.apply_skips(task)
     cut_off = [task for task in tasks if task.state == "running" and task.attempt is None]
     for task in tasks:
-        if task.state == "scheduled" and not task.ticket:
+        if task.state == "scheduled" and not task.ticket and task.timer is None:
             progress.enqueue(task)
         elif task.state == "up_for_retry" and task.timer is None:
             progress.shell.retry_at(task, task.noted("retry_at", 0))
     for task in cut_off:
         if task.state == "running":
-            _interrupt(progress, task)
+            interrupt(progress, task)
     for node in plan.nodes.values():
         progress.review(run.task(node))
-    for fan in (run.fans or {}).values():
+    fans: dict[Mapping, Fan] = run.fans or {}
+    for fan in fans.values():
         if fan.length and not fan.opening:
             progress.open(fan)
     progress.spread(run)
@@ -79,7 +80,9 @@ def _attach(progress: Progress, run: Run, live: bool) -> None:
                 progress.record(task, "removed")
             continue
         if live and task.state == "removed":
-            task.state, task.started_at = "", 0.0
+            # A mapping that had expanded keeps its length, and so its finished instances.
+            expanded = isinstance(task, Head) and task.noted("length")
+            task.state, task.started_at = MAPPED if expanded else "", 0.0
             progress.save(task)
         if not task.state and task.timer is not None:
             progress.recall(task)
@@ -122,10 +125,11 @@ def _restore_fan(progress: Progress, run: Run, mapping: Mapping, live: bool) -> 
     progress.widen(run, mapping, length)
 
 
-def _interrupt(progress: Progress, task: Task) -> None:
+def interrupt(progress: Progress, task: Task, reason: str = INTERRUPTED) -> None:
+    """End a try that was cut off from outside."""
     progress.recall(task)
     if reruns_for_free(task):
         task.note(interrupts=task.noted("interrupts", 0) + 1)
-        progress.hand_back(task, INTERRUPTED)
+        progress.hand_back(task, reason)
     else:
-        progress.fail_try(task, INTERRUPTED, retryable=True)
+        progress.fail_try(task, reason, retryable=True)

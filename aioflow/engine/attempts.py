@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from aioflow.connections.secrets import mask
 from aioflow.core.admission import Claims
+from aioflow.core.rebuild import interrupt
 from aioflow.core.records import Task
 from aioflow.engine.journal import log
 from aioflow.engine.scope import Scope, cleaning_up
-from aioflow.exceptions import AirflowException, AirflowTaskTimeout, EngineStopped
+from aioflow.exceptions import AirflowException, AirflowTaskTimeout, EngineStopped, WorkerLost
 from aioflow.model.attempt import Outcome, outcome_of, run_attempt, run_callbacks, summarise
 from aioflow.model.host import running
 from aioflow.model.operator import BaseOperator
@@ -65,7 +66,7 @@ class Attempts:
         """Turn queued tasks into attempts, which await the commit in `starting`. True if some need not, and began."""
         leader = self.leader
         progress, host = leader.progress, leader.host
-        at_once = []
+        at_once: list[Attempt] = []
         for task in leader.admission.admit(most):
             if task.head is not None:
                 progress.dequeued(task)
@@ -94,6 +95,7 @@ class Attempts:
         return bool(at_once)
 
     def launch(self, attempts: list[Attempt]) -> None:
+        self.leader.watchdog.arm()
         create_task, began = self._loop.create_task, time.monotonic()
         for attempt in attempts:
             if not attempt.released:
@@ -244,10 +246,12 @@ class Attempts:
             task.note(**outcome.notes)
         if task.node.callback_states:
             leader.callbacks.remember(task, attempt.ti, outcome.exception)
-        if state == "failed":
-            progress.fail_try(task, mask(outcome.error), outcome.retryable)
-        else:
+        if state != "failed":
             progress.finish(task, state)
+        elif isinstance(outcome.exception, WorkerLost):
+            interrupt(progress, task, str(outcome.exception))
+        else:
+            progress.fail_try(task, mask(outcome.error), outcome.retryable)
 
     def _linger(self, attempt: Attempt) -> None:
         self.lingering[attempt.task] = attempt

@@ -23,6 +23,7 @@ CHUNK = 2000
 
 _TAG = "__aioflow__"
 _SCALARS = frozenset({int, float, str, bool, type(None)})
+_AS_SCALAR: dict[type, Callable[[Any], Any]] = {str: str.__str__, int: int.__int__, float: float.__float__}
 _dataclasses: WeakValueDictionary[str, type] = WeakValueDictionary()
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
@@ -126,9 +127,9 @@ def _tag(value: Any, depth: int, text_keys: bool) -> Any:
 
 def _take_apart(value: Any) -> tuple[str, Any]:
     """Give a tag and simpler content. With an empty tag, the content stands for the value."""
-    for scalar, convert in ((str, str.__str__), (int, int.__int__), (float, float.__float__)):
+    for scalar, convert in _AS_SCALAR.items():
         if isinstance(value, scalar):
-            return "", convert(value)  # type: ignore[operator]
+            return "", convert(value)
     for collection in (tuple, set, frozenset):
         if isinstance(value, collection):
             return collection.__name__, list(value)

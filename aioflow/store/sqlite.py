@@ -86,7 +86,7 @@ class _Thread:
         if self._watch is None:
             self._watch = self._loop.call_later(0.002, self._make_way, None, context=self._context)
         try:
-            result: Any = await self.connection.execute_fetchall(job)  # type: ignore[arg-type]
+            result: Any = await self.connection.execute_fetchall(job)
         except sqlite3.Error as error:
             raise _explain(error, self._path) from error
         finally:
@@ -163,7 +163,7 @@ class SqliteDatabase:
         return await self._threads[1 if urgent else 2].read(queries)
 
     def seat(self) -> FileSeat:
-        return FileSeat(self, self.path)
+        return FileSeat(self, self.path, partial(self._threads[0].call, lambda _: None))
 
     async def aclose(self) -> None:
         for thread in reversed(self._threads):
