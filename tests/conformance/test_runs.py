@@ -62,6 +62,8 @@ async def test_every_trigger_rule_matches_airflow(home, clock):
     async with Engine([dag], home=home, clock=clock, grace=0) as engine:
         run = await engine.trigger("rules")
         await clock.advance()
-        outcomes = {task.task_id: {"success": "run", None: "wait"}.get(task.state, task.state) for task in await run.tasks()}
+        outcomes = {
+            task.task_id: {"success": "run", None: "wait"}.get(task.state, task.state) for task in await run.tasks()
+        }
     assert len(rows) == 715
     assert [row for number, row in enumerate(rows) if outcomes[f"row{number}"] != row["outcome"]] == []
