@@ -224,11 +224,11 @@ class Vault:
     """Encrypts text for the store. Ciphertext starts with "!", which no JSON does."""
 
     def __init__(self, home: str | os.PathLike[str]) -> None:
-        self._key_file = Path(home) / "secret.key"
+        self.key_file = Path(home) / "secret.key"
         self._given_key = os.environ.get(KEY_VARIABLE, "").strip()
 
     def encrypt(self, text: str) -> str:
-        if not self._given_key and "_cipher" not in vars(self) and not self._key_file.exists():
+        if not self._given_key and "_cipher" not in vars(self) and not self.key_file.exists():
             self._make_key_file()
         return "!" + self._cipher.encrypt(_encode(text)).decode()
 
@@ -241,23 +241,23 @@ class Vault:
         try:
             return self._cipher.decrypt(text[1:]).decode("utf-8", "surrogatepass")
         except (InvalidToken, FileNotFoundError):
-            source = KEY_VARIABLE if self._given_key else self._key_file
+            source = KEY_VARIABLE if self._given_key else self.key_file
             raise StoreError(
                 f"A stored secret cannot be decrypted: the key in {source} is missing, or is not the one it was "
-                f"written with. Set {KEY_VARIABLE} to that key, or restore {self._key_file}."
+                f"written with. Set {KEY_VARIABLE} to that key, or restore {self.key_file}."
             ) from None
 
     @cached_property
     def _cipher(self) -> "Fernet":
         from cryptography.fernet import Fernet
 
-        key = self._given_key or self._key_file.read_text().strip()
+        key = self._given_key or self.key_file.read_text().strip()
         # The key may be a phrase that a person chose, so it is stretched.
         stretched = hashlib.pbkdf2_hmac("sha256", _encode(key), b"aioflow", 50_000)
         return Fernet(base64.urlsafe_b64encode(stretched))
 
     def _make_key_file(self) -> None:
-        folder = self._key_file.parent
+        folder = self.key_file.parent
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=folder) as draft:
             draft.write(os.urandom(32).hex() + "\n")
@@ -265,7 +265,7 @@ class Vault:
             os.fsync(draft.fileno())
             # Linking never replaces, so processes that race all end up with the first one's key.
             with suppress(FileExistsError):
-                os.link(draft.name, self._key_file)
+                os.link(draft.name, self.key_file)
         # The key must outlive a power cut that the rows encrypted with it outlive.
         descriptor = os.open(folder, os.O_RDONLY)
         try:

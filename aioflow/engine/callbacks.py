@@ -49,6 +49,7 @@ class Callbacks:
         self._fresh: dict[Task, tuple[TaskInstance, BaseException | None]] = {}
         self._queues: dict[str, deque[Callback]] = {}
         self._counts: dict[str, int] = {}
+        self._closed = False
 
     def remember(self, task: Task, ti: TaskInstance, exception: BaseException | None) -> None:
         """Keep the real exception and the rendered task until the commit, in case a callback is due."""
@@ -75,12 +76,20 @@ class Callbacks:
             run.pins += 1
             self._queue(Callback(run, task, state, try_number, error))
 
+    def close(self) -> None:
+        """Those that are cut off or not yet started keep their rows, so the next leader runs them."""
+        self._closed = True
+        for callback in self.running:
+            callback.interrupt()
+
     def _forget_unused(self) -> None:
         self._fresh = {task: fresh for task, fresh in self._fresh.items() if task.dirty}
         if self._fresh:
             self.leader.commits.then(self._forget_unused)
 
     def _queue(self, callback: Callback) -> None:
+        if self._closed:
+            return
         dag_id = callback.run.dag_id
         if self._counts.get(dag_id, 0) >= MAX_CONCURRENT:
             self._queues.setdefault(dag_id, deque()).append(callback)
@@ -88,6 +97,7 @@ class Callbacks:
         self._counts[dag_id] = self._counts.get(dag_id, 0) + 1
         self.running[callback] = None
         callback.began = time.monotonic()
+        self.leader.watchdog.arm()
         callback.future = asyncio.get_running_loop().create_task(self._run(callback), context=Context())
 
     async def _run(self, callback: Callback) -> None:
@@ -95,13 +105,13 @@ class Callbacks:
         try:
             await self._call(callback)
         except BaseException as error:
-            if leader.stopping and isinstance(error, asyncio.CancelledError):
-                # Its row stays, so the next leader runs it.
-                del self.running[callback]
-                return
-            log(logging.ERROR, "a callback failed", dag_id=run.dag_id, run_id=run.run_id, reason=format_error(error))
+            if not self._closed:
+                names = {"dag_id": run.dag_id, "run_id": run.run_id}
+                log(logging.ERROR, "a callback failed", **names, reason=format_error(error))
         callback.released = True
         del self.running[callback]
+        if self._closed:
+            return
         self._counts[run.dag_id] -= 1
         leader.commits.drop(CALLBACKS, *callback.key)
         leader.residents.unpin(run)

@@ -5,7 +5,7 @@ That is what lets workers and other processes have the whole API. A handler take
 
 import asyncio
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -78,52 +78,62 @@ def trigger(
     """`conf` is stored text, and `vouched` means that the sender has the DAG. The reply is the run's key and id."""
     live = leader.catalog.dags.get(dag_id)
     if live is None or live.dag is None or run_id is not None:
-        return _trigger_after_reads(leader, dag_id, conf, run_id, logical_date, vouched, dry_run)
+        return _only(trigger_many(leader, dag_id, [[conf, run_id]], logical_date, vouched, dry_run))
+    if live.plan.has_params:
+        check_conf(live.dag, codec.decode(conf))
     return _create(leader, live, conf, None, logical_date)
 
 
-async def _trigger_after_reads(
+async def _only(replies: Awaitable[list[Any]]) -> Any:
+    return next(iter(await replies), None)
+
+
+@command
+async def trigger_many(
     leader: "Leader",
     dag_id: str,
-    conf: str,
-    run_id: str | None,
-    logical_date: float | None,
-    vouched: bool,
-    dry_run: bool,
-) -> list[Any]:
+    entries: list[list[Any]],
+    logical_date: float | None = None,
+    vouched: bool = False,
+    dry_run: bool = False,
+) -> list[list[Any]]:
+    """Each entry is a `conf` and a run id or None. One that is refused changes nothing."""
     live = await known_dag(leader, dag_id)
     if live.dag is None and not vouched and not leader.alone:
         version = await leader.store.value("SELECT version FROM dags WHERE dag_id = ?", dag_id, urgent=True)
-        if not version.startswith(OFFERED):
+        if live.dag is None and not version.startswith(OFFERED):
             raise AirflowNotFoundException(
                 f"DAG {dag_id!r} is no longer loaded. Restore it, or see whether its file fails `aioflow check`."
             )
-    if live.dag is None and (structure := await leader.history.structure(dag_id)):
-        ParamsDict.from_description(structure["params"]).check(codec.decode(conf), dag_id)
-    if run_id is None:
-        return _create(leader, live, conf, None, logical_date)
-    check_name("run id", run_id)
-    async with leader.runs.claiming(dag_id, run_id) as existing:
-        if existing is not None:
-            key, stored = existing
-            if stored != conf and codec.decode(stored) != codec.decode(conf):
-                raise RunConflict(
-                    f"DAG {dag_id!r} already has a run {run_id!r}, with another conf. "
-                    "Give the same conf to get that run, or another run_id to start a new one."
+    structure = await leader.history.structure(dag_id) if live.dag is None else None
+    stored_params = ParamsDict.from_description(structure["params"]) if structure else None
+    run_ids = [run_id for _, run_id in entries if run_id is not None]
+    for run_id in run_ids:
+        check_name("run id", run_id)
+    async with leader.runs.claiming(dag_id, run_ids) as existing:
+        for conf, run_id in entries:
+            if run_id in existing:
+                stored = existing[run_id][1]
+                if stored != conf and codec.decode(stored) != codec.decode(conf):
+                    raise RunConflict(
+                        f"DAG {dag_id!r} already has a run {run_id!r}, with another conf. "
+                        "Give the same conf to get that run, or another run_id to start a new one."
+                    )
+            elif run_id is not None and RESERVED_ID.match(run_id):
+                raise InvalidRequest(
+                    f"The run id {run_id!r} has the form of those that the engine makes. Choose another."
                 )
-            return [key, run_id]
-        if RESERVED_ID.match(run_id):
-            raise InvalidRequest(f"The run id {run_id!r} has the form of those that the engine makes. Choose another.")
-        return _create(leader, live, conf, run_id, logical_date, dry_run)
+            elif stored_params is not None:
+                stored_params.check(codec.decode(conf), dag_id)
+            elif live.dag is not None and live.plan.has_params:
+                check_conf(live.dag, codec.decode(conf))
+        return [
+            [existing[run_id][0], run_id] if run_id in existing else _create(leader, live, conf, run_id, logical_date)
+            for conf, run_id in (() if dry_run else entries)
+        ]
 
 
-def _create(
-    leader: "Leader", live: LiveDag, conf: str, run_id: str | None, logical_date: float | None, dry_run: bool = False
-) -> list[Any]:
-    if live.dag is not None and live.plan.has_params:
-        check_conf(live.dag, codec.decode(conf))
-    if dry_run:
-        return [0, run_id]
+def _create(leader: "Leader", live: LiveDag, conf: str, run_id: str | None, logical_date: float | None) -> list[Any]:
     # To the microsecond, so that the date survives a trip through `datetime`.
     date = round(leader.now(), 6) if logical_date is None else float(logical_date)
     run = leader.runs.create(live, run_id, date, conf=conf)
@@ -161,7 +171,7 @@ async def clear(
     dry_run: bool = False,
     **scope: bool,
 ) -> list[list[Any]]:
-    run = await _repairable(leader, dag_id, run_id, task_ids)
+    run = await _repairable(leader, dag_id, run_id, task_ids, map_index)
     tasks = repair.with_setups(run, repair.select(run, task_ids, map_index, **scope))
     touched = _touched(tasks)
     if tasks and not dry_run:
@@ -184,8 +194,8 @@ async def mark(
 ) -> list[list[Any]]:
     if state not in ("success", "failed", "skipped"):
         raise InvalidRequest(f"A task can be marked success, failed or skipped, not {state!r}.")
-    run = await _repairable(leader, dag_id, run_id, task_ids)
-    tasks = [task for task in repair.select(run, task_ids, map_index, **scope) if task.state != state]
+    run = await _repairable(leader, dag_id, run_id, task_ids, map_index)
+    tasks = [task for task in repair.select(run, task_ids, map_index, unmade=True, **scope) if task.state != state]
     touched = _touched(tasks)
     if tasks and not dry_run:
         if state == "success":
@@ -195,7 +205,11 @@ async def mark(
     return touched
 
 
-async def _repairable(leader: "Leader", dag_id: str, run_id: str, task_ids: list[str] | None) -> Run:
+async def _repairable(
+    leader: "Leader", dag_id: str, run_id: str, task_ids: list[str] | None, map_index: int | None
+) -> Run:
+    if map_index is not None and type(map_index) is not int:
+        raise InvalidRequest(f"map_index must be a whole number, not {map_index!r}.")
     run = await leader.residents.find(dag_id, run_id)
     if run.plan.dag is None:
         raise InvalidRequest(f"DAG {dag_id!r} is not loaded, and a repair needs its graph. Start an engine that has it.")
@@ -203,6 +217,14 @@ async def _repairable(leader: "Leader", dag_id: str, run_id: str, task_ids: list
         if task_id not in run.plan.nodes:
             raise AirflowNotFoundException(
                 f"DAG {dag_id!r} has no task {task_id!r}. {suggest(task_id, list(run.plan.nodes))}"
+            )
+    if task_ids and map_index is not None and map_index >= 0:
+        heads = [run.task(run.plan.nodes[task_id]) for task_id in task_ids]
+        length = max(head.noted("length") if head.state == MAPPED else 0 for head in heads)
+        if map_index >= length:
+            raise InvalidRequest(
+                f"In run {run_id!r}, {', '.join(map(repr, task_ids))} has {length} mapped instances, so none has "
+                f"map_index {map_index}. Leave the index out to mean the whole task."
             )
     return run
 

@@ -3,12 +3,14 @@
 import os
 from collections.abc import Callable, Collection, Mapping
 from datetime import datetime, timedelta
-from typing import Any, Self
+from typing import Any, Literal, Self
 
+from aioflow.engine.bulk import BulkMethods
 from aioflow.engine.clock import Clock
 from aioflow.engine.events import Events
+from aioflow.engine.handlers import HandlerMethods
 from aioflow.engine.inputs import encode_conf, encode_input
-from aioflow.engine.options import DEFAULT_LEASE, Options, count, flag, home_of, seconds, setting
+from aioflow.engine.options import DEFAULT_LEASE, Options, clusters, count, flag, home_of, period, seconds, setting
 from aioflow.engine.overview import OverviewMethods
 from aioflow.engine.records import WaitInfo, moment, moment_if, timestamp
 from aioflow.engine.residents import no_such_run
@@ -19,11 +21,13 @@ from aioflow.engine.settings import SettingsMethods
 from aioflow.engine.sources import DagsArgument, Source
 from aioflow.engine.stored_secrets import StoredSecrets
 from aioflow.engine.transaction import Transaction, posted_run
-from aioflow.exceptions import InvalidRequest
+from aioflow.engine.upkeep import UpkeepMethods
+from aioflow.exceptions import EngineStopped, InvalidRequest
+from aioflow.model.host import is_async
 from aioflow.model.waits import signal_key
 
 
-class Engine(SchedulingMethods, OverviewMethods, SettingsMethods):
+class Engine(SchedulingMethods, OverviewMethods, SettingsMethods, BulkMethods, HandlerMethods, UpkeepMethods):
     """Runs DAGs durably on the current event loop, for as long as its `async with` block lasts."""
 
     def __init__(
@@ -40,7 +44,10 @@ class Engine(SchedulingMethods, OverviewMethods, SettingsMethods):
         airflow_version: int | str | None = None,
         base_url: str | None = None,
         secrets: Callable[[str, str], str | None] | None = None,
+        queues: Mapping[str, str] | str | None = None,
         lease: timedelta | float | None = None,
+        retain: timedelta | float | str | None = None,
+        on_death: Callable[[EngineStopped], object] | None = None,
         lead: bool | None = None,
         alone: bool = False,
         echo: Callable[[str, int, str], None] | None = None,
@@ -50,6 +57,8 @@ class Engine(SchedulingMethods, OverviewMethods, SettingsMethods):
 
         With `alone`, it runs only what it is asked to: no schedule and no run left by another engine.
 
+        `queues` sends tasks to Dask by their `queue`, as in `{"gpu": "tcp://dask:8786?GPU=1"}`.
+        `retain` is how long finished runs are kept, by default for ever. `on_death` is called if the engine dies.
         `secrets` is asked for a "connection" or a "variable" by name, before the store is.
         `echo` gets each piece of a task's log, after the task's id and index.
         `inherit` holds variables and connections to fall back on.
@@ -64,7 +73,10 @@ class Engine(SchedulingMethods, OverviewMethods, SettingsMethods):
             base_url=setting("base_url", base_url, "http://127.0.0.1:8080", str).rstrip("/"),
             resources={} if resources is None else resources,
             secrets=secrets,
+            queues=setting("queues", queues, {}, clusters),
             lease=max(setting("lease", lease, DEFAULT_LEASE, seconds), 1.0),
+            retain=setting("retain", retain, None, period),
+            on_death=on_death,
             lead=alone or setting("lead", lead, True, flag),
             alone=alone,
             echo=echo,
@@ -72,11 +84,14 @@ class Engine(SchedulingMethods, OverviewMethods, SettingsMethods):
         self.clock = clock or Clock()
         self.source = Source(dags, self.settings.airflow_version, self.settings.resources)
         self._inherit = inherit
+        self._subscriptions = {}
+        if is_async(on_death):
+            raise InvalidRequest("on_death= must be a plain def. To wait for the death, use `await engine.stopped()`.")
 
     async def __aenter__(self) -> Self:
         if self._session is not None:
             raise InvalidRequest("This engine is already running. Enter it once, and share it.")
-        session = Session(self.settings, self.source, self.clock, self._inherit)
+        session = Session(self.settings, self.source, self.clock, self._inherit, self._subscriptions.values())
         await session.started()
         self._session = session
         return self
@@ -141,9 +156,10 @@ class Engine(SchedulingMethods, OverviewMethods, SettingsMethods):
         run_id: str | None = None,
         task_id: str | None = None,
         state: str | Collection[str] | None = None,
+        kind: Literal["run", "task"] | None = None,
     ) -> Events:
         """State changes from now on, or those whose `seq` is above `since`."""
-        return Events(self.hub, since, dag_id, run_id, task_id, state)
+        return Events(self.hub, since, dag_id, run_id, task_id, state, kind)
 
     async def waits(
         self,

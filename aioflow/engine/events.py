@@ -3,10 +3,11 @@
 import asyncio
 import json
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from datetime import datetime
 from enum import StrEnum
-from typing import NamedTuple, Self
+from itertools import islice
+from typing import Any, NamedTuple, Self
 
 from aioflow.core.records import EventRow
 from aioflow.engine.clock import resolve
@@ -14,6 +15,7 @@ from aioflow.engine.journal import log_events
 from aioflow.engine.records import moment
 from aioflow.exceptions import EngineStopped, InvalidRequest
 from aioflow.model.states import FINISHED, RunState, TaskState
+from aioflow.store.database import Query
 from aioflow.store.store import Store
 
 
@@ -25,6 +27,8 @@ class Notice(StrEnum):
 
 # How many events stay in memory for subscribers that are a little behind.
 RECENT = 10_000
+# About how many are taken in one turn of the loop.
+SLICE = 1000
 _TASK_STATES: dict[str, TaskState | Notice | None] = {"": None} | {
     state.value: state for kind in (TaskState, Notice) for state in kind
 }
@@ -47,6 +51,38 @@ class Event(NamedTuple):
     reason: str = ""
 
 
+class EventFilter(NamedTuple):
+    dag_id: str | None
+    run_id: str | None
+    task_id: str | None
+    state: str | Collection[str] | None
+    kind: str | None
+
+    def conditions(self) -> list[tuple[int, Collection[Any]]]:
+        """Places in a stored event, and the values that each may have."""
+        states = {self.state} if isinstance(self.state, str) else set(self.state or ())
+        if unknown := states - _TASK_STATES.keys():
+            raise InvalidRequest(f"{unknown.pop()!r} is not a state. The states are: {', '.join(TaskState)}.")
+        if self.kind not in (None, "run", "task"):
+            raise InvalidRequest(f"kind= takes 'run' or 'task', not {self.kind!r}.")
+        ids = [(place, value) for place, value in enumerate(self[:3]) if value is not None]
+        if not all(isinstance(value, str) for _, value in ids):
+            raise InvalidRequest("dag_id=, run_id= and task_id= each take one id, as text.")
+        return [(place, {value}) for place, value in ids] + ([(5, states)] if states else [])
+
+
+def check_since(since: object) -> None:
+    if since is not None and (not isinstance(since, int) or since < 0):
+        raise InvalidRequest(f"since= takes the seq of the last event that you have seen, or 0, not {since!r}.")
+
+
+def slice_after(seq: int) -> Query:
+    """The next stored commits: at least one, and about a slice of events."""
+    first = "SELECT min(last_seq) FROM events WHERE last_seq > ?"
+    chosen = f"last_seq > ? AND last_seq <= ({first}) + {SLICE}"
+    return f"SELECT last_seq, at, events FROM events WHERE {chosen} ORDER BY last_seq", (seq, seq)
+
+
 class EventHub:
     def __init__(self, store: Store, last_seq: int) -> None:
         self.store = store
@@ -54,7 +90,10 @@ class EventHub:
         self.journal = False
         """Whether this process logs the changes, as only the leader does."""
         self.closed: EngineStopped | None = None
+        self.died = False
         self.subscribers = 0
+        self.is_handled: Callable[[int], bool] = lambda seq: True
+        """Whether this process's named handlers have passed that `seq`."""
         self.on_interest: Callable[[], None] = lambda: None
         self._recent: deque[Commit] = deque()
         self._sleepers: list[asyncio.Future[None]] = []
@@ -101,8 +140,14 @@ class EventHub:
             if not waiters:
                 del self._run_waiters[dag_id, run_id]
 
-    def close(self, reason: EngineStopped) -> None:
-        self.closed = self.closed or reason
+    def doubt(self) -> None:
+        """Events were pruned before they were read, so whoever waits for a run must look at its row."""
+        waiters, self._run_waiters = self._run_waiters, {}
+        for waiter in (waiter for group in waiters.values() for waiter in group):
+            resolve(waiter, "")
+
+    def close(self, reason: EngineStopped, died: bool) -> None:
+        self.closed, self.died = reason, died
         self._wake_subscribers()
         for waiters in self._run_waiters.values():
             for waiter in waiters:
@@ -110,11 +155,11 @@ class EventHub:
                     waiter.set_exception(reason)
         self._run_waiters.clear()
 
-    async def after(self, seq: int) -> Sequence[Commit]:
-        """The next commits with an event past `seq`, waiting for one if need be. Nothing once the engine has stopped."""
+    async def moved_past(self, seq: int) -> bool:
+        """Wait for an event past `seq`. False if the engine stops first."""
         while seq >= self.last_seq:
             if self.closed is not None:
-                return ()
+                return False
             sleeper = asyncio.get_running_loop().create_future()
             self._sleepers.append(sleeper)
             if not self.journal and not self.subscribers:
@@ -125,6 +170,17 @@ class EventHub:
                 if sleeper in self._sleepers:
                     self._sleepers.remove(sleeper)
                 raise
+        return True
+
+    async def after(self, seq: int) -> Sequence[Commit]:
+        """The next commits with an event past `seq`, waiting for one if need be. Nothing after the engine's end."""
+        if seq < self.last_seq:
+            # A subscriber that is behind and never awaits would otherwise keep the loop to itself.
+            await asyncio.sleep(0)
+        elif not await self.moved_past(seq):
+            if self.died and self.closed is not None:
+                raise self.closed
+            return ()
         recent = self._recent
         if recent and recent[0][0] - len(recent[0][2]) <= seq < recent[-1][0]:
             newer = []
@@ -132,10 +188,11 @@ class EventHub:
                 if commit[0] <= seq:
                     break
                 newer.append(commit)
-            return newer[::-1]
+            return [commit for commit in reversed(newer) if commit[0] <= newer[-1][0] + SLICE]
         if self.closed is not None:
             raise self.closed
-        return [(last, at, json.loads(rows)) for last, at, rows in await self.store.events_after(seq, 64)]
+        [stored] = await self.store.database.read([slice_after(seq)])
+        return [(last, at, json.loads(rows)) for last, at, rows in stored]
 
     def _wake_subscribers(self) -> None:
         sleepers, self._sleepers = self._sleepers, []
@@ -154,22 +211,20 @@ class Events:
         run_id: str | None = None,
         task_id: str | None = None,
         state: str | Collection[str] | None = None,
+        kind: str | None = None,
     ) -> None:
-        if since is not None and (not isinstance(since, int) or since < 0):
-            raise InvalidRequest(f"since= takes the seq of the last event that you have seen, or 0, not {since!r}.")
-        states = {state} if isinstance(state, str) else set(state or ())
-        if unknown := sorted(states - _TASK_STATES.keys()):
-            raise InvalidRequest(f"{unknown[0]!r} is not a state. The states are: {', '.join(TaskState)}.")
+        check_since(since)
         self._hub = hub
         self._from_now = since is None
         self._read_to = self.position = hub.last_seq if since is None else since
-        self._wanted = [(at, {value}) for at, value in enumerate((dag_id, run_id, task_id)) if value is not None]
-        self._wanted += [(5, states)] if states else []
+        self._wanted = EventFilter(dag_id, run_id, task_id, state, kind).conditions()
+        self._of_runs = None if kind is None else kind == "run"
         self._ready: Iterator[Event] = iter(())
 
     async def __aenter__(self) -> Self:
         hub = self._hub
-        if not hub.journal:
+        last_seq = hub.last_seq
+        if not hub.journal or self.position > last_seq:
             # A follower that nobody was listening to is a little behind.
             last_seq = await hub.store.last_seq()
             if not hub.has_audience and not hub.journal:
@@ -177,6 +232,11 @@ class Events:
             if self._from_now:
                 self._read_to = self.position = last_seq
             hub.on_interest()
+        if self.position > last_seq:
+            raise InvalidRequest(
+                f"since={self.position} is past the last event, {last_seq}. If it comes from another store, or from "
+                "before a backup was restored, use since=0."
+            )
         hub.subscribers += 1
         return self
 
@@ -203,11 +263,16 @@ class Events:
         return event
 
     def _unpack(self, commits: Sequence[Commit], after: int) -> Iterator[Event]:
-        new, wanted = tuple.__new__, self._wanted
+        new, of_runs = tuple.__new__, self._of_runs
         for last, seconds, rows in commits:
+            first = last - len(rows) + 1
+            chosen: Iterable[tuple[int, EventRow]] = islice(enumerate(rows, first), max(after + 1 - first, 0), None)
+            for place, values in self._wanted:
+                chosen = [pair for pair in chosen if pair[1][place] in values]
+            if of_runs is not None:
+                chosen = [pair for pair in chosen if (pair[1][2] is None) is of_runs]
             at = moment(seconds)
-            for seq, row in enumerate(rows, last - len(rows) + 1):
-                if seq > after and (not wanted or all(row[place] in values for place, values in wanted)):
-                    state = (_RUN_STATES if row[2] is None else _TASK_STATES)[row[5]]
-                    reason = row[6] if len(row) > 6 else ""
-                    yield new(Event, (seq, at, row[0], row[1], row[2], row[3], row[4], state, reason))
+            for seq, row in chosen:
+                state = (_RUN_STATES if row[2] is None else _TASK_STATES)[row[5]]
+                reason = row[6] if len(row) > 6 else ""
+                yield new(Event, (seq, at, row[0], row[1], row[2], row[3], row[4], state, reason))

@@ -3,25 +3,29 @@
 import asyncio
 import json
 import logging
+import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import count, islice
+from itertools import count
 from typing import Any
 
 from aioflow.engine.clock import resolve
-from aioflow.engine.events import EventHub
+from aioflow.engine.events import EventHub, slice_after
 from aioflow.engine.history import History
 from aioflow.engine.inbox import unpack_reply
 from aioflow.engine.journal import log
 from aioflow.engine.stored_secrets import StoredSecrets
 from aioflow.exceptions import EngineStopped, StoreError
 from aioflow.model import codec
-from aioflow.store.database import Execute, Query, Step, delete, marks
+from aioflow.store.database import Execute, Query, Step, delete
 from aioflow.store.schema import REPLIES
 from aioflow.store.seat import Seat
 
 POLL = 0.5
+# The most commands in one commit, and how many collected replies are worth a commit to delete.
+PAGE = 500
+_STATUS = "SELECT (SELECT coalesce(max(last_seq), 0) FROM events), (SELECT value FROM meta WHERE name = 'secrets')"
 _ALWAYS_SECRET = ("set_variable", "set_connection")
 
 
@@ -38,7 +42,8 @@ class Follower:
         self.reads_events = True
         """False while this process leads, and so publishes them itself."""
         self._on_sent = on_sent
-        self._ids = (f"{prefix}-{number}" for prefix in [uuid.uuid4().hex] for number in count())
+        self._prefix, self._numbers = uuid.uuid4().hex, count()
+        self._heard_at = 0.0
         self._outbox: list[tuple[str, str]] = []
         self._collected: list[tuple[str]] = []
         self._to_write, self._news = asyncio.Event(), asyncio.Event()
@@ -47,10 +52,16 @@ class Follower:
         self._secrets_stamp: str | None = None
         hub.on_interest = self._news.set
 
+    @property
+    def unanswered_for(self) -> float:
+        return time.monotonic() - self._heard_at if self.pending else 0.0
+
     async def submit(self, name: str, arguments: dict[str, Any]) -> Any:
         text = codec.encode([name, arguments])
         sealed = self.rows.vault.encrypt(text) if name.startswith(_ALWAYS_SECRET) else self.rows.seal(text)
-        request = next(self._ids)
+        request = f"{self._prefix}-{next(self._numbers)}"
+        if not self.pending:
+            self._heard_at = time.monotonic()
         reply = self.pending[request] = asyncio.get_running_loop().create_future()
         self._outbox.append((request, sealed))
         self._to_write.set()
@@ -60,12 +71,14 @@ class Follower:
         """All the commands that gather while one commit is under way share the next."""
         while True:
             await self._to_write.wait()
-            self._to_write.clear()
             self._listen()
-            steps: list[Step] = [Execute("INSERT INTO inbox (id, command) VALUES (?, ?)", self._outbox)]
+            sending, self._outbox = self._outbox[:PAGE], self._outbox[PAGE:]
+            steps: list[Step] = [Execute("INSERT INTO inbox (id, command) VALUES (?, ?)", sending)]
             if self._collected:
                 steps.append(delete(REPLIES, self._collected))
-            self._outbox, self._collected = [], []
+            self._collected = []
+            if not self._outbox:
+                self._to_write.clear()
             await self.store.write_patiently(steps)
             self.seat.ring_leader()
             self._on_sent()
@@ -111,26 +124,34 @@ class Follower:
         hub = self.hub
         if not self.reads_events and not self.pending:
             return False
-        awaited = list(islice(self.pending, 5000))
         detailed = self.reads_events and hub.has_audience
         queries: list[Query] = [
-            ("SELECT value FROM meta WHERE name = 'secrets'", ()),
-            ("SELECT last_seq, at, events FROM events WHERE last_seq > ? ORDER BY 1 LIMIT 64", (hub.last_seq,))
-            if detailed
-            else ("SELECT coalesce(max(last_seq), 0) FROM events", ()),
+            (_STATUS, ()),
+            ("SELECT id, reply FROM replies WHERE id > ? AND id < ?", (f"{self._prefix}-", f"{self._prefix}.")),
         ]
-        if awaited:
-            queries.append((f"SELECT id, reply FROM replies WHERE id IN ({marks(awaited)})", awaited))
-        stamp, events, *replies = await self.store.database.read(queries, urgent=True)
-        if detailed and self.reads_events:
-            for last_seq, at, rows in events:
-                hub.publish(last_seq, at, json.loads(rows))
-        elif self.reads_events and not hub.has_audience:
-            hub.last_seq = events[0][0]
-        for request, reply in replies[0] if replies else ():
-            self._collected.append((request,))
-            resolve(self.pending.pop(request), reply)
-        if stamp and stamp[0][0] != self._secrets_stamp and self.reads_events:
-            await self.secrets.load(self.store)
-            self._secrets_stamp = stamp[0][0]
-        return len(events) == 64 or (len(awaited) == 5000 and bool(replies[0]))
+        [(last_seq, stamp)], replies, *events = await self.store.database.read(
+            [*queries, slice_after(hub.last_seq)] if detailed else queries, urgent=True
+        )
+        if self.reads_events:
+            if stamp != self._secrets_stamp:
+                await self.secrets.load(self.store)
+                self._secrets_stamp = stamp
+            if not hub.has_audience:
+                hub.last_seq = max(hub.last_seq, last_seq)
+            for commit in events[0] if events else ():
+                self._publish(*commit)
+        for request, reply in replies:
+            if (waiter := self.pending.pop(request, None)) is not None:
+                resolve(waiter, reply)
+                self._collected.append((request,))
+                self._heard_at = time.monotonic()
+        if len(self._collected) >= PAGE:
+            self._to_write.set()
+        return self.reads_events and hub.last_seq < last_seq
+
+    def _publish(self, last_seq: int, at: float, text: str) -> None:
+        if last_seq > self.hub.last_seq:
+            rows = json.loads(text)
+            if last_seq - len(rows) > self.hub.last_seq:
+                self.hub.doubt()
+            self.hub.publish(last_seq, at, rows)

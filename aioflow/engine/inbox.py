@@ -22,6 +22,9 @@ POLL = 1.0
 PAGE = 256
 # A reply that nobody has collected after this many seconds belongs to a process that has died.
 REPLY_LIFE = 3600.0
+_WAITING = (
+    "SELECT id, command, EXISTS (SELECT 1 FROM replies WHERE replies.id = inbox.id) FROM inbox ORDER BY seq LIMIT ?"
+)
 
 
 class Inbox:
@@ -37,7 +40,7 @@ class Inbox:
     async def serve(self) -> None:
         leader = self.leader
         leader.seat.listen(self._rung.set, as_leader=True)
-        while not leader.stopping:
+        while True:
             self._rung.clear()
             if await self.take() < PAGE:
                 with suppress(TimeoutError):
@@ -49,11 +52,10 @@ class Inbox:
         # Forgotten only now, since a read that began before their commit could still have shown them.
         self._taken.difference_update(self._answered)
         self._answered = []
-        sql = "SELECT id, command, EXISTS (SELECT 1 FROM replies WHERE replies.id = inbox.id) FROM inbox ORDER BY seq LIMIT ?"
-        rows = await leader.persist(partial(leader.store.rows, sql, PAGE + len(self._taken), urgent=True))
+        rows = await leader.persist(partial(leader.store.rows, _WAITING, PAGE + len(self._taken), urgent=True))
         fresh = 0
         for name, command, answered in rows:
-            if name in self._taken or leader.stopping:
+            if name in self._taken:
                 continue
             self._taken.add(name)
             fresh += 1

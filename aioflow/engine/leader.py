@@ -39,6 +39,7 @@ from aioflow.engine.slas import Slas
 from aioflow.engine.sources import Source
 from aioflow.engine.stored_secrets import StoredSecrets
 from aioflow.engine.waits import Waits
+from aioflow.engine.watchdog import Watchdog
 from aioflow.exceptions import EngineStopped, InvalidRequest, StoreError
 from aioflow.store.seat import Seat
 
@@ -77,6 +78,7 @@ class Leader:
         self.attempts = Attempts(self)
         self.runners = Runners(self)
         self.callbacks = Callbacks(self)
+        self.watchdog = Watchdog(lambda: (self.attempts.running, self.callbacks.running))
         self._services: set[asyncio.Task[None]] = set()
         self._background: set[asyncio.Task[None]] = set()
         self._unfollow: Callable[[], None] = lambda: None
@@ -119,12 +121,13 @@ class Leader:
 
     async def stop(self) -> None:
         self.stopping = True
-        self.seat.listen(None, as_leader=True)
         reason = EngineStopped("The engine has stopped. Make this call inside its `async with` block.")
         try:
             if self._serving:
                 await wind_down(self)
         finally:
+            self.seat.listen(None, as_leader=True)
+            self.watchdog.close()
             self._unfollow()
             self.timers.close()
             self.hub.journal = False

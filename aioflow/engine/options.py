@@ -1,19 +1,35 @@
 """An engine's settings. Each plain one has one name as an argument, a flag and an `AIOFLOW_*` variable."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import parse_qsl, urlsplit
 
-from aioflow.exceptions import InvalidRequest
+from aioflow.exceptions import EngineStopped, InvalidRequest
 
 T = TypeVar("T")
 
 DEFAULT_HOME = ".aioflow"
 DEFAULT_LEASE = 15.0
+_UNITS = {
+    "s second seconds": 1,
+    "min minute minutes": 60,
+    "h hour hours": 3600,
+    "d day days": 86400,
+    "w week weeks": 604800,
+}
 _FLAGS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+
+
+class Cluster(NamedTuple):
+    """Where a queue's tasks run: a Dask scheduler, and what each task takes of a worker."""
+
+    address: str
+    resources: dict[str, float]
 
 
 @dataclass
@@ -27,7 +43,10 @@ class Options:
     base_url: str
     resources: Mapping[str, Any] = field(default_factory=dict)
     secrets: Callable[[str, str], str | None] | None = None
+    queues: Mapping[str, Cluster] = field(default_factory=dict)
     lease: float = DEFAULT_LEASE
+    retain: float | None = None
+    on_death: Callable[[EngineStopped], object] | None = None
     lead: bool = True
     alone: bool = False
     echo: Callable[[str, int, str], None] | None = None
@@ -64,6 +83,33 @@ def seconds(value: Any) -> float:
     if not number >= 0:
         raise ValueError("give a number of seconds, 0 or more")
     return number
+
+
+def clusters(value: Any) -> dict[str, Cluster]:
+    """A mapping from queue to URL, or the same as text: `gpu=tcp://dask:8786?GPU=1,heavy=tcp://dask:8786`."""
+    if isinstance(value, str):
+        value = [entry.partition("=")[::2] for entry in value.split(",") if entry.strip()]
+    found = {}
+    for name, url in dict(value).items():
+        parts = urlsplit(str(url).strip())
+        if not name.strip() or not parts.scheme or not parts.netloc:
+            raise ValueError("give each queue the address of a Dask scheduler, as in gpu=tcp://dask:8786?GPU=1")
+        resources = {key: float(amount or 0) for key, amount in parse_qsl(parts.query, keep_blank_values=True)}
+        if not all(amount > 0 for amount in resources.values()):
+            raise ValueError("give each resource an amount above 0, as in ?GPU=1")
+        found[name.strip()] = Cluster(parts._replace(query="").geturl(), resources)
+    return found
+
+
+def period(value: Any) -> float:
+    """Seconds, or text with a unit. A bare number in text is refused, since "30" is seldom meant as seconds."""
+    if not isinstance(value, str):
+        return seconds(value)
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([a-z]+)", value.strip().lower())
+    unit = found and next((size for names, size in _UNITS.items() if found[2] in names.split()), None)
+    if not found or not unit:
+        raise ValueError("give a number with a unit, such as 30d, 12h or 90min")
+    return float(found[1]) * unit
 
 
 def flag(value: Any) -> bool:

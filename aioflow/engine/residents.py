@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -85,6 +85,18 @@ class Residents:
             for key in wanted:
                 del self._loading[key]
             loaded.set()
+
+    def bar(self, keys: Iterable[int]) -> tuple[list[int], Callable[[], None]]:
+        """Keep those of these runs that are outside memory from being loaded, until the function is called."""
+        barred, lifted = [key for key in keys if key not in self.runs and key not in self._loading], asyncio.Event()
+        self._loading.update(dict.fromkeys(barred, lifted))
+
+        def lift() -> None:
+            for key in barred:
+                del self._loading[key]
+            lifted.set()
+
+        return barred, lift
 
     def refit(self, live: LiveDag) -> None:
         for run in [run for run in self.runs.values() if run.dag_id == live.dag_id and not run.finished]:

@@ -39,19 +39,22 @@ class Run:
     async def wait(self) -> RunState:
         """Wait for the run's end, and give its state. Cancelling this leaves the run alone."""
         engine = self._engine
-        hub, leader = engine.hub, engine.leader
-        ended = hub.expect_end(self.dag_id, self.run_id)
-        try:
-            live = leader.residents.runs.get(self.key) if leader else None
-            if live is None or live.finished:
-                state = await engine.history.store.value("SELECT state FROM runs WHERE key = ?", self.key)
-                if state is None:
-                    raise no_such_run(self.dag_id, self.run_id)
-                if state in FINISHED:
+        while True:
+            hub, leader = engine.hub, engine.leader
+            ended = hub.expect_end(self.dag_id, self.run_id)
+            try:
+                live = leader.residents.runs.get(self.key) if leader else None
+                if live is None or live.finished:
+                    state = await engine.history.store.value("SELECT state FROM runs WHERE key = ?", self.key)
+                    if state is None:
+                        raise no_such_run(self.dag_id, self.run_id)
+                    if state in FINISHED:
+                        return RunState(state)
+                # A follower may hear late of an end that a repair has since undone, so it looks at the row again.
+                if (state := await ended) and leader:
                     return RunState(state)
-            return RunState(await ended)
-        finally:
-            hub.forget(self.dag_id, self.run_id, ended)
+            finally:
+                hub.forget(self.dag_id, self.run_id, ended)
 
     async def info(self) -> RunInfo:
         """Its state, dates and `conf`, and the reason if it was cancelled."""

@@ -3,7 +3,7 @@
 import asyncio
 import re
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +17,7 @@ from aioflow.model import codec
 from aioflow.model.params import check_conf
 from aioflow.model.schedule import manual_interval
 from aioflow.model.states import FINISHED
+from aioflow.store.database import marks
 
 if TYPE_CHECKING:
     from aioflow.engine.leader import Leader
@@ -67,22 +68,27 @@ class Runs:
         return run
 
     @asynccontextmanager
-    async def claiming(self, dag_id: str, run_id: str) -> AsyncIterator[tuple[int, str] | None]:
-        """Give the key and `conf` of the run with this id, or None if it is free. Nobody else can take it meanwhile."""
-        leader, name = self.leader, (dag_id, run_id)
-        while other := self._claimed.get(name):
+    async def claiming(self, dag_id: str, run_ids: Sequence[str]) -> AsyncIterator[dict[str, tuple[int, str]]]:
+        """Give the key and `conf` of the runs that have these ids. Nobody else can take the free ones meanwhile."""
+        leader, names = self.leader, dict.fromkeys((dag_id, run_id) for run_id in run_ids)
+        while other := next((self._claimed[name] for name in names if name in self._claimed), None):
             await other.wait()
-        released = self._claimed[name] = asyncio.Event()
+        released = asyncio.Event()
+        self._claimed.update(dict.fromkeys(names, released))
+
+        def in_memory() -> dict[str, tuple[int, str]]:
+            return {run.run_id: (run.key, run.conf) for run in map(leader.residents.by_id.get, names) if run}
+
         try:
-            if run := leader.residents.by_id.get(name):
-                yield run.key, run.conf
-            elif row := await leader.store.find_run(dag_id, run_id, urgent=True):
-                yield row[0], leader.rows.unseal(row[6])
-            else:
-                run = leader.residents.by_id.get(name)
-                yield (run.key, run.conf) if run else None
+            found = in_memory()
+            if unknown := [run_id for run_id in run_ids if run_id not in found]:
+                sql = f"SELECT run_id, key, conf FROM runs WHERE dag_id = ? AND run_id IN ({marks(unknown)})"
+                for run_id, key, conf in await leader.store.rows(sql, dag_id, *unknown, urgent=True):
+                    found[run_id] = key, leader.rows.unseal(conf)
+            yield found | in_memory()
         finally:
-            del self._claimed[name]
+            for name in names:
+                del self._claimed[name]
             released.set()
 
     def room(self, live: LiveDag) -> int:
@@ -125,8 +131,11 @@ class Runs:
             return
         progress = self.leader.rules()
         live = self.leader.catalog[run.dag_id]
-        if run.state == "queued":
+        queued = run.state == "queued"
+        if queued:
             live.queued_runs -= 1
+            # One that has only just been made has no counters yet.
+            rebuild(progress, run, run.plan)
         if run.plan.dag is None:
             for task in run.strays:
                 if task.state not in FINISHED and task.state != "mapped":
@@ -135,11 +144,14 @@ class Runs:
         if live.paused or live.dag is None:
             # Its teardowns could not start, and would keep it from ending.
             run.note(reason=reason)
-        if run.state == "queued":
+        if queued:
             progress.record_run(run, "running")
             run.note(reason=reason)
         progress.abort(run, reason)
         progress.spread(run)
+        if queued and not run.finished:
+            # Its mappings still have instances to make, and skip.
+            rebuild(progress, run, run.plan)
         if run.plan.dag is None:
             run.wake_at = -1.0
 

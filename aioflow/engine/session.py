@@ -3,7 +3,8 @@
 import asyncio
 import contextvars
 import logging
-from collections.abc import Callable
+import time
+from collections.abc import Iterable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from typing import Any
@@ -20,9 +21,12 @@ from aioflow.engine.home import open_database
 from aioflow.engine.journal import log
 from aioflow.engine.leader import Leader
 from aioflow.engine.options import Options
+from aioflow.engine.retention import Retention
 from aioflow.engine.rows import Rows
+from aioflow.engine.shutdown import until
 from aioflow.engine.sources import Source
 from aioflow.engine.stored_secrets import StoredSecrets
+from aioflow.engine.subscriptions import Subscribers, Subscription
 from aioflow.exceptions import EngineStopped, HomeInUse, StoreError
 from aioflow.model.attempt import format_error
 from aioflow.store.database import Execute
@@ -31,6 +35,9 @@ from aioflow.store.store import Store
 
 # How often a follower tries for the leader's seat.
 ELECTION = 0.1
+# A shared claim of the followers that could lead. While there is one, a pure client leaves the seat to them.
+STANDBY = "standby"
+_TRIGGERS = ("trigger", "trigger_many")
 
 
 class Session:
@@ -38,14 +45,21 @@ class Session:
     hub: EventHub
     seat: Seat
     follower: Follower
+    subscribers: Subscribers
 
-    def __init__(self, settings: Options, source: Source, clock: Clock, secrets: StoredSecrets | None) -> None:
+    def __init__(
+        self,
+        settings: Options,
+        source: Source,
+        clock: Clock,
+        secrets: StoredSecrets | None,
+        subscriptions: Iterable[Subscription],
+    ) -> None:
         self.settings = settings
         self.source = source
         self.clock = clock
         self.leader: Leader | None = None
         self.failure: EngineStopped | None = None
-        self.on_failure: list[Callable[[EngineStopped], None]] = []
         self.secrets = StoredSecrets(Vault(settings.home), settings.secrets)
         self.secrets.fallback = secrets
         loop = asyncio.get_running_loop()
@@ -54,6 +68,8 @@ class Session:
         self._stir = asyncio.Event()
         self._candidate: Leader | None = None
         self._own_dags: set[str] = set()
+        self._subscriptions = list(subscriptions)
+        self._led_at_end = False
         self._supervisor = loop.create_task(self._supervise(), context=contextvars.Context())
 
     async def started(self) -> None:
@@ -81,10 +97,25 @@ class Session:
         if cancelled is not None:
             raise cancelled
 
+    async def ended(self) -> None:
+        await asyncio.wait([self._supervisor])
+        if self.failure is not None:
+            raise self.failure
+
     async def submit(self, name: str, arguments: dict[str, Any]) -> Any:
-        if self.leader is not None:
-            return await self.leader.submit(name, arguments)
-        if name == "trigger" and arguments["dag_id"] in self._own_dags:
+        if (leader := self.leader) is not None:
+            try:
+                return await leader.submit(name, arguments)
+            except EngineStopped:
+                if not leader.failure.done():
+                    raise
+                if not isinstance(cause := leader.failure.result(), SeatLost):
+                    raise _death(cause) from cause
+                if name != "trigger" or arguments["run_id"] is None:
+                    raise StoreError(
+                        f"This process stopped leading, so the call may or may not have taken effect. {cause}"
+                    ) from None
+        if name in _TRIGGERS and arguments["dag_id"] in self._own_dags:
             arguments["vouched"] = True
         return await self.follower.submit(name, arguments)
 
@@ -97,6 +128,7 @@ class Session:
                         services.start_soon(self.follower.read)
                         services.start_soon(self.follower.write)
                         await self._take_part()
+                        await self._let_handlers_finish()
                         services.cancel_scope.cancel()
                 except ExceptionGroup as group:
                     raise group.exceptions[0] from group.exceptions[0].__cause__
@@ -107,7 +139,7 @@ class Session:
         finally:
             if self._ready.done():
                 reason = self.failure or EngineStopped("The engine has stopped. Its runs go on when one starts again.")
-                self.hub.close(reason)
+                self.hub.close(reason, died=self.failure is not None)
                 self.follower.close(reason)
 
     async def _open(self, stack: AsyncExitStack) -> None:
@@ -126,6 +158,11 @@ class Session:
         self.history = History(store, Rows(self.secrets.vault))
         self.hub = EventHub(store, await store.last_seq())
         self.follower = Follower(self.history, self.hub, self.seat, self.secrets, self._stir.set)
+        self.subscribers = Subscribers(self.hub, self.seat.claims, self.clock, self._fail)
+        stack.push_async_callback(self.subscribers.aclose)
+        # Before this process can lead, so that a new name misses none of the events of its recovery.
+        for subscription in self._subscriptions:
+            await self.subscribers.add(subscription).register()
 
     async def _take_part(self) -> None:
         """Lead when the seat is free, and follow otherwise."""
@@ -142,13 +179,18 @@ class Session:
                         "Ask it with `aioflow trigger`, stop it, or give this one another home."
                     )
                 await self._offer_dags()
-                resolve(self._ready)
+            if settings.lead:
+                with suppress(StoreError):
+                    await self.seat.claims.take(STANDBY, shared=True)
+            self._become_ready()
             with suppress(TimeoutError):
                 async with asyncio.timeout(ELECTION):
                     await self._stir.wait()
 
     async def _take_seat(self) -> bool:
         try:
+            if not self.settings.lead and await self._has_standby():
+                return False
             return await self.seat.take(lambda lost: self._candidate.fail(lost) if self._candidate else None)
         except StoreError:
             if not self._ready.done():
@@ -161,20 +203,27 @@ class Session:
         settings = replace(self.settings, alone=True) if briefly else self.settings
         leader = self._candidate = Leader(settings, self.clock, self.history, self.hub, self.secrets, self.seat)
         try:
+            await self.seat.claims.release(STANDBY)
+            if self._ready.done() and not briefly and self.source.path is not None:
+                # The files may have changed since this process loaded them.
+                await self.source.refresh(self.secrets)
             await self.follower.catch_up()
             self.follower.reads_events = False
-            starting = asyncio.ensure_future(leader.start(Source.none() if briefly else self.source, self.follower.poke))
+            source = Source.none() if briefly else self.source
+            starting = asyncio.ensure_future(leader.start(source, self.follower.poke))
             try:
                 await asyncio.wait([starting, leader.failure], return_when=asyncio.FIRST_COMPLETED)
             finally:
                 starting.cancel()
             if not leader.failure.done():
                 starting.result()
-                resolve(self._ready)
+                self._become_ready()
                 if briefly:
                     await self._until_answered(leader)
                 else:
                     self.leader = leader
+                    if settings.retain is not None and not settings.alone:
+                        Retention(leader, settings.retain).start()
                     await asyncio.wait([self._leave, leader.failure], return_when=asyncio.FIRST_COMPLETED)
         except (StoreError, SeatLost) as error:
             if not self._ready.done():
@@ -183,8 +232,10 @@ class Session:
             await asyncio.sleep(ELECTION)
         finally:
             self.leader = None
-            await leader.stop()
-            await self.seat.leave()
+            self._led_at_end = self._leave.done()
+            with anyio.CancelScope(shield=True):
+                await leader.stop()
+                await self.seat.leave()
             self._candidate = None
             self.follower.reads_events = True
             self.follower.poke()
@@ -194,8 +245,30 @@ class Session:
             log(logging.ERROR, "this process no longer leads", reason=str(cause))
 
     async def _until_answered(self, leader: Leader) -> None:
-        while self.follower.pending and not leader.failure.done() and not self._leave.done():
-            await asyncio.sleep(0.002)
+        with suppress(StoreError):
+            while self.follower.pending and not leader.failure.done() and not self._leave.done():
+                await asyncio.sleep(0.002)
+                if await self._has_standby():
+                    return
+
+    async def _has_standby(self) -> bool:
+        alone = await self.seat.claims.take(STANDBY)
+        await self.seat.claims.release(STANDBY)
+        return not alone
+
+    def _become_ready(self) -> None:
+        if not self._ready.done():
+            self._ready.set_result(None)
+            for subscriber in self.subscribers.by_name.values():
+                subscriber.start()
+
+    async def _let_handlers_finish(self) -> None:
+        """A leader has given them their grace along with its tasks."""
+        if self.subscribers.by_name and not self._led_at_end:
+            with suppress(StoreError, TimeoutError):
+                async with asyncio.timeout(self.settings.grace):
+                    last_seq = await self.history.store.last_seq()
+                    await until(lambda: self.subscribers.have_passed(last_seq), time.monotonic() + self.settings.grace)
 
     async def _offer_dags(self) -> None:
         """Then a trigger for a DAG that only newer code has can wait for a leader that knows it."""
@@ -209,7 +282,13 @@ class Session:
 
     def _fail(self, error: BaseException) -> None:
         log(logging.CRITICAL, "the engine has died", reason=format_error(error))
-        self.failure = EngineStopped(f"The engine has died of {error!r}. What was committed is safe: start it again.")
-        self.failure.__cause__ = error
-        for tell in self.on_failure:
-            tell(self.failure)
+        self.failure = _death(error)
+        if self.settings.on_death is not None:
+            # On the loop's own turn, so that what it raises is the host's affair.
+            asyncio.get_running_loop().call_soon(self.settings.on_death, self.failure)
+
+
+def _death(cause: BaseException) -> EngineStopped:
+    death = EngineStopped(f"The engine has died of {cause!r}. What was committed is safe: start it again.")
+    death.__cause__ = cause
+    return death

@@ -1,11 +1,11 @@
 """Stopping a leader: running attempts get their grace, and the rest are handed back at no cost in retries."""
 
 import asyncio
+import ctypes
 import logging
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from aioflow.engine.journal import log
 from aioflow.engine.scope import Scope
@@ -20,39 +20,56 @@ LAST_COMMIT = 5.0
 
 
 async def wind_down(leader: "Leader") -> None:
-    attempts, callbacks, commits = leader.attempts, leader.callbacks, leader.commits
+    """Commands are still taken meanwhile, so that other processes' callers do not wait out the grace."""
+    attempts, callbacks, hub = leader.attempts, leader.callbacks, leader.hub
     cause = EngineStopped("The engine was shut down during this try.")
+    deadline = time.monotonic() + leader.settings.grace
 
-    def calm() -> bool:
+    def attempts_ended() -> bool:
         # A sensor that only waits has nothing to finish.
         for attempt in [attempt for attempt in attempts.running if attempt.lent]:
             attempts.stop(attempt, cause)
-        return leader.failure.done() or (not attempts.running and not callbacks.running and commits.idle)
+        return leader.failure.done() or not attempts.running
 
-    await _until(calm, leader.settings.grace)
+    await until(attempts_ended, deadline)
+    await _commit(leader, deadline - time.monotonic())
+    last_seq = hub.last_seq
+    await until(lambda: leader.failure.done() or (not callbacks.running and hub.is_handled(last_seq)), deadline)
+
     left: list[Scope] = [*attempts.running, *callbacks.running, *attempts.lingering.values()]
     for attempt in list(attempts.running):
         attempts.stop(attempt, cause)
-    for callback in callbacks.running:
-        callback.interrupt()
-    await _until(lambda: not attempts.running and not callbacks.running, UNWIND)
+    callbacks.close()
+    await until(lambda: not attempts.running and not callbacks.running, time.monotonic() + UNWIND)
     for attempt in list(attempts.running):
         attempts.abandon(attempt)
-    for scope in left:
+    for scope in dict.fromkeys(left):
         if scope.future is not None and not scope.future.done():
-            # `asyncio.run` would otherwise wait for it for ever, and the process could not exit.
-            asyncio.tasks._unregister_task(scope.future)
+            leave_behind(scope.future)
         elif not scope.threads:
             continue
         log(logging.WARNING, "a task would not stop, and was left behind", **scope.names())
-    if not leader.failure.done():
-        with suppress(TimeoutError):
-            async with asyncio.timeout(LAST_COMMIT):
-                await commits.committed()
+    await _commit(leader, LAST_COMMIT)
 
 
-async def _until(condition: Callable[[], bool], seconds: float) -> None:
-    deadline, pause = time.monotonic() + seconds, 0.001
+async def until(condition: Callable[[], bool], deadline: float) -> None:
+    pause = 0.001
     while not condition() and time.monotonic() < deadline:
         await asyncio.sleep(pause)
         pause = min(pause * 2, 0.02)
+
+
+def leave_behind(task: "asyncio.Task[Any]") -> None:
+    """Let the process exit in spite of a coroutine that swallows whatever is thrown into it."""
+    # `asyncio.run` would wait for it for ever.
+    asyncio.tasks._unregister_task(task)
+    # Collecting it would throw in GeneratorExit, and with no loop to await it would then spin.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(task))
+    task.add_done_callback(lambda ended: ctypes.pythonapi.Py_DecRef(ctypes.py_object(ended)))
+
+
+async def _commit(leader: "Leader", seconds: float) -> None:
+    if not leader.failure.done():
+        committed = leader.commits.committed()
+        await asyncio.wait([committed, leader.failure], timeout=max(seconds, 0), return_when=asyncio.FIRST_COMPLETED)
+        committed.cancel()

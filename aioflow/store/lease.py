@@ -12,6 +12,7 @@ from typing import Any
 import asyncpg
 
 from aioflow.exceptions import StoreError
+from aioflow.store.advisory import AdvisoryClaims
 from aioflow.store.database import Step
 from aioflow.store.postgres import PostgresDatabase
 from aioflow.store.seat import SeatLost
@@ -25,6 +26,8 @@ AUDIENCE = 3.0
 class LeaseSeat:
     def __init__(self, database: PostgresDatabase) -> None:
         self._database = database
+        self.claims = AdvisoryClaims(database)
+        self.trust_span = database.lease * TRUST
         self._loop = asyncio.get_running_loop()
         self._holder = f"{_machine()} {os.getpid()} {_started(os.getpid())}"
         self._epoch = self._commits = 0
@@ -59,10 +62,14 @@ class LeaseSeat:
             urgent=True,
         )
         if taken:
-            self._epoch, self._commits, self._trusted_until = taken[0][0], 0, began + database.lease * TRUST
+            self._epoch, self._commits, self._trusted_until = taken[0][0], 0, began + self.trust_span
             self._renewal = self._loop.create_task(self._renew(on_lost), context=contextvars.Context())
             self._audience_until = began + AUDIENCE
         return bool(taken)
+
+    async def is_taken(self) -> bool:
+        [[(holder, live)]] = await self._database.read([("SELECT holder, expires > clock_timestamp() FROM lease", ())])
+        return bool(live) and not _is_dead(holder)
 
     async def leave(self) -> None:
         renewal, self._renewal, self._trusted_until = self._renewal, None, 0.0
@@ -114,11 +121,15 @@ class LeaseSeat:
 
     async def aclose(self) -> None:
         await self.leave()
+        self.claims.close()
         self._bell.cancel()
         await asyncio.wait([self._bell])
 
+    def is_trusted(self) -> bool:
+        return time.monotonic() <= self._trusted_until
+
     def _check_trust(self) -> None:
-        if time.monotonic() > self._trusted_until:
+        if not self.is_trusted():
             raise SeatLost("The lease could not be renewed in time.")
 
     async def _set_expiry(self, seconds: float) -> bool:
@@ -136,7 +147,7 @@ class LeaseSeat:
                     async with asyncio.timeout(min(lease * RENEW * 2, self._trusted_until - began)):
                         if not await self._set_expiry(lease * EXPIRE):
                             raise SeatLost("Another process has taken the lease.")
-                    self._trusted_until = began + lease * TRUST
+                    self._trusted_until = began + self.trust_span
         except SeatLost as lost:
             self._trusted_until = 0.0
             on_lost(lost)

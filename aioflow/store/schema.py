@@ -108,6 +108,8 @@ VARIABLES = Table("variables", ("key",), ("value", "description"))
 CONNECTIONS = Table("connections", ("conn_id",), ("value",))
 POOLS = Table("pools", ("name",), ("slots", "description"))
 REPLIES = Table("replies", ("id",), fixed=("at", "reply"))
+# What is deleted along with a run.
+BY_RUN = (TASKS, TRIES, WAITS, CALLBACKS, LOGS)
 
 
 def pending_statements(version: int, where: str, **words: str) -> list[str]:

@@ -2,16 +2,16 @@
 
 import asyncio
 import contextvars
-import fcntl
 import os
 import re
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
 from aioflow.exceptions import StoreError
+from aioflow.store.claims import Claims, FileClaims
 from aioflow.store.database import Database, Step
 
 _NETWORK_FILE_SYSTEMS = {"nfs", "nfs4", "cifs", "smb3", "smbfs", "afs", "ceph", "glusterfs", "lustre"}
@@ -25,8 +25,19 @@ class SeatLost(Exception):
 class Seat(Protocol):
     """Rings are hints that may be lost, so polling lies underneath."""
 
+    trust_span: float
+    """For how many seconds a leader that falls silent is sure to keep its seat."""
+
+    def is_trusted(self) -> bool:
+        """Whether the leader can be sure, at this instant, that no other has taken over."""
+
+    @property
+    def claims(self) -> Claims: ...
+
     async def take(self, on_lost: Callable[[SeatLost], None]) -> bool:
         """Become the leader if nobody is."""
+
+    async def is_taken(self) -> bool: ...
 
     async def leave(self) -> None: ...
 
@@ -46,38 +57,42 @@ class Seat(Protocol):
 class FileSeat:
     """A file lock, which the system drops when its holder dies, and a named pipe for each process."""
 
-    def __init__(self, database: Database, file: Path) -> None:
+    trust_span = float("inf")
+
+    def __init__(self, database: Database, file: Path, writes_ended: Callable[[], Awaitable[None]]) -> None:
         self.write = database.write
-        self._lock_file = file.with_name(f"{file.name}.lock")
+        self._writes_ended = writes_ended
+        # Two names for one file must lead to one lock.
+        file = file.resolve()
         self._folder = file.with_name(f"{file.name}.bells")
+        self.claims = FileClaims(self._folder)
         self._name = uuid.uuid4().hex
         self._loop = asyncio.get_running_loop()
-        self._lock: int | None = None
         self._pipes: dict[str, int] = {}
         self._followers: list[int] = []
         self._scanned_at = 0.0
         self._folder.mkdir(mode=0o700, exist_ok=True)
 
-    async def take(self, on_lost: Callable[[SeatLost], None]) -> bool:
-        descriptor = os.open(self._lock_file, os.O_RDWR | os.O_CREAT, 0o600)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(descriptor)
-            return False
-        self._lock, self._scanned_at = descriptor, 0.0
-        _leading.add(self)
+    def is_trusted(self) -> bool:
+        """A lock is never taken from a living holder."""
         return True
+
+    async def take(self, on_lost: Callable[[SeatLost], None]) -> bool:
+        self._scanned_at = 0.0
+        return await self.claims.take("leader")
+
+    async def is_taken(self) -> bool:
+        if self.claims.holds("leader") or not await self.claims.take("leader", shared=True):
+            return True
+        await self.claims.release("leader")
+        return False
 
     async def leave(self) -> None:
         self.listen(None, as_leader=True)
-        self.drop_lock()
-
-    def drop_lock(self) -> None:
-        _leading.discard(self)
-        if self._lock is not None:
-            os.close(self._lock)
-            self._lock = None
+        if self.claims.holds("leader"):
+            # A commit that is still in its thread must not land after the next leader has read the store.
+            await self._writes_ended()
+            await self.claims.release("leader")
 
     def listen(self, on_ring: Callable[[], None] | None, as_leader: bool) -> None:
         name = "leader" if as_leader else self._name
@@ -102,6 +117,7 @@ class FileSeat:
 
     async def aclose(self) -> None:
         await self.leave()
+        self.claims.close()
         self.listen(None, as_leader=False)
         for descriptor in (*self._pipes.values(), *self._followers):
             os.close(descriptor)
@@ -165,15 +181,3 @@ def _ring(descriptor: int, byte: bytes = b".") -> None:
     # A full pipe has already rung.
     with suppress(BlockingIOError):
         os.write(descriptor, byte)
-
-
-_leading: set[FileSeat] = set()
-
-
-def _drop_inherited() -> None:
-    """A forked child that kept its copy would hold the lock after the leader's death."""
-    for seat in list(_leading):
-        seat.drop_lock()
-
-
-os.register_at_fork(after_in_child=_drop_inherited)

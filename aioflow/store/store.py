@@ -82,7 +82,3 @@ class Store:
             urgent=True,
         )
         return found
-
-    async def events_after(self, seq: int, commits: int) -> list[Row]:
-        sql = "SELECT last_seq, at, events FROM events WHERE last_seq > ? ORDER BY last_seq LIMIT ?"
-        return await self.rows(sql, seq, commits)

@@ -1,0 +1,86 @@
+"""The engine's methods for those who run it: health, pruning and backups."""
+
+import asyncio
+from dataclasses import dataclass
+from datetime import timedelta
+from os import PathLike
+from pathlib import Path
+
+import anyio.to_thread
+
+from aioflow.connections.secrets import mask
+from aioflow.engine.base import EngineBase
+from aioflow.engine.options import period, setting
+from aioflow.engine.retention import Pruned, Pruning
+from aioflow.exceptions import InvalidRequest, StoreError
+from aioflow.store.backup import back_up
+from aioflow.store.sqlite import SqliteDatabase
+
+# Seconds after which a store or a leader that has not answered counts as down.
+STORE_PATIENCE = 2.0
+LEADER_PATIENCE = 5.0
+
+
+@dataclass(frozen=True, slots=True)
+class Health:
+    ok: bool
+    """Whether a trigger would be accepted and run."""
+    store_ok: bool
+    role: str
+    """leader, follower, client or stopped."""
+    problems: tuple[str, ...] = ()
+    """Why it is not `ok`."""
+    warnings: tuple[str, ...] = ()
+    """Faults that a restart would not mend: failing handlers, and runs whose DAG is missing."""
+
+
+class UpkeepMethods(EngineBase):
+    async def health(self) -> Health:
+        """It never raises, writes nothing, and answers within a few seconds whatever is down."""
+        session = self._session
+        if session is None or session.failure is not None:
+            why = "The engine is not running." if session is None else mask(str(session.failure))
+            return Health(False, False, "stopped", (why,))
+        leader, problems = session.leader, []
+        try:
+            async with asyncio.timeout(STORE_PATIENCE):
+                await session.history.store.last_seq()
+                led = leader is not None or await session.seat.is_taken()
+        except (StoreError, TimeoutError, RuntimeError) as error:
+            problems.append(str(error) or "The store does not answer.")
+            led = True
+        if leader is not None and leader.commits.fault is not None:
+            problems.append(str(leader.commits.fault))
+        store_ok = not problems
+        if not led:
+            problems.append("No engine leads this home, so no task runs.")
+        elif session.follower.unanswered_for > LEADER_PATIENCE:
+            problems.append(f"The leader has answered no command for {session.follower.unanswered_for:.0f} s.")
+        warnings = [
+            f"The handler {name!r} is failing: {subscriber.error}"
+            for name, subscriber in session.subscribers.by_name.items()
+            if subscriber.error
+        ]
+        for live in leader.catalog.dags.values() if leader else ():
+            if live.dag is None and (runs := live.active_runs + live.queued_runs):
+                warnings.append(f"DAG {live.dag_id!r} is not loaded, and {runs} of its runs wait for it.")
+        role = "leader" if leader else "follower" if session.settings.lead else "client"
+        return Health(not problems, store_ok, role, tuple(map(mask, problems)), tuple(warnings))
+
+    async def stopped(self) -> None:
+        """Wait until the `async with` block is left. Raises `EngineStopped` at once if the engine dies."""
+        await self.session.ended()
+
+    async def prune(self, older_than: timedelta | float | str, *, dry_run: bool = False) -> Pruned:
+        """Delete the runs that ended that long ago, and events and signals of that age. Text is such as "30d"."""
+        session = self.session
+        age = setting("older_than", older_than, float("inf"), period)
+        return await Pruning(session.history.store, session.submit, session.clock.now(), age, dry_run).run()
+
+    async def backup(self, folder: str | PathLike[str], *, with_key: bool = True) -> None:
+        """Copy the store into a new folder, which then serves as a home. Work goes on meanwhile."""
+        database = self.history.store.database
+        if not isinstance(database, SqliteDatabase):
+            raise InvalidRequest("This store is on PostgreSQL. Back it up with pg_dump, and keep its secret key too.")
+        key_file = self.history.rows.vault.key_file if with_key else None
+        await anyio.to_thread.run_sync(back_up, database.path, key_file, Path(folder).expanduser().absolute())

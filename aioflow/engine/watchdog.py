@@ -1,0 +1,79 @@
+"""Names a task that blocks the event loop. It looks from a thread, and only while tasks run."""
+
+import asyncio
+import contextvars
+import logging
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable
+
+from aioflow.engine.journal import log
+from aioflow.engine.scope import Scope
+
+PERIOD = 0.25
+# How many looks in a row must find the loop in the same task.
+LOOKS = 3
+REPEAT_AFTER = 60.0
+
+
+class Watchdog:
+    def __init__(self, running: Callable[[], Iterable[Iterable[Scope]]]) -> None:
+        self._running = running
+        self._loop = asyncio.get_running_loop()
+        self._loop_thread = threading.get_ident()
+        self._context = contextvars.Context()
+        self._timer: asyncio.TimerHandle | None = None
+        self._beats = 0
+        self._armed, self._closed = threading.Event(), threading.Event()
+        self._thread: threading.Thread | None = None
+        self._warned: dict[tuple[str, str], float] = {}
+
+    def arm(self) -> None:
+        if self._timer is not None:
+            return
+        self._timer = self._loop.call_later(PERIOD, self._beat, context=self._context)
+        self._armed.set()
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._watch, name="aioflow watchdog", daemon=True)
+            self._thread.start()
+
+    def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._closed.set()
+        self._armed.set()
+
+    def _beat(self) -> None:
+        self._beats += 1
+        self._timer = None
+        if any(self._running()):
+            self.arm()
+        else:
+            self._armed.clear()
+
+    def _watch(self) -> None:
+        seen: object = None
+        looks = 0
+        while self._armed.wait() and not self._closed.wait(PERIOD):
+            task = asyncio.current_task(self._loop)
+            looks = looks + 1 if seen == (self._beats, id(task)) else 1
+            seen = self._beats, id(task)
+            if looks == LOOKS and task is not None:
+                self._report(task)
+
+    def _report(self, task: "asyncio.Task[object]") -> None:
+        frame = sys._current_frames().get(self._loop_thread)
+        # Copied first, since the loop may come back to life and change them.
+        scope = next((scope for group in self._running() for scope in list(group) if scope.future is task), None)
+        if scope is None or frame is None:
+            return
+        names, now = scope.names(), time.monotonic()
+        if now >= self._warned.get((names["dag_id"], names["task_id"]), now):
+            self._warned[names["dag_id"], names["task_id"]] = now + REPEAT_AFTER
+            log(
+                logging.WARNING,
+                "a task is blocking the event loop; await the slow call, or make the function a plain def",
+                **names,
+                at=f"{frame.f_code.co_filename}:{frame.f_lineno}",
+            )

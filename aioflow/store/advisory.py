@@ -1,0 +1,46 @@
+"""Claims on PostgreSQL: advisory locks, on a connection that is opened with the first."""
+
+import asyncio
+from typing import Any
+
+from aioflow.store.postgres import PostgresDatabase
+
+# So that the server soon frees the locks of a host that has vanished.
+_KEEP_ALIVE = "SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 2; SET tcp_keepalives_count = 3"
+
+
+class AdvisoryClaims:
+    def __init__(self, database: PostgresDatabase) -> None:
+        self._database = database
+        self._connection: Any = None
+        self._held: dict[str, str] = {}
+        self._turn = asyncio.Lock()
+
+    async def take(self, name: str, shared: bool = False) -> bool:
+        mode = "_shared" if shared else ""
+        async with self._turn:
+            if not self.holds(name) and await self._call(f"pg_try_advisory_lock{mode}", name):
+                self._held[name] = mode
+        return self.holds(name)
+
+    def holds(self, name: str) -> bool:
+        return name in self._held and not self._connection.is_closed()
+
+    async def release(self, name: str) -> None:
+        async with self._turn:
+            if self.holds(name):
+                await self._call(f"pg_advisory_unlock{self._held.pop(name)}", name)
+
+    def close(self) -> None:
+        if self._connection is not None:
+            self._connection.terminate()
+
+    async def _call(self, function: str, name: str) -> bool:
+        database = self._database
+        with database.explained():
+            if self._connection is None or self._connection.is_closed():
+                self._held.clear()
+                self._connection = await database.connect()
+                await self._connection.execute(_KEEP_ALIVE)
+            sql = f"SELECT {function}(hashtextextended($1, 0))"
+            return bool(await self._connection.fetchval(sql, f"{database.schema} {name}"))

@@ -1,0 +1,42 @@
+"""A copy of a SQLite store as of one instant, taken while it is in use."""
+
+import os
+import shutil
+import sqlite3
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+from aioflow.exceptions import InvalidRequest, StoreError
+from aioflow.store.sqlite import FILE_NAME
+
+
+def back_up(file: Path, key_file: Path | None, folder: Path) -> None:
+    """Make `folder` a home with the same contents. It appears whole or not at all."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InvalidRequest(f"{folder} already exists, and a backup replaces nothing. Name a new folder.")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{folder.name}-", dir=folder.parent) as scratch:
+            draft = Path(scratch, "home")
+            draft.mkdir(mode=0o700)
+            (draft / FILE_NAME).touch(mode=0o600)
+            with closing(sqlite3.connect(file, timeout=60)) as connection:
+                connection.execute("VACUUM INTO ?", [str(draft / FILE_NAME)])
+            # After the rows, since the key is made when the first of them needs it.
+            if key_file is not None and key_file.exists():
+                shutil.copy(key_file, draft)
+            for path in (*draft.iterdir(), draft):
+                _sync(path)
+            draft.rename(folder)
+        _sync(folder.parent)
+    except (sqlite3.Error, OSError) as error:
+        raise StoreError(f"The backup to {folder} failed: {error}. Check its free space and permissions.") from error
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
