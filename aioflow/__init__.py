@@ -19,6 +19,7 @@ from aioflow.model.templates import literal
 from aioflow.model.xcom_arg import XComArg
 
 if TYPE_CHECKING:
+    from aioflow.client import Client
     from aioflow.connections.connection import Connection
     from aioflow.connections.variable import Variable
     from aioflow.engine.engine import Engine
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 # These are imported when first named, so that a file that only declares DAGs loads no engine.
 _NAMES = {
+    "client": "Client",
     "connections.connection": "Connection",
     "connections.variable": "Variable",
     "engine.engine": "Engine",
@@ -47,6 +49,7 @@ __all__ = [
     "AssetAll",
     "AssetAny",
     "BaseOperator",
+    "Client",
     "Connection",
     "Context",
     "Dataset",

@@ -32,6 +32,7 @@ COMMANDS = {
     "connections": "aioflow.cli.settings:connections",
     "variables": "aioflow.cli.settings:variables",
     "pools": "aioflow.cli.settings:pools",
+    "db": "aioflow.cli.db:db",
     "completion": "aioflow.cli.names:completion",
 }
 

@@ -33,6 +33,10 @@ class VirtualClock(Clock):
     def time(self) -> datetime:
         return datetime.fromtimestamp(self._now, UTC)
 
+    @property
+    def next_deadline(self) -> float:
+        return min((alarm.when for alarm in self._alarms), default=float("inf"))
+
     async def advance(self, by: timedelta | float = 0) -> None:
         """Visit each deadline in order, and let the engine finish what it can at each."""
         target = self._now + _seconds(by)

@@ -1,0 +1,67 @@
+"""OpenTelemetry spans: a trace for each run that ends, with a span for each try."""
+
+import asyncio
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+from aioflow.engine.engine import Engine
+from aioflow.engine.events import Event
+from aioflow.engine.records import TaskInfo
+from aioflow.exceptions import AirflowNotFoundException, MissingExtra
+
+try:
+    from opentelemetry import trace
+    from opentelemetry.context import Context
+except ImportError:
+    raise MissingExtra("aioflow.tracing", "opentelemetry") from None
+
+
+def export_spans(engine: Engine, provider: trace.TracerProvider | None = None, *, name: str = "opentelemetry") -> None:
+    """The spans are made from the store when a run ends, so a trace is whole across restarts and takeovers."""
+    tracer = trace.get_tracer("aioflow", tracer_provider=provider)
+    engine.subscribe(name, partial(_trace_run, engine, tracer), kind="run", state=("success", "failed"), retries=3)
+
+
+async def _trace_run(engine: Engine, tracer: trace.Tracer, event: Event) -> None:
+    try:
+        run = await engine.get_run(event.dag_id, event.run_id)
+        info = await run.info()
+    except AirflowNotFoundException:
+        return
+    if info.ended_at is None:
+        # It has been cleared since, and is traced when it ends again.
+        return
+    began = info.started_at or info.ended_at
+    tries: list[TaskInfo] = []
+    for task in await run.tasks():
+        tries += await run.tries(task.task_id, task.map_index) if task.try_number > 1 else [task]
+    names = {"aioflow.dag_id": run.dag_id, "aioflow.run_id": run.run_id}
+    about = {"aioflow.run_type": str(info.run_type), "aioflow.state": str(info.state)}
+    root = tracer.start_span(run.dag_id, Context(), attributes=names | about, start_time=_nanoseconds(began))
+    parent = trace.set_span_in_context(root)
+    for place, each in enumerate(tries, 1):
+        if each.started_at is not None and each.started_at >= began:
+            details: dict[str, Any] = {
+                "aioflow.task_id": each.task_id,
+                "aioflow.map_index": each.map_index,
+                "aioflow.try_number": each.try_number,
+                "aioflow.state": str(each.state),
+            }
+            span = tracer.start_span(
+                each.task_id, parent, attributes=names | details, start_time=_nanoseconds(each.started_at)
+            )
+            _end(span, each.ended_at or info.ended_at, each.state in ("failed", "up_for_retry"), each.error)
+        if place % 100 == 0:
+            await asyncio.sleep(0)
+    _end(root, info.ended_at, info.state == "failed", info.reason)
+
+
+def _end(span: trace.Span, at: datetime, failed: bool, why: str) -> None:
+    if failed:
+        span.set_status(trace.StatusCode.ERROR, why or None)
+    span.end(_nanoseconds(at))
+
+
+def _nanoseconds(moment: datetime) -> int:
+    return round(moment.timestamp() * 1e6) * 1000
