@@ -383,7 +383,9 @@ class Progress:
     def drop_chores(self, run: Run) -> None:
         kept = [entry for entry in self.chores if entry[0] is not run]
         run.pins -= len(self.chores) - len(kept)
-        self.chores = deque(kept)
+        # In place, since `do_chores` may be the caller's caller.
+        self.chores.clear()
+        self.chores.extend(kept)
 
     def _chore(self, run: Run, chore: Iterator[None]) -> None:
         run.pins += 1
@@ -421,7 +423,8 @@ class Progress:
             elif task.index < length:
                 adopt(head, task)
                 head.lanes[task.index] = task
-                task.state, task.decided = "", False
+                task.state, task.decided, task.xcom = "", False, None
+                task.started_at = task.ended_at = 0.0
                 self.save(task)
             else:
                 rest.append(task)

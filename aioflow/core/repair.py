@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from aioflow.core.plan import Node, reachable
+from aioflow.core.plan import Mapping, Node, reachable
 from aioflow.core.progress import Progress
 from aioflow.core.rebuild import rebuild
 from aioflow.core.records import MAPPED, Head, Run, Task
@@ -18,8 +18,12 @@ def select(
     downstream: bool = False,
     upstream: bool = False,
     only_failed: bool = False,
+    unmade: bool = False,
 ) -> list[Task]:
-    """The records that a repair would touch. Inside a mapped group, an index stays in its own lane."""
+    """The records that a repair would touch. Inside a mapped group, an index stays in its own lane.
+
+    With `unmade`, they include the instances that a wide mapping has not yet had room for.
+    """
     nodes = run.plan.nodes
     named = list(nodes.values()) if task_ids is None else [nodes[task_id] for task_id in task_ids]
     chosen = dict.fromkeys(named)
@@ -35,6 +39,8 @@ def select(
             tasks.append(head)
         elif map_index is not None and node.mapping in narrowed:
             tasks += [run.lane(node, map_index)] if map_index < head.noted("length") else []
+        elif unmade:
+            tasks += [head, *(run.lane(node, index) for index in range(head.noted("length")))]
         else:
             tasks += [head, *head.lanes.values()]
     return [task for task in tasks if task.state in (FAILED, UPSTREAM_FAILED)] if only_failed else tasks
@@ -56,15 +62,22 @@ def clear(progress: Progress, run: Run, tasks: list[Task]) -> None:
     for task in tasks:
         if task.state != MAPPED:
             _reset(progress, task)
-        if isinstance(task, Head):
+        _drop_verdict(progress, task.head or task)
+        if task.state == MAPPED:
             _unmap(progress, task, nodes)
     rebuild(progress, run, run.plan)
 
 
 def mark(progress: Progress, run: Run, tasks: list[Task], state: str) -> None:
     """Set final states. What a task that is now a success had blocked gets another chance."""
+    unexpanded = _partly_marked(run, tasks)
     for task in tasks:
         if task.state in (MAPPED, state):
+            continue
+        if task.node.mapping in unexpanded:
+            # Ending it now would leave its group nothing to expand, so each instance gets the state as it is made.
+            task.note(verdict=state)
+            progress.save(task)
             continue
         was_live = bool(task.started_at) and task.state not in FINISHED
         error = "Marked as failed by hand." if state == FAILED else ""
@@ -79,8 +92,8 @@ def mark(progress: Progress, run: Run, tasks: list[Task], state: str) -> None:
         for task in select(run, [node.task_id for node in below], None):
             if task.state == UPSTREAM_FAILED:
                 _reset(progress, task)
-            if isinstance(task, Head):
-                _unmap(progress, task, set())
+            elif task.noted("verdict") == UPSTREAM_FAILED:
+                _drop_verdict(progress, task)
     rebuild(progress, run, run.plan)
 
 
@@ -96,14 +109,27 @@ def _reset(progress: Progress, task: Task) -> None:
     progress.record(task, "")
 
 
-def _unmap(progress: Progress, head: Head, rerun: set[Node]) -> None:
-    """Have a mapping judged again, and sized again if its input is about to be made anew."""
-    if head.state != MAPPED:
-        return
+def _partly_marked(run: Run, tasks: list[Task]) -> set[Mapping]:
+    """The mapped groups that are yet to expand, and of which some task is not among these."""
+    nodes = {task.node for task in tasks}
+    return {
+        mapping
+        for mapping in run.plan.mappings
+        if mapping not in (run.fans or ()) and not nodes.issuperset(mapping.nodes)
+    }
+
+
+def _drop_verdict(progress: Progress, head: Task) -> None:
+    """What was settled for all of a mapping's instances is judged again."""
+    if head.extra is not None and "verdict" in head.extra:
+        head.extra = {name: fact for name, fact in head.extra.items() if name != "verdict"}
+        progress.save(head)
+
+
+def _unmap(progress: Progress, head: Task, rerun: set[Node]) -> None:
+    """Have a mapping sized again if its input is about to be made anew."""
     mapping = head.node.mapping
     assert mapping is not None
-    head.extra = {"length": head.noted("length")}
-    progress.save(head)
-    if rerun.isdisjoint(mapping.sources) or not rerun.issuperset(mapping.nodes):
-        return
-    head.state, head.extra = "", None
+    if not rerun.isdisjoint(mapping.sources) and rerun.issuperset(mapping.nodes):
+        head.state, head.extra = "", None
+        progress.save(head)

@@ -9,9 +9,7 @@ from collections.abc import Awaitable, Callable
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from aioflow.connections.connection import Connection
 from aioflow.connections.secrets import mask
-from aioflow.connections.variable import register_variable
 from aioflow.core import repair
 from aioflow.core.admission import DEFAULT_POOL
 from aioflow.core.records import MAPPED, Run, Task
@@ -19,7 +17,9 @@ from aioflow.engine.catalog import OFFERED, LiveDag
 from aioflow.engine.runs import RESERVED_ID, check_name
 from aioflow.exceptions import AirflowNotFoundException, InvalidRequest, RunConflict
 from aioflow.model import codec
+from aioflow.model.connection import Connection
 from aioflow.model.params import ParamsDict, check_conf
+from aioflow.model.variable import register_variable
 from aioflow.model.waits import signal_key
 from aioflow.store.database import storable
 from aioflow.store.schema import CONNECTIONS, META, POOLS, SIGNALS, VARIABLES

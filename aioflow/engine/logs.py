@@ -2,12 +2,14 @@
 
 import asyncio
 import contextvars
+import logging
 from collections import deque
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from aioflow.connections.secrets import mask
 from aioflow.core.records import Changes
+from aioflow.engine.journal import log
 from aioflow.engine.scope import Scope
 from aioflow.model.task_instance import TaskInstance
 from aioflow.store.database import storable
@@ -29,6 +31,7 @@ class Logs:
         self._loop = asyncio.get_running_loop()
         self._context = contextvars.Context()
         self._expected = False
+        self._echo = leader.settings.echo
         leader.commits.before_commit.append(self._flush)
 
     def write(self, ti: TaskInstance, text: str) -> None:
@@ -74,11 +77,15 @@ class Logs:
         for _ in range(len(lines)):
             ti, text = lines.popleft()
             chunks.setdefault(ti, []).append(text)
-        echo = self.leader.settings.echo
+        echo = self._echo
         for ti, texts in chunks.items():
             text = storable(mask("".join(texts)))
             self._last_seq += 1
             row = (self._last_seq, ti.handle.run.key, ti.task_id, ti.map_index, ti.try_number, text)
             self.leader.commits.put(LOGS, row)
             if echo is not None:
-                echo(ti.task_id, ti.map_index, text)
+                try:
+                    echo(ti.task_id, ti.map_index, text)
+                except Exception as error:
+                    echo = self._echo = None
+                    log(logging.ERROR, "echo raised, and gets no more of the tasks' logs", reason=repr(error))
