@@ -71,5 +71,9 @@ class MissingExtra(AirflowException, ImportError):
         )
 
 
+class WorkerLost(AirflowException):
+    """A Dask worker, or the way to it, was lost during a try. `on_interrupt` decides what follows."""
+
+
 class RemoteError(Exception):
     """Stands in for an exception that was raised in another process, or before a restart."""

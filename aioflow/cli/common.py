@@ -29,6 +29,12 @@ home_option = click.option(
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
 dag_option = click.option("--dag", "dag_id", metavar="ID", help="Which DAG, if the file has several.")
+workers_option = click.option(
+    "--workers", type=click.IntRange(1), help="How many tasks may run in worker processes at once.  [default: 64]"
+)
+queues_option = click.option(
+    "--queues", metavar="NAME=URL,...", help="Send these queues' tasks to Dask, as in gpu=tcp://dask:8786?GPU=1."
+)
 airflow_version_option = click.option(
     "--airflow-version",
     type=click.Choice(["1", "2", "3"]),
@@ -59,17 +65,21 @@ def load_dag(file: Path, dag_id: str | None, secrets: "Secrets | None", airflow_
 
     airflow.install()
     ambient.set(secrets)
-    loaded = load_path(file, airflow_version=airflow_version)
+    trial = None
+    if file.is_dir():
+        from aioflow.engine.workers.trial import failing_files as trial
+    loaded = load_path(file, airflow_version=airflow_version, trial=trial)
     dags = {dag.dag_id: dag for dag in loaded.dags}
     if loaded.errors and dag_id not in dags:
         raise DagDefinitionError("\n".join(f"{error.file}:{error.line}: {error.message}" for error in loaded.errors))
     if not dags:
         raise InvalidRequest(f"{file} defines no DAG. If it has a @dag function, call that at the end of the file.")
-    if dag_id is None and len(dags) > 1:
+    outermost = [name for name, dag in dags.items() if not dag.is_subdag]
+    if dag_id is None and len(outermost) != 1:
         raise InvalidRequest(f"{file} defines several DAGs: {', '.join(dags)}. Choose one with --dag.")
     if dag_id is not None and dag_id not in dags:
         raise AirflowNotFoundException(f"{file} has no DAG {dag_id!r}. Give --dag one of: {', '.join(dags)}.")
-    return dags[dag_id] if dag_id else loaded.dags[0]
+    return dags[dag_id or outermost[0]]
 
 
 def parse_conf(text: str | None) -> Any:

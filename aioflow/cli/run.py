@@ -33,6 +33,8 @@ LINES_SHOWN = 40
 @click.option("--conf", metavar="JSON", help="The run's conf.")
 @click.option("--home", type=click.Path(path_type=Path), help="Keep the run's state here. Otherwise it is thrown away.")
 @click.option("--parallelism", type=click.IntRange(1), help="How many tasks may run at once.  [default: 1000]")
+@common.workers_option
+@common.queues_option
 @click.option("--trust-conf", is_flag=True, default=None, help="Let conf text into commands and SQL unchecked.")
 @common.airflow_version_option
 @common.json_option

@@ -1,4 +1,4 @@
-"""Where an attempt runs: as a coroutine, in a thread or in a worker process."""
+"""Where an attempt runs: as a coroutine, in a thread, in a worker process or on Dask."""
 
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
@@ -8,9 +8,12 @@ from aioflow.core.plan import Node
 from aioflow.model.attempt import Outcome, drive, run_attempt
 from aioflow.model.dag import DAG
 from aioflow.model.host import running
+from aioflow.model.mapped_operator import MappedOperator
+from aioflow.model.operator import BaseOperator
 from aioflow.model.task_instance import TaskInstance
 
 if TYPE_CHECKING:
+    from aioflow.engine.dask.runner import DaskRunner
     from aioflow.engine.leader import Leader
     from aioflow.engine.workers import Workers
 
@@ -21,34 +24,51 @@ class Runners:
     def __init__(self, leader: "Leader") -> None:
         self.leader = leader
         self._workers: Workers | None = None
+        self._dask: DaskRunner | None = None
+        if leader.settings.queues:
+            from aioflow.engine.dask import runner
+
+            self._dask = runner.DaskRunner(leader)
 
     @property
     def workers(self) -> "Workers":
         if self._workers is None:
             from aioflow.engine.workers import Workers
 
-            self._workers = Workers(self.leader.host)
+            self._workers = Workers(self.leader.host, self.leader.settings.workers)
         return self._workers
 
     def warm(self, dags: Iterable[DAG]) -> None:
-        needy = [
-            dag
-            for dag in dags
-            if any(_place(node) == "process" for node in self.leader.catalog[dag.dag_id].plan.nodes.values())
-        ]
+        needy = []
+        for dag in dags:
+            places = set(map(self._place, self.leader.catalog[dag.dag_id].plan.nodes.values()))
+            if "process" in places:
+                needy.append(dag)
+            if "dask" in places and self._dask is not None:
+                # A module's file may change after it was imported, so its digest is taken early.
+                self._dask.code_of(dag)
         if needy:
             self.workers.warm([dag for dag in needy if self.workers.can_run(dag)])
 
+    def forget(self, files: Iterable[str]) -> None:
+        """These files have been loaded again or removed, so the workers that hold their old code can end."""
+        if self._workers is not None:
+            self._workers.forget(files)
+
     def choose(self, node: Node) -> Runner:
-        place = _place(node)
+        place = self._place(node)
         runner: Runner = run_attempt if place == "loop" else self._in_thread
         # A task that asks for a process outright fails there, with the reason, if no worker can find its DAG.
         if place == "process" and (node.operator.runner or self.workers.can_run(node.operator.dag)):
             runner = self._in_process
+        elif place == "dask" and self._dask is not None:
+            runner = self._dask.run
         node.runner = runner
         return runner
 
     async def aclose(self) -> None:
+        if self._dask is not None:
+            await self._dask.aclose()
         if self._workers is not None:
             await self._workers.aclose()
 
@@ -61,11 +81,18 @@ class Runners:
         ti.handle.remote = True
         return await self.workers.run(ti, partial(self.leader.attempts.start_timeout, ti.handle))
 
+    def _place(self, node: Node) -> str:
+        operator = node.operator
+        if operator.queue in self.leader.settings.queues and operator.runner != "thread" and not _is_sensor(operator):
+            return "dask"
+        place: str = operator.runner or ("loop" if node.is_async else operator.dag.dialect.def_runner)
+        return place
 
-def _place(node: Node) -> str:
-    operator = node.operator
-    place: str = operator.runner or ("loop" if node.is_async else operator.dag.dialect.def_runner)
-    return place
+
+def _is_sensor(operator: BaseOperator) -> bool:
+    from aioflow.model.sensor import BaseSensor
+
+    return issubclass(operator.operator_class if isinstance(operator, MappedOperator) else type(operator), BaseSensor)
 
 
 def _drive_attempt(ti: TaskInstance) -> Outcome:

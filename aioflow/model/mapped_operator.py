@@ -64,6 +64,10 @@ def _check_expandable(kind: type, task_id: str, names: Iterable[str], known: fro
 class MappedOperator(BaseOperator):
     expansion: Expansion
 
+    @property
+    def operator_class(self) -> type[BaseOperator]:
+        return self._class
+
     def __init__(
         self, kind: type[BaseOperator], shared: Mapping[str, Any], expansion: Expansion, strict: bool, /
     ) -> None:

@@ -2,28 +2,28 @@
 
 import asyncio
 import contextlib
-import functools
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from aioflow.airflow.dag_file import Origin
+from aioflow.engine.workers.attend import ON_KILL_SECONDS, attend, wait_out
 from aioflow.engine.workers.locate import ModuleOrigin, origin_of
 from aioflow.engine.workers.process import Process, WorkerDied
-from aioflow.engine.workers.remote import Job, PackedError, answer, unpack_outcome
+from aioflow.engine.workers.remote import Job
 from aioflow.exceptions import AirflowException, AirflowFailException, EngineStopped
-from aioflow.model.attempt import Outcome, outcome_of, summarise
+from aioflow.model.attempt import Outcome, outcome_of
 from aioflow.model.dag import DAG
-from aioflow.model.host import Host
-from aioflow.model.operator import BaseOperator
+from aioflow.model.host import Secrets
 from aioflow.model.task_instance import TaskInstance
+
+T = TypeVar("T")
 
 DEFAULT_SIZE = 64
 IDLE_SECONDS = 60.0
 """An idle worker, or the parent of a file that has none, lives between one and two times this long."""
 LOAD_SECONDS = 120.0
-ON_KILL_SECONDS = 10.0
-UNWIND_SECONDS = 0.5
 _MOST_IDLE_PARENTS = 16
 
 
@@ -46,7 +46,7 @@ class _Family:
 class Workers:
     """At most `size` attempts run at once. An attempt that only waits, in `Host.idle`, is not counted."""
 
-    def __init__(self, host: Host, size: int | None = None) -> None:
+    def __init__(self, host: Secrets, size: int | None = None) -> None:
         self._host = host
         self._size = size or DEFAULT_SIZE
         self._free = self._size
@@ -135,73 +135,43 @@ class Workers:
                 "`if __name__ == \"__main__\":`), or use runner='thread'."
             )
         job = Job.of(ti)
+
+        def begin(worker: Process) -> Awaitable[tuple[Outcome, bool]]:
+            if on_start is not None:
+                on_start()
+            return attend(worker, ti, job, self._uncounted)
+
+        return await self.lend(origin, begin)
+
+    async def lend(self, origin: Origin | ModuleOrigin, use: Callable[[Process], Awaitable[tuple[T, bool]]]) -> T:
+        """Give `use` a worker that has the file loaded. It is killed afterwards, unless `use` says that it is fit."""
         family = self._family(origin)
         family.busy += 1
         try:
             worker = await self._worker_of(family)
             reusable = False
             try:
-                if on_start is not None:
-                    on_start()
-                outcome, reusable = await self._attempt(worker, ti, job)
-                return outcome
+                result, reusable = await use(worker)
+                return result
             finally:
                 if reusable and not family.outdated:
                     family.idle.append(worker)
                 else:
                     worker.kill()
-                    await _wait_out(worker.ended, ON_KILL_SECONDS)
+                    await wait_out(worker.ended, ON_KILL_SECONDS)
         finally:
             family.busy -= 1
             family.used = True
             if family.outdated:
                 self._dissolve(family)
 
-    async def _attempt(self, worker: Process, ti: TaskInstance, job: Job) -> tuple[Outcome, bool]:
-        waits: list[contextlib.ExitStack] = []
-
-        def on_idle(waiting: bool) -> None:
-            if waiting:
-                waits.append(contextlib.ExitStack())
-                waits[-1].enter_context(ti.host.idle(ti))
-                waits[-1].callback(self._take_back)
-                self._release()
-            elif waits:
-                waits.pop().close()
-
-        worker.on_output = functools.partial(ti.host.write_log, ti)
-        worker.on_call = functools.partial(answer, ti)
-        worker.on_idle = on_idle
-        reply = worker.ask("run", job)
+    @contextlib.contextmanager
+    def _uncounted(self) -> Iterator[None]:
+        self._release()
         try:
-            packed, reusable = await asyncio.shield(reply)
-            outcome = unpack_outcome(packed)
-            ti.pushed, ti.notes = outcome.xcom, outcome.notes
-            return outcome, reusable
-        except asyncio.CancelledError as cancelled:
-            cause = ti.stopping or cancelled
-            worker.send("stop", PackedError.of(cause), UNWIND_SECONDS)
-            has_on_kill = type(ti.task).on_kill is not BaseOperator.on_kill
-            await _wait_out(reply, UNWIND_SECONDS + (ON_KILL_SECONDS if has_on_kill else UNWIND_SECONDS))
-            if not reply.done():
-                reply.cancel()
-            elif reply.exception() is None and ti.stopping is not None:
-                outcome = unpack_outcome(reply.result()[0])
-                ti.pushed, ti.notes = outcome.xcom, outcome.notes
-                if outcome.state == "failed" and outcome.error == summarise(cause):
-                    # The worker has logged the cause, with the line that the task had reached.
-                    outcome.exception = cause
-                    return outcome, False
-            raise
+            yield
         finally:
-            worker.forget_calls()
-            worker.on_output = worker.on_idle = None
-            worker.on_call = _no_attempt
-            while waits:
-                waits.pop().close()
-
-    def _take_back(self) -> None:
-        self._free -= 1
+            self._free -= 1
 
     def _family(self, origin: Origin | ModuleOrigin) -> _Family:
         family = self._families.pop(origin) if origin in self._families else _Family(origin)
@@ -301,10 +271,6 @@ def _usable(parent: "asyncio.Task[Process | None]") -> bool:
     return process is None or not process.ended.done()
 
 
-def _no_attempt(name: str, args: object) -> None:
-    raise AirflowException("The try is over, so it can no longer reach the engine.")
-
-
 async def _load(process: Process, origin: Origin | ModuleOrigin) -> bool:
     """Have the process load the file, and tell whether it can then be forked."""
     try:
@@ -316,12 +282,3 @@ async def _load(process: Process, origin: Origin | ModuleOrigin) -> bool:
     if error:
         raise AirflowException(f"A worker process could not load {origin.file}:\n{error}")
     return bool(forkable)
-
-
-async def _wait_out(future: "asyncio.Future[object] | asyncio.Future[str]", seconds: float) -> None:
-    """Wait for a process that is being stopped. A further cancellation asks for nothing new."""
-    loop = asyncio.get_running_loop()
-    deadline = loop.time() + seconds
-    while not future.done() and (left := deadline - loop.time()) > 0:
-        with contextlib.suppress(asyncio.CancelledError):
-            await asyncio.wait([future], timeout=left)

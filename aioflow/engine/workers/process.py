@@ -15,8 +15,8 @@ from typing import Any
 from aioflow.airflow.namespace import host_path
 from aioflow.connections import secrets
 from aioflow.engine import launch
+from aioflow.engine.workers.attend import Calls
 from aioflow.engine.workers.channel import READ_SIZE, Inbox, frame
-from aioflow.engine.workers.remote import PackedError
 from aioflow.exceptions import AirflowException
 from aioflow.model.host import Secrets
 
@@ -48,7 +48,7 @@ class Process:
         self._children: dict[int, Process] = {}
         self._tickets = itertools.count()
         self._reply: asyncio.Future[Any] | None = None
-        self._answering: set[asyncio.Task[Any]] = set()
+        self._calls = Calls(self.send)
         self._inbox = Inbox()
         self._outbox: deque[tuple[memoryview, list[int]]] = deque()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -108,8 +108,7 @@ class Process:
             self._popen.kill()
 
     def forget_calls(self) -> None:
-        for task in self._answering:
-            task.cancel()
+        self._calls.forget()
 
     def _write(self) -> None:
         while self._outbox:
@@ -202,23 +201,7 @@ class Process:
             self.on_idle(waiting)
 
     def _on_call(self, number: int, name: str, args: tuple[Any, ...]) -> None:
-        try:
-            value = self.on_call(name, args)
-        except Exception as error:
-            self.send("reply", number, None, PackedError.of(error))
-            return
-        if not asyncio.iscoroutine(value):
-            self.send("reply", number, value, None)
-            return
-
-        def reply(task: asyncio.Task[Any]) -> None:
-            self._answering.remove(task)
-            error = asyncio.CancelledError() if task.cancelled() else task.exception()
-            self.send("reply", number, None if error else task.result(), error and PackedError.of(error))
-
-        task = self._loop.create_task(value)
-        self._answering.add(task)
-        task.add_done_callback(reply)
+        self._calls.take(self.on_call, number, name, args)
 
     def _on_forked(self, ticket: int, pid: int) -> None:
         child = self._children[pid] = self._unborn.pop(ticket)
