@@ -20,18 +20,18 @@ from aioflow.model.xcom_arg import XComArg
 
 if TYPE_CHECKING:
     from aioflow.client import Client
-    from aioflow.connections.connection import Connection
-    from aioflow.connections.variable import Variable
     from aioflow.engine.engine import Engine
     from aioflow.engine.events import Event
     from aioflow.engine.run import Run
+    from aioflow.model.connection import Connection
+    from aioflow.model.variable import Variable
     from aioflow.operators.assets import asset
 
 # These are imported when first named, so that a file that only declares DAGs loads no engine.
 _NAMES = {
     "client": "Client",
-    "connections.connection": "Connection",
-    "connections.variable": "Variable",
+    "model.connection": "Connection",
+    "model.variable": "Variable",
     "engine.engine": "Engine",
     "engine.events": "Event",
     "engine.run": "Run",

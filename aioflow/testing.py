@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any, Self
 from unittest.mock import call
 
-from aioflow.connections.connection import Connection
 from aioflow.engine.engine import Engine
 from aioflow.engine.run import Run
 from aioflow.engine.settings import VariableInfo
 from aioflow.engine.sources import DagsArgument
 from aioflow.engine.virtual_clock import VirtualClock
+from aioflow.model.connection import Connection
 from aioflow.model.host import on_loop
 from aioflow.model.states import FINISHED, RunState
 

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-from aioflow.connections.connection import get_connection
 from aioflow.connections.services import require
 from aioflow.exceptions import AirflowException, AirflowFailException, AirflowSkipException, DagDefinitionError
 from aioflow.model.calling import CallsPython
+from aioflow.model.connection import get_connection
 from aioflow.model.context import STORE_KEYS
 from aioflow.model.host import dual
 from aioflow.model.invoke import awaitable, then

@@ -9,9 +9,9 @@ from typing import Any
 
 import anyio
 
-from aioflow.connections.connection import find_connection, get_connection
 from aioflow.exceptions import AirflowFailException
 from aioflow.model.checks import Check, NotYet, Nudge, Watch
+from aioflow.model.connection import find_connection, get_connection
 from aioflow.model.host import Host
 from aioflow.model.sensor import SharedSensor
 from aioflow.sensors._listing import NAME, Matches, Patterns, is_pattern, look, nearest_folder

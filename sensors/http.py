@@ -7,11 +7,11 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from aioflow.connections import http, secrets
-from aioflow.connections.connection import find_connection
 from aioflow.connections.http import HttpStatusError, HttpUnreachable, Response
 from aioflow.hooks.http import HttpHook
 from aioflow.model.calling import invoke_with_context
 from aioflow.model.checks import Check, NotYet, Outage, Watch, frozen
+from aioflow.model.connection import find_connection
 from aioflow.model.host import Host, dual
 from aioflow.model.sensor import SharedSensor
 

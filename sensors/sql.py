@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from aioflow.connections import sql as database
-from aioflow.connections.connection import Connection, get_connection
 from aioflow.connections.drivers import PostgresDriver, driver_for
 from aioflow.exceptions import AirflowException, AirflowFailException
 from aioflow.hooks.sql import hook_class_for
 from aioflow.model.attempt import call
 from aioflow.model.checks import Check, NotYet, Nudge, Outage, Watch, frozen
+from aioflow.model.connection import Connection, get_connection
 from aioflow.model.host import Host, ambient, dual
 from aioflow.model.sensor import SharedSensor
 

@@ -47,7 +47,7 @@ class DagBag:
 
     def process_file(self, filepath: str | os.PathLike[str]) -> list[DAG]:
         # With no trial load, since the caller's mocks exist only in this process.
-        loaded = load_path(filepath, trial=False, **self._options)
+        loaded = load_path(filepath, **self._options)
         self.dags.update({dag.dag_id: dag for dag in loaded.dags})
         for file in {problem.file for problem in loaded.errors}:
             self.import_errors[file] = "\n".join(str(problem) for problem in loaded.errors if problem.file == file)

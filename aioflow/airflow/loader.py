@@ -1,6 +1,7 @@
 """Loading DAGs from a file or a folder, and loading again what has changed."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from aioflow.airflow.dag_file import DagFile, Origin, Problem, load_file, lock
@@ -8,11 +9,14 @@ from aioflow.airflow.discovery import may_hold_dags, python_files
 from aioflow.airflow.namespace import Namespace, read_or_none
 from aioflow.exceptions import InvalidRequest
 from aioflow.model.dag import DAG
-from aioflow.model.host import ambient
+from aioflow.model.host import Secrets, ambient
 
 __all__ = ["Changes", "Folder", "Loaded", "Problem", "load_path"]
 
 LOAD_TIMEOUT = 30.0
+
+Trial = Callable[[list[Origin], Secrets | None, float], dict[str, DagFile]]
+"""Loads files in another process, each within a time limit, and gives those that it did not get through."""
 
 
 @dataclass
@@ -40,9 +44,8 @@ class Changes(Loaded):
 class Folder:
     """A folder of DAG files, or one file. Variables and connections are read through `model.host.ambient`.
 
-    With `trial`, which is the default for a folder, each file is first loaded in another process. So one that hangs
-    for `timeout` seconds, or ends its process, is only an error. With `safe_mode`, a folder's files are run
-    only if they mention DAGs.
+    With `trial`, a file that hangs for `timeout` seconds, or ends its process, is only an error. With `safe_mode`,
+    a folder's files are run only if they mention DAGs.
     """
 
     def __init__(
@@ -50,7 +53,7 @@ class Folder:
         path: str | os.PathLike[str],
         *,
         airflow_version: int | str | None = None,
-        trial: bool | None = None,
+        trial: Trial | None = None,
         timeout: float = LOAD_TIMEOUT,
         safe_mode: bool = True,
     ) -> None:
@@ -60,7 +63,7 @@ class Folder:
         self._single = not os.path.isdir(self.path)
         self._folder = os.path.dirname(self.path) if self._single else self.path
         self._version = _major_version(airflow_version)
-        self._trial = not self._single if trial is None else trial
+        self._trial = trial
         self._timeout = timeout
         self._load_all = self._single or not safe_mode
         self._files: dict[str, DagFile] = {}
@@ -122,11 +125,7 @@ class Folder:
             Origin(file, self._folder, self._version, {} if (source := contents[file]) is None else {file: source})
             for file in files
         ]
-        failed: dict[str, DagFile] = {}
-        if self._trial and origins:
-            from aioflow.engine.workers.trial import failing_files
-
-            failed = failing_files(origins, ambient.get(), self._timeout)
+        failed = self._trial(origins, ambient.get(), self._timeout) if self._trial and origins else {}
         for origin in origins:
             self._files[origin.file] = failed.get(origin.file) or load_file(origin)
 
@@ -169,7 +168,7 @@ def load_path(
     path: str | os.PathLike[str],
     *,
     airflow_version: int | str | None = None,
-    trial: bool | None = None,
+    trial: Trial | None = None,
     timeout: float = LOAD_TIMEOUT,
     safe_mode: bool = True,
 ) -> Loaded:

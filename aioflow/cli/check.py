@@ -13,6 +13,7 @@ from aioflow.cli import common
 from aioflow.connections.environment import register_environment
 from aioflow.engine.home import stored_secrets
 from aioflow.engine.options import home_of
+from aioflow.engine.workers.trial import failing_files
 from aioflow.model.host import ambient
 
 
@@ -34,7 +35,7 @@ def check(path: Path, as_json: bool, home: Path | None, airflow_version: str | N
     register_environment()
     ambient.set(stored_secrets(home_of(home)))
     with common.stdout_reserved():
-        loaded = load_path(path, airflow_version=airflow_version, trial=True, timeout=timeout)
+        loaded = load_path(path, airflow_version=airflow_version, trial=failing_files, timeout=timeout)
     if not loaded.dags and not loaded.errors:
         message = "No DAG was found. Declare one at the top level of a file, and call each @dag function."
         loaded.errors.append(Problem(os.path.abspath(path), None, message))

@@ -44,6 +44,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 )
 @click.option("--database", metavar="URL", help="The store.  [default: SQLite in the home]")
 @click.option("--parallelism", type=click.IntRange(1), help="How many tasks may run at once.  [default: 1000]")
+@common.workers_option
 @click.option("--grace", type=click.FloatRange(0), help="Seconds that running tasks get at a stop.  [default: 10]")
 @click.option("--trust-conf", is_flag=True, default=None, help="Let conf text into commands and SQL unchecked.")
 @common.airflow_version_option

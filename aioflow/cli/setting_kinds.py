@@ -8,12 +8,13 @@ from typing import Any, Generic, TypeVar
 import click
 
 from aioflow.cli import common
-from aioflow.connections import connection, environment, exports, secrets, variable
-from aioflow.connections.connection import Connection
+from aioflow.connections import environment, exports, secrets
 from aioflow.core.admission import DEFAULT_POOL
 from aioflow.engine.engine import Engine
 from aioflow.engine.settings import PoolInfo, VariableInfo
 from aioflow.exceptions import InvalidRequest
+from aioflow.model import connection, variable
+from aioflow.model.connection import Connection
 
 T = TypeVar("T")
 

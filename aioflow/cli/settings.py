@@ -11,13 +11,13 @@ import click
 from aioflow.cli import common
 from aioflow.cli.setting_kinds import Connections, Kind, Pools, Variables
 from aioflow.connections import exports, get_connection
-from aioflow.connections.connection import FIELDS, Connection
 from aioflow.connections.secrets import mask
 from aioflow.engine.home import stored_secrets
 from aioflow.engine.options import home_of
 from aioflow.engine.settings import PoolInfo, VariableInfo
 from aioflow.exceptions import AirflowNotFoundException, InvalidRequest
 from aioflow.hooks.by_type import check_connection
+from aioflow.model.connection import FIELDS, Connection
 from aioflow.model.host import ambient
 from aioflow.model.names import hint
 

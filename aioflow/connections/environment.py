@@ -3,8 +3,9 @@
 import os
 from contextlib import suppress
 
-from aioflow.connections import connection, secrets, variable
+from aioflow.connections import secrets
 from aioflow.exceptions import InvalidRequest
+from aioflow.model import connection, variable
 
 
 def defined(prefixes: tuple[str, ...]) -> dict[str, str]:

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode, urljoin, urlsplit
 
 from aioflow.connections import secrets
-from aioflow.connections.connection import Connection
 from aioflow.connections.http_response import (
     HttpError,
     HttpStatusError,
@@ -18,6 +17,7 @@ from aioflow.connections.http_response import (
 )
 from aioflow.connections.services import flag, service
 from aioflow.exceptions import InvalidRequest
+from aioflow.model.connection import Connection
 
 if TYPE_CHECKING:
     import httpx

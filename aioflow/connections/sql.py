@@ -11,10 +11,10 @@ from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from aioflow.connections import secrets
-from aioflow.connections.connection import Connection
 from aioflow.connections.drivers import Driver, PostgresDriver, driver_for
 from aioflow.connections.services import service
 from aioflow.exceptions import AirflowException, InvalidRequest
+from aioflow.model.connection import Connection
 
 __all__ = ["DatabaseUnreachable", "Session", "driver_for", "fetch", "in_session", "listen"]
 

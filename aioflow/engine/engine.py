@@ -37,6 +37,7 @@ class Engine(SchedulingMethods, OverviewMethods, SettingsMethods, BulkMethods, H
         home: str | os.PathLike[str] | None = None,
         database: str | None = None,
         parallelism: int | None = None,
+        workers: int | None = None,
         resources: Mapping[str, Any] | None = None,
         clock: Clock | None = None,
         grace: timedelta | float | None = None,
@@ -57,6 +58,7 @@ class Engine(SchedulingMethods, OverviewMethods, SettingsMethods, BulkMethods, H
 
         With `alone`, it runs only what it is asked to: no schedule and no run left by another engine.
 
+        `workers` is how many tasks may run in worker processes at once.
         `queues` sends tasks to Dask by their `queue`, as in `{"gpu": "tcp://dask:8786?GPU=1"}`.
         `retain` is how long finished runs are kept, by default for ever. `on_death` is called if the engine dies.
         `secrets` is asked for a "connection" or a "variable" by name, before the store is.
@@ -67,6 +69,7 @@ class Engine(SchedulingMethods, OverviewMethods, SettingsMethods, BulkMethods, H
             home=home_of(home),
             database=setting("database", database, None, str),
             parallelism=setting("parallelism", parallelism, 1000, count),
+            workers=setting("workers", workers, None, count),
             grace=setting("grace", grace, 10.0, seconds),
             trust_conf=setting("trust_conf", trust_conf, False, flag),
             airflow_version=setting("airflow_version", airflow_version, None, str),

@@ -44,6 +44,7 @@ class Options:
     resources: Mapping[str, Any] = field(default_factory=dict)
     secrets: Callable[[str, str], str | None] | None = None
     queues: Mapping[str, Cluster] = field(default_factory=dict)
+    workers: int | None = None
     lease: float = DEFAULT_LEASE
     retain: float | None = None
     on_death: Callable[[EngineStopped], object] | None = None

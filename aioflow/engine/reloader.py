@@ -46,6 +46,7 @@ class Reloader:
             if expired is not None and source.folder is not None:
                 source.folder.expire(expired)
             changes = await source.refresh(leader.secrets)
+            leader.runners.forget(changes.files)
             for dag_id in changes.removed:
                 log(logging.WARNING, "a DAG is gone from its file; its runs wait for it", dag_id=dag_id)
                 leader.catalog.remove(dag_id)

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from aioflow.connections.connection import Connection
-from aioflow.connections.variable import register_variable
 from aioflow.core.admission import DEFAULT_POOL
 from aioflow.engine.base import EngineBase
+from aioflow.model.connection import Connection
+from aioflow.model.variable import register_variable
 
 
 @dataclass(frozen=True, slots=True)

@@ -63,10 +63,12 @@ class Source:
 
         def in_thread() -> "Changes":
             from aioflow.airflow.loader import Folder
+            from aioflow.engine.workers.trial import failing_files
 
             assert self.path is not None
             ambient.set(secrets)
-            self.folder = self.folder or Folder(self.path, airflow_version=self._airflow_version)
+            trial = failing_files if self.path.is_dir() else None
+            self.folder = self.folder or Folder(self.path, trial=trial, airflow_version=self._airflow_version)
             return self.folder.refresh()
 
         changes = await anyio.to_thread.run_sync(in_thread, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1))
@@ -84,10 +86,11 @@ class Source:
                 raise DagDefinitionError(
                     f"Engine takes DAGs, not {dag!r}. If that is a @dag function, call it: Engine([pipeline()])."
                 )
-            if seen.setdefault(dag.dag_id, dag) is not dag:
-                raise DagDefinitionError(f"Two DAGs have the id {dag.dag_id!r}. Rename one of them.")
-            dag.validate()
-            self._check_resources(dag)
+            for each in (dag, *dag.subdags):
+                if seen.setdefault(each.dag_id, each) is not each:
+                    raise DagDefinitionError(f"Two DAGs have the id {each.dag_id!r}. Rename one of them.")
+                each.validate()
+                self._check_resources(each)
         self.dags = list(seen.values())
 
     def _check_resources(self, dag: DAG) -> None:

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from aioflow.connections.connection import Connection
 from aioflow.connections.environment import register_environment
 from aioflow.connections.secrets import Vault
-from aioflow.connections.variable import register_variable
 from aioflow.exceptions import InvalidRequest
+from aioflow.model.connection import Connection
 from aioflow.model.host import is_async
+from aioflow.model.variable import register_variable
 from aioflow.store.store import Store
 
 

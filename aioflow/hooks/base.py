@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from aioflow.connections.connection import Connection, get_connection
+from aioflow.model.connection import Connection, get_connection
 
 
 class BaseHook:

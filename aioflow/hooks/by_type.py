@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from aioflow.connections.connection import Connection
 from aioflow.connections.secrets import mask
 from aioflow.connections.services import load
 from aioflow.exceptions import InvalidRequest
 from aioflow.hooks.sql import HOOKS
+from aioflow.model.connection import Connection
 from aioflow.model.invoke import invoke
 
 # Each type's hook, and the argument that names its connection.

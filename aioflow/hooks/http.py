@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from aioflow.connections import http
-from aioflow.connections.connection import Connection
 from aioflow.connections.http import Response
 from aioflow.connections.services import require
 from aioflow.hooks.base import BaseHook
+from aioflow.model.connection import Connection
 from aioflow.model.host import dual
 
 

@@ -6,8 +6,8 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import Any, ParamSpec
 
-from aioflow.connections.connection import Connection, find_connection, get_connection
 from aioflow.exceptions import InvalidRequest
+from aioflow.model.connection import Connection, find_connection, get_connection
 from aioflow.model.host import current_host, on_loop
 
 P = ParamSpec("P")

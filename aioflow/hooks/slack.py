@@ -4,11 +4,11 @@ import json
 from typing import Any
 
 from aioflow.connections import secrets
-from aioflow.connections.connection import Connection
 from aioflow.connections.services import require
 from aioflow.exceptions import AirflowException, InvalidRequest
 from aioflow.hooks.base import BaseHook
 from aioflow.hooks.plumbing import extras, threaded
+from aioflow.model.connection import Connection
 
 
 class _SlackBase(BaseHook):

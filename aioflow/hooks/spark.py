@@ -12,11 +12,11 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from aioflow.connections import secrets
-from aioflow.connections.connection import Connection
 from aioflow.connections.http import HttpError, request
 from aioflow.exceptions import AirflowException, InvalidRequest
 from aioflow.hooks.base import BaseHook
 from aioflow.hooks.plumbing import extras
+from aioflow.model.connection import Connection
 from aioflow.model.host import current_host, dual
 from aioflow.model.process import run_process
 

@@ -7,13 +7,13 @@ from contextlib import closing
 from itertools import islice
 from typing import Any, TypeVar
 
-from aioflow.connections.connection import Connection
 from aioflow.connections.drivers import Driver, database_type
 from aioflow.connections.secrets import masking_echoes
 from aioflow.connections.services import load, require
 from aioflow.connections.sql import Session, in_session
 from aioflow.exceptions import InvalidRequest
 from aioflow.hooks.base import BaseHook
+from aioflow.model.connection import Connection
 from aioflow.model.host import dual
 
 T = TypeVar("T")

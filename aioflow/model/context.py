@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from aioflow.exceptions import AirflowException
 from aioflow.model import asset_events
+from aioflow.model.connection import get_connection
 from aioflow.model.dag_run import moment, note_conf_read, previous_run, read_conf
 from aioflow.model.host import running
 from aioflow.model.params import resolve_params
 from aioflow.model.pending import Pending, settle
 from aioflow.model.states import RunType
+from aioflow.model.variable import Variable
 
 if TYPE_CHECKING:
     from aioflow.model.task_instance import TaskInstance
@@ -54,20 +56,12 @@ class Lookup:
 
 
 def _variable(name: str, as_json: bool = False) -> Any:
-    from aioflow.connections.variable import Variable
-
     return Variable.get(name, deserialize_json=as_json)
-
-
-def _connection(conn_id: str) -> Any:
-    from aioflow.connections.connection import get_connection
-
-    return get_connection(conn_id)
 
 
 _VALUES = Lookup("variable", _variable)
 _JSON = Lookup("JSON variable", lambda name: _variable(name, True))
-_CONNECTIONS = Lookup("connection", _connection)
+_CONNECTIONS = Lookup("connection", get_connection)
 
 
 class _Settings:

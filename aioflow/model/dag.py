@@ -49,6 +49,8 @@ class DAG:
     dialect: Dialect = NATIVE
     origin: Any = None
     """Where the loader found this DAG, so that a worker can load it too."""
+    parent_dag: "DAG | None" = None
+    """The DAG whose `SubDagOperator` runs this one."""
     access_control: Any = None
     deadline: Any = None
     allowed_run_types: Any = None
@@ -294,6 +296,16 @@ class DAG:
     @property
     def teardowns(self) -> list[BaseOperator]:
         return [task for task in self.task_dict.values() if task.is_teardown]
+
+    @property
+    def is_subdag(self) -> bool:
+        return self.parent_dag is not None
+
+    @property
+    def subdags(self) -> "list[DAG]":
+        """The DAGs that its `SubDagOperator` tasks run, at any depth."""
+        inner = [task.subdag for task in self.task_dict.values() if task.subdag is not None]
+        return [each for dag in inner for each in (dag, *dag.subdags)]
 
     @property
     def owner(self) -> str:

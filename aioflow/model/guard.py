@@ -21,6 +21,7 @@ from jinja2 import Undefined
 
 from aioflow.exceptions import AirflowFailException
 from aioflow.model.dag_run import conf_reads
+from aioflow.model.masking import mask
 from aioflow.model.quoting import SQL, Language, Place, is_plain
 
 _STAND_IN = re.compile(r"conf[0-9a-f]{16}n[0-9]+x")
@@ -223,7 +224,5 @@ class Guard:
 
 
 def _excerpt(text: str) -> str:
-    from aioflow.connections.secrets import mask
-
     text = mask(text)
     return repr(text if len(text) <= 80 else text[:80] + "...")

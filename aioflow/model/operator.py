@@ -102,6 +102,7 @@ class BaseOperator(TaskNode):
     expansion: "Expansion | None" = None
     """What this task, or its group, is mapped over."""
     task_group: "TaskGroup | None" = None
+    subdag: "DAG | None" = None
 
     _dag: "DAG | None" = None
     _display_name: str | None = None

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from aioflow.exceptions import DagDefinitionError
 from aioflow.model import codec
+from aioflow.model.masking import mask
 
 if TYPE_CHECKING:
     from aioflow.model.operator import BaseOperator
@@ -162,8 +163,6 @@ def render_value(
 
 def shown(value: Any) -> Any:
     """A rendered field as plain JSON of bounded size, with secrets masked before anything is cut."""
-    from aioflow.connections.secrets import mask
-
     room = LONGEST_SHOWN_FIELD
 
     def cut(item: Any) -> Any:

@@ -8,12 +8,12 @@ from typing import Annotated, Any, Literal, TypeVar
 from fastapi import APIRouter, HTTPException, Query, Response
 from pydantic import Field
 
-from aioflow.connections.connection import Connection
 from aioflow.connections.secrets import MASK, is_sensitive, mask, mask_value
 from aioflow.engine.commands import suggest
 from aioflow.engine.engine import Engine
 from aioflow.engine.settings import PoolInfo, VariableInfo
 from aioflow.exceptions import AirflowNotFoundException, InvalidRequest
+from aioflow.model.connection import Connection
 from aioflow.web import shapes
 from aioflow.web.wire import Body, Id, Name, Paging, Search, TheEngine, listing, reply
 

@@ -5,6 +5,7 @@ import pytest
 from support.dag_files import HEAD, write, write_dag
 
 from aioflow.airflow.loader import Folder, load_path
+from aioflow.engine.workers.trial import failing_files
 from aioflow.exceptions import InvalidRequest
 from aioflow.model.host import ambient
 
@@ -16,7 +17,7 @@ def dags(tmp_path):
 
 
 def load(path, **options):
-    return load_path(path, **{"trial": False, **options})
+    return load_path(path, **options)
 
 
 def ids(loaded):
@@ -37,7 +38,7 @@ def test_subfolders_and_names_that_cannot_be_imported(dags):
 def test_a_bom_and_crlf_load_like_a_clean_file(dags):
     text = HEAD + 'with DAG("café", description="é", schedule=None):\n    task(print, task_id="t")()\n'
     (dags / "x.py").write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
-    [dag] = load(dags, trial=True).dags
+    [dag] = load(dags, trial=failing_files).dags
     assert (dag.dag_id, dag.description, list(dag.task_dict)) == ("café", "é", ["t"])
 
 
@@ -166,7 +167,7 @@ def test_every_broken_file_is_reported_and_the_rest_load(dags):
     write(dags / "helper.py", "\nx = 1\nraise KeyError('k')")
     write_dag(dags / "f_sibling.py", top="import helper")
     write_dag(dags / "g_cycle.py", body="a, b = task(print, task_id='a')(), task(print, task_id='b')()\na >> b >> a")
-    loaded = load_path(dags)
+    loaded = load_path(dags, trial=failing_files)
     assert [dag.dag_id for dag in loaded.dags] == ["good"]
     assert [line for _, line in places(loaded.errors)] == [3, 4, 3, 3, 3, 3, 4]
     wanted = ["SyntaxError", "ZeroDivisionError", "exits", "status 0", "SIGSEGV", "helper.py:2", "cycle"]
@@ -176,7 +177,7 @@ def test_every_broken_file_is_reported_and_the_rest_load(dags):
 def test_a_hanging_file_is_stopped_and_placed(dags):
     write(dags / "slow.py", "import time\nwhile True: time.sleep(1)")
     write_dag(dags / "hängt.py", "h", top="import slow")
-    folder = Folder(dags, timeout=1.5)
+    folder = Folder(dags, trial=failing_files, timeout=1.5)
     [problem] = folder.refresh().errors
     assert places([problem]) == [("hängt.py", 3)]
     assert "1.5 seconds" in problem.message
@@ -188,7 +189,7 @@ def test_a_hanging_file_is_stopped_and_placed(dags):
 
 def test_a_duplicate_id_names_both_files_and_the_running_one_stays(dags):
     write_dag(dags / "z.py", "same")
-    folder = Folder(dags, trial=False)
+    folder = Folder(dags)
     [running] = folder.refresh().dags
     write_dag(dags / "a.py", "same")
     changes = folder.refresh()
@@ -204,7 +205,7 @@ def test_refresh_loads_only_what_changed(dags):
     for name in "ab":
         write_dag(dags / f"{name}.py", top="from shared import TEXT", body="dag.description = TEXT")
     write_dag(dags / "c.py")
-    folder = Folder(dags, trial=False)
+    folder = Folder(dags)
     assert len(folder.refresh().updated) == 3
     assert not folder.refresh()
 

@@ -3,15 +3,16 @@ import uuid
 import pytest
 from support.http_server import http_server  # noqa: F401
 
-from aioflow.connections import Connection, secrets
+from aioflow.connections import Connection
 from aioflow.hooks.sql import hook_class_for
+from aioflow.model import masking
 
 
 @pytest.fixture(autouse=True)
 def no_known_secrets(monkeypatch):
     """Secrets are known process-wide, and those of one test would be masked in another's output."""
-    monkeypatch.setattr(secrets, "_known", set())
-    monkeypatch.setattr(secrets, "_index", secrets._Index())
+    monkeypatch.setattr(masking, "_known", set())
+    monkeypatch.setattr(masking, "_index", masking._Index())
 
 
 @pytest.fixture

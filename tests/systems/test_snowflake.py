@@ -8,10 +8,10 @@ from support.programs import eventually
 from support.single_run import run_once
 
 from aioflow import DAG, Engine, chain
-from aioflow.connections.connection import Connection
 from aioflow.exceptions import InvalidRequest
 from aioflow.hooks.snowflake import SnowflakeHook, sql_literal
 from aioflow.hooks.sql import fetch_one_handler
+from aioflow.model.connection import Connection
 from aioflow.operators.snowflake import (
     CopyFromExternalStageToSnowflakeOperator,
     SnowflakeCheckOperator,

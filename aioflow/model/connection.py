@@ -7,8 +7,8 @@ import re
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote, urlencode
 
-from aioflow.connections import secrets
 from aioflow.exceptions import AirflowNotFoundException, InvalidRequest
+from aioflow.model import masking
 from aioflow.model.host import current_secrets
 
 ENV_PREFIXES = ("AIOFLOW_CONN_", "AIRFLOW_CONN_")
@@ -116,8 +116,8 @@ class Connection:
         """All fields, fit to be shown."""
         self.register_secrets()
         shown = {name: getattr(self, name) for name in FIELDS}
-        shown.update(password=self.password and secrets.MASK, extra=_hide_sensitive(self.extra_dejson))
-        return {"conn_id": self.conn_id, **secrets.mask_value(shown)}
+        shown.update(password=self.password and masking.MASK, extra=_hide_sensitive(self.extra_dejson))
+        return {"conn_id": self.conn_id, **masking.mask_value(shown)}
 
     def get_uri(self) -> str:
         scheme, separator, host = (self.host or "").rpartition("://")
@@ -135,10 +135,10 @@ class Connection:
 
     def register_secrets(self) -> None:
         if self.password:
-            secrets.register(self.password)
-            secrets.register(base64.b64encode(f"{self.login or ''}:{self.password}".encode()).decode())
+            masking.register(self.password)
+            masking.register(base64.b64encode(f"{self.login or ''}:{self.password}".encode()).decode())
         if self.extra:
-            secrets.register_fields(self.extra_dejson)
+            masking.register_fields(self.extra_dejson)
 
     def __repr__(self) -> str:
         return self.conn_id
@@ -179,7 +179,7 @@ def _normal_type(conn_type: str | None) -> str | None:
 def _hide_sensitive(value: Any) -> Any:
     if isinstance(value, dict):
         return {
-            name: secrets.MASK if secrets.is_sensitive(name) else _hide_sensitive(item) for name, item in value.items()
+            name: masking.MASK if masking.is_sensitive(name) else _hide_sensitive(item) for name, item in value.items()
         }
     return [_hide_sensitive(item) for item in value] if isinstance(value, list) else value
 

@@ -5,9 +5,9 @@ from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any
 
-from aioflow.connections import secrets
-from aioflow.connections.connection import from_environment
 from aioflow.exceptions import AirflowNotFoundException, EngineStopped, InvalidRequest
+from aioflow.model import masking
+from aioflow.model.connection import from_environment
 from aioflow.model.host import current_host, current_secrets, dual
 
 ENV_PREFIXES = ("AIOFLOW_VAR_", "AIRFLOW_VAR_")
@@ -23,12 +23,12 @@ class VariableNotFound(AirflowNotFoundException, KeyError):
 
 def register_variable(key: str, value: str) -> None:
     """Mask the value if its name is sensitive, and so the sensitive fields of a JSON value."""
-    sensitive = secrets.is_sensitive(key)
-    secrets.register_fields(value, sensitive)
+    sensitive = masking.is_sensitive(key)
+    masking.register_fields(value, sensitive)
     if value.lstrip().startswith(("{", "[")):
         with suppress(ValueError, RecursionError):
             data = json.loads(value)
-            secrets.register_fields(data, sensitive and isinstance(data, list))
+            masking.register_fields(data, sensitive and isinstance(data, list))
 
 
 class Variable:

@@ -1,0 +1,209 @@
+"""The secrets that this process knows, and how they are masked in text."""
+
+import base64
+import html
+import json
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import compress, count
+from typing import Any
+from urllib.parse import quote, quote_plus
+
+MASK = "***"
+
+listeners: list[Callable[[str], None]] = []
+"""Called with each new secret, so that a worker can pass it on to its engine."""
+
+_SENSITIVE_NAME = re.compile(
+    r"passw(or)?d|passphrase|secret|token|authorization|credential|keyfile.?dict|service.?account|webhook.?url"
+    r"|(api|access|private|account|signing|encryption).?key|connection.?string|(?<![a-z])(pwd|pass)(?![a-z])"
+    r"|kube.?config$|client.key.data",
+    re.IGNORECASE,
+)
+# Masking these would blank out ordinary words, and the gaps would tell a reader what the password is.
+_COMMON = re.compile(
+    r"airflow|aioflow|postgres(ql)?|mysql|root|admin|user|password|default|test|true|false|none|null", re.IGNORECASE
+)
+_INSIDE_WORD = re.compile(rb"(?<=[A-Za-z0-9])(?<!\\[nrt])(?<!%[0-9A-F]{2})[A-Za-z0-9]")
+# The characters that common libraries leave as they are when they percent-encode.
+_LEFT_IN_URLS = ("", "/", " +", "!$&'()*+,", "!$&'()*+,;=", "!$&'()*+,;=:", "!#$&'()*+,/:;=?@[]")
+_GRAM = 4
+_SHORT = 2 * _GRAM - 1
+
+
+class _Index:
+    """Finds any number of strings in one pass, and takes a new one in constant time.
+
+    Text is read as 4-byte integers. A string of 7 bytes or more covers one of them whole, wherever it starts.
+    Threads may search while another adds, since nothing here is changed in place while it is iterated.
+    """
+
+    def __init__(self) -> None:
+        self.forms: set[bytes] = set()
+        self._places: dict[int, frozenset[tuple[int, int]]] = {}
+        self._shifts = 1
+
+    def add(self, form: bytes) -> None:
+        self.forms.add(form)
+        if len(form) < _SHORT:
+            self._shifts = _GRAM
+        for offset in range(min(_GRAM, len(form) - _GRAM + 1)):
+            gram = int.from_bytes(form[offset : offset + _GRAM], sys.byteorder)
+            self._places[gram] = self._places.get(gram, frozenset()) | {(offset, len(form))}
+
+    def spans(self, data: bytes) -> Iterator[tuple[int, int]]:
+        for shift in range(self._shifts):
+            grams = memoryview(data)[shift : len(data) - (len(data) - shift) % _GRAM].cast("I")
+            for number in compress(count(), map(self._places.__contains__, grams)):
+                for offset, length in self._places[grams[number]]:
+                    start = shift + number * _GRAM - offset
+                    end = start + length
+                    if start < 0 or end > len(data) or data[start:end] not in self.forms:
+                        continue
+                    # A short secret turns up by chance inside longer words and numbers.
+                    if length >= _SHORT or not (_INSIDE_WORD.match(data, start) or _INSIDE_WORD.match(data, end)):
+                        yield start, end
+
+
+_known: set[str] = set()
+_index = _Index()
+
+
+def register(secret: str | None) -> None:
+    """Mask this text from now on, as it is and in the forms that URLs, JSON, `repr`, HTML and shells give it."""
+    if not secret or secret in _known:
+        return
+    _known.add(secret)
+    for form in _forms(secret):
+        if len(data := _encode(form)) >= _GRAM:
+            _index.add(data)
+    for listener in listeners:
+        listener(secret)
+
+
+def _forms(secret: str) -> set[str]:
+    data = _encode(secret)
+    encoded = {quote(data, safe=safe + percent) for safe in _LEFT_IN_URLS for percent in ("", "%")}
+    encoded.add(quote_plus(data))
+    if len(secret.strip()) < _GRAM or _COMMON.fullmatch(secret):
+        return {f":{form}@" for form in (secret, *encoded)}
+    once = _escapes(secret)
+    # Logs are written line by line, so a key of several lines is never seen whole.
+    lines = {line.strip() for line in secret.splitlines() if len(line.strip()) >= 16 and not line.startswith("-----")}
+    return {
+        secret.strip(),
+        *once,
+        *(twice for form in once for twice in _escapes(form)),
+        *encoded,
+        *lines,
+        repr(data)[2:-1],
+        html.escape(secret),
+        secret.replace("'", "'\"'\"'"),
+        secret.replace("'", "''"),
+        base64.b64encode(data).decode(),
+    }
+
+
+def _escapes(text: str) -> set[str]:
+    # `repr` escapes a single quote only if the whole string also holds a double one.
+    return {
+        text,
+        json.dumps(text)[1:-1],
+        json.dumps(text, ensure_ascii=False)[1:-1],
+        repr(text)[1:-1],
+        repr(text + '"')[1:-2],
+    }
+
+
+def _encode(text: str) -> bytes:
+    return text.encode("utf-8", "surrogatepass")
+
+
+def is_sensitive(name: str) -> bool:
+    """Whether a variable, a header or a connection's extra with this name holds a secret."""
+    return _SENSITIVE_NAME.search(name) is not None
+
+
+def register_fields(value: Any, sensitive: bool = False) -> None:
+    """Register what JSON data holds under sensitive names, at any depth."""
+    if isinstance(value, dict):
+        for name, item in value.items():
+            register_fields(item, sensitive or is_sensitive(str(name)))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            register_fields(item, sensitive)
+    elif sensitive and isinstance(value, str):
+        register(value)
+        scheme, _, token = value.partition(" ")
+        if scheme.lower() in ("bearer", "basic", "token"):
+            register(token)
+
+
+def mask_secret(secret: Any, name: str | None = None) -> None:
+    """Airflow's call. A dict's fields, and a value that comes with a name, count only if the name is sensitive."""
+    register_fields(secret, not isinstance(secret, dict) and (name is None or is_sensitive(name)))
+
+
+def any_known() -> bool:
+    return bool(_known)
+
+
+def known() -> list[str]:
+    return list(_known)
+
+
+def holds_secret(text: str) -> bool:
+    return bool(_known) and any(_index.spans(_encode(text)))
+
+
+def mask(text: str) -> str:
+    if not _known:
+        return text
+    data = _encode(text)
+    spans = sorted(_index.spans(data))
+    return _blank(data, spans) if spans else text
+
+
+@contextmanager
+def masking_echoes(sent: str) -> Iterator[None]:
+    """A server's error may quote any piece of what it was sent. This masks pieces of secrets in such an error."""
+    try:
+        yield
+    except Exception as error:
+        source = _encode(sent)
+        pieces = {
+            source[at : at + _GRAM] for start, end in _index.spans(source) for at in range(start, end - _GRAM + 1)
+        }
+        if pieces:
+            error.args = tuple(_blank_pieces(each, pieces) for each in error.args)
+        raise
+
+
+def _blank_pieces(value: Any, pieces: set[bytes]) -> Any:
+    if not isinstance(value, str | bytes):
+        return value
+    data = _encode(value) if isinstance(value, str) else value
+    return _blank(data, [(at, at + _GRAM) for at in range(len(data)) if data[at : at + _GRAM] in pieces])
+
+
+def _blank(data: bytes, spans: list[tuple[int, int]]) -> str:
+    kept, position = [], 0
+    for start, end in spans:
+        if start >= position:
+            kept.append(data[position:start])
+        position = max(position, end)
+    return MASK.encode().join([*kept, data[position:]]).decode("utf-8", "replace")
+
+
+def mask_value(value: Any) -> Any:
+    """A copy of JSON-like data with the secrets in its text masked."""
+    if isinstance(value, str):
+        return mask(value)
+    if isinstance(value, dict):
+        return {mask_value(key): mask_value(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = map(mask_value, value)
+        return list(items) if isinstance(value, list) else tuple(items)
+    return value
