@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import click
 
-from aioflow.cli import common
+from aioflow.cli import common, names
 from aioflow.engine.backfills import REPROCESS
 from aioflow.engine.engine import Engine
 from aioflow.engine.records import TaskInfo
@@ -18,8 +18,8 @@ from aioflow.exceptions import HomeInUse, InvalidRequest
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-dag_argument = click.argument("dag_id", metavar="DAG")
-run_argument = click.argument("run_id", metavar="RUN")
+dag_argument = names.argument("dag_id")
+run_argument = names.argument("run_id")
 dry_run_option = click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
 index_option = click.option("--map-index", type=click.IntRange(0), help="One instance of a mapped task.")
 _VERSIONS = {"airflow2": "2", "airflow3": "3"}
@@ -30,7 +30,7 @@ def _task_choice(command: F) -> F:
         click.option("--upstream", is_flag=True, help="Also every task above those."),
         click.option("--downstream", is_flag=True, help="Also every task below those."),
         index_option,
-        click.argument("task_ids", metavar="[TASK]...", nargs=-1),
+        click.argument("task_ids", metavar="[TASK]...", nargs=-1, shell_complete=names.complete),
     ):
         command = option(command)
     return command
@@ -184,7 +184,7 @@ async def clear(
 ) -> None:
     """Run tasks again, by default all of the run. Earlier tries and their logs are kept."""
     async with _with_code(home, dag_id) as engine:
-        touched = await (await engine.get_run(dag_id, run_id)).clear(task_ids or None, **choice)
+        touched = await (await names.find_run(engine, dag_id, run_id)).clear(task_ids or None, **choice)
     _report(touched, "cleared", choice["dry_run"], as_json)
 
 
@@ -202,7 +202,7 @@ async def mark(
 ) -> None:
     """Set tasks, by default all of the run, to success, failed or skipped."""
     async with _with_code(home, dag_id) as engine:
-        touched = await (await engine.get_run(dag_id, run_id)).mark(task_ids or None, state, **choice)
+        touched = await (await names.find_run(engine, dag_id, run_id)).mark(task_ids or None, state, **choice)
     _report(touched, f"marked {state}", choice["dry_run"], as_json)
 
 
@@ -226,7 +226,7 @@ def _report(touched: list[TaskInfo], verb: str, dry_run: bool, as_json: bool) ->
 async def cancel(dag_id: str, run_id: str, reason: str, home: Path | None) -> None:
     """Stop a run's tasks and end it as failed."""
     async with common.client(home) as engine:
-        run = await engine.get_run(dag_id, run_id)
+        run = await names.find_run(engine, dag_id, run_id)
         before = (await run.info()).state
         await run.cancel(reason)
     over = before in ("success", "failed")
@@ -235,13 +235,15 @@ async def cancel(dag_id: str, run_id: str, reason: str, home: Path | None) -> No
 
 @click.command()
 @dag_argument
-@click.argument("run_id", metavar="[RUN", required=False)
-@click.argument("task_id", metavar="[TASK]]", required=False)
+@click.argument("run_id", metavar="[RUN", required=False, shell_complete=names.complete)
+@click.argument("task_id", metavar="[TASK]]", required=False, shell_complete=names.complete)
 @index_option
 @common.home_option
 @common.asynchronous
 async def why(dag_id: str, run_id: str | None, task_id: str | None, map_index: int | None, home: Path | None) -> None:
     """Say why a DAG's next run, a run or a task has not started."""
     async with common.client(home) as engine:
+        if run_id == names.LATEST:
+            run_id = (await names.find_run(engine, dag_id, run_id)).run_id
         sentence = await engine.explain(dag_id, run_id, task_id, -1 if map_index is None else map_index)
     click.echo(common.printable(sentence))

@@ -117,7 +117,7 @@ class SchedulingMethods(EngineBase):
         dry_run: bool = False,
     ) -> Backfill:
         """Run the schedule's logical dates from `start` to `end`, both included. Returns once that is on disk."""
-        from aioflow.engine.engine import encode_conf
+        from aioflow.engine.inputs import encode_conf
 
         first, last = timestamp(start, "The start"), timestamp(end, "The end")
         number, total, existing, listed = await self.command(

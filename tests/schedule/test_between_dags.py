@@ -1,0 +1,188 @@
+import pytest
+from support.scheduling import DAY, HOUR, NEW_YEAR, crash_image, runs_of, scheduled, sleeping, states_of
+
+from aioflow import DAG, Asset, AssetAlias, Dataset, Engine, Metadata, asset
+from aioflow.operators import BashOperator, TriggerDagRunOperator
+from aioflow.timetables import AssetOrTimeSchedule, CronTriggerTimetable
+
+A, B, C = Asset("a", "s3://bucket/a"), Asset("b"), Dataset("c")
+
+
+def consumer(schedule, seen, seconds=0, **settings):
+    async def work(triggering_asset_events, ti):
+        await ti.host.sleep(seconds)
+        seen.append({key.name: [event.extra for event in events] for key, events in triggering_asset_events.items()})
+
+    return scheduled(schedule, work, **settings)
+
+
+async def test_a_condition_is_met_across_restarts_and_takes_each_update_once(home, clock):
+    seen = []
+    for number, updated in enumerate([A, A, B, C, B]):
+        async with Engine([consumer((A & B) | C, seen)], home=home, clock=clock) as engine:
+            await engine.update_asset(updated, {"n": number})
+            await clock.advance()
+            why = await engine.explain("d")
+    assert seen == [{"a": [{"n": 0}, {"n": 1}], "b": [{"n": 2}]}, {"c": [{"n": 3}]}]
+    assert "(a & b) | c has been updated (no update yet of a, c)" in why
+
+
+async def test_only_a_success_updates_an_outlet_and_the_run_covers_its_sources(home, clock):
+    async def produce(logical_date, outlet_events):
+        outlet_events[A].extra["day"] = logical_date.day
+        assert logical_date.day == 2
+
+    seen = []
+    dags = [scheduled("@daily", produce, "maker", task={"outlets": [A]}), consumer([Dataset("s3://bucket/a/")], seen)]
+    async with Engine(dags, home=home, clock=clock) as engine:
+        await clock.advance(3 * DAY)
+        (run,) = await runs_of(engine)
+    assert seen == [{"a": [{"day": 2}]}]
+    assert (run.run_type, run.data_interval_start) == ("asset_triggered", NEW_YEAR + DAY)
+
+
+async def test_updates_wait_together_for_room_and_for_a_dag_that_is_absent(home, clock):
+    seen = []
+    dag = consumer(A, seen, 10, max_active_runs=1)
+    async with Engine([dag], home=home, clock=clock, grace=0) as engine:
+        for number in range(3):
+            await engine.update_asset(A, {"n": number})
+            await clock.advance(1)
+        image = crash_image(home)
+    async with Engine([], home=image, clock=clock) as engine:
+        await engine.update_asset(A, {"n": 3})
+    async with Engine([dag], home=image, clock=clock):
+        await clock.advance(60)
+    assert seen == [{"a": [{"n": 0}]}, {"a": [{"n": 1}, {"n": 2}, {"n": 3}]}]
+
+
+async def test_a_paused_dag_collects_no_updates_and_time_still_counts_beside_assets(home, clock):
+    seen = []
+    either = AssetOrTimeSchedule(timetable=CronTriggerTimetable("0 1 * * *"), assets=B)
+    async with Engine([consumer(either, seen, is_paused_upon_creation=True)], home=home, clock=clock) as engine:
+        await engine.update_asset("b")
+        assert (await engine.unpause("d")).runs == 0
+        await clock.advance(HOUR)
+        await engine.update_asset("b")
+        await clock.advance()
+    assert seen == [{}, {"b": [{}]}]
+
+
+async def test_an_alias_and_yielded_metadata_reach_consumers_and_inlets(home, clock):
+    alias = AssetAlias("latest")
+
+    def produce():
+        yield Metadata(A, {"rows": 7}, alias=alias)
+        return "done"
+
+    seen = []
+    with DAG("reader", schedule=Asset.ref(name="a")) as reader:
+        BashOperator(task_id="read", inlets=[A], bash_command="echo {{ inlet_events['a'][-1].extra.rows }}")
+    dags = [scheduled(None, produce, "maker", task={"outlets": [alias]}), consumer(alias, seen), reader]
+    async with Engine(dags, home=home, clock=clock) as engine:
+        made = await engine.trigger("maker")
+        assert (await made.wait(), await made.xcom("work")) == ("success", "done")
+        await clock.advance()
+        read = await engine.get_run("reader", (await runs_of(engine, "reader"))[0].run_id)
+        assert (await read.wait(), await read.xcom("read")) == ("success", "7")
+    assert seen == [{"a": [{"rows": 7}]}]
+
+
+async def test_an_extra_that_is_not_json_fails_its_task_and_updates_nothing(home, clock):
+    async def produce(outlet_events):
+        outlet_events[B].extra = {"when": object()}
+
+    dags = [scheduled(None, produce, "maker", task={"outlets": [B]}), scheduled(B)]
+    async with Engine(dags, home=home, clock=clock) as engine:
+        run = await engine.trigger("maker")
+        await clock.advance()
+        assert "plain JSON" in (await run.tasks())[0].error
+        assert await runs_of(engine) == []
+
+
+async def test_asset_functions_form_a_chain(home, clock):
+    seen = []
+
+    @asset(schedule=None, uri="s3://bucket/raw")
+    def raw(self, outlet_events):
+        outlet_events[self].extra = {"rows": 3}
+
+    @asset(schedule=raw)
+    async def tidy(raw, context):
+        seen.append((raw.uri, context["inlet_events"][raw][-1].extra))
+
+    async with Engine([raw.dag, tidy.dag], home=home, clock=clock) as engine:
+        await (await engine.trigger("raw")).wait()
+        await clock.advance()
+    assert seen == [("s3://bucket/raw", {"rows": 3})]
+
+
+def parent(**arguments):
+    with DAG("parent") as dag:
+        TriggerDagRunOperator(task_id="start", trigger_dag_id="d", **arguments)
+    return dag
+
+
+async def test_waiting_for_triggered_runs_holds_no_slot_and_survives_a_restart(home, clock):
+    dags = [parent(wait_for_completion=True, conf={"from": "{{ run_id }}"}), scheduled(None, sleeping(100))]
+    async with Engine(dags, home=home, clock=clock, parallelism=4, grace=0) as engine:
+        for number in range(20):
+            await engine.trigger("parent", run_id=f"p{number}")
+        await clock.advance(150)
+        waiting = (await engine.waits())[-1]
+        assert "waits for run triggered__" in await engine.explain("parent", waiting.run_id)
+    async with Engine(dags, home=home, clock=clock, parallelism=4) as engine:
+        await clock.advance(HOUR)
+        assert await states_of(engine, "parent") == ["success"] * 20
+        assert sorted(run.conf["from"] for run in await runs_of(engine)) == sorted(f"p{n}" for n in range(20))
+
+
+@pytest.mark.parametrize("on_interrupt", ["rerun", "fail"])
+@pytest.mark.parametrize("crashes", [True, False])
+async def test_an_interrupted_try_does_not_trigger_twice_but_a_cleared_one_does(home, clock, on_interrupt, crashes):
+    async def linger(context, result):
+        await context["ti"].host.sleep(10)
+
+    dags = [parent(post_execute=linger, on_interrupt=on_interrupt, retries=1, retry_delay=1), scheduled(None)]
+    async with Engine(dags, home=home, clock=clock, grace=0) as engine:
+        await engine.trigger("parent", run_id="p")
+        await clock.advance(1)
+        home = crash_image(home) if crashes else home
+    async with Engine(dags, home=home, clock=clock) as engine:
+        await clock.advance(60)
+        run = await engine.get_run("parent", "p")
+        (child,) = await runs_of(engine)
+        assert (await run.wait(), await run.xcom("start", "trigger_run_id")) == ("success", child.run_id)
+        await run.clear()
+        await clock.advance(60)
+        assert len(await runs_of(engine)) == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "state", "tries"),
+    [({}, "failed", 1), ({"skip_when_already_exists": True}, "skipped", 1), ({"reset_dag_run": True}, "success", 2)],
+)
+async def test_a_run_that_exists_is_an_error_unless_the_task_says_otherwise(home, clock, arguments, state, tries):
+    dags = [parent(logical_date="{{ ds }}", wait_for_completion=True, **arguments), scheduled(None, sleeping(5))]
+    async with Engine(dags, home=home, clock=clock) as engine:
+        for _ in range(2):
+            run = await engine.trigger("parent")
+            await clock.advance(10)
+        child = await engine.get_run("d", "manual__2030-01-01T00:00:00+00:00")
+        assert ((await run.tasks())[0].state, (await child.tasks())[0].try_number) == (state, tries)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ({}, "is failed, and this task needs it to be success"),
+        ({"execution_timeout": 3}, "execution_timeout"),
+        ({"conf": "{oops"}, "not JSON"),
+    ],
+)
+async def test_a_trigger_that_goes_wrong_fails_with_the_cause(home, clock, arguments, complaint):
+    dags = [parent(wait_for_completion=True, **arguments), scheduled(None, sleeping(60), dagrun_timeout=9)]
+    async with Engine(dags, home=home, clock=clock) as engine:
+        run = await engine.trigger("parent")
+        await clock.advance(10)
+        assert complaint in (await run.tasks())[0].error

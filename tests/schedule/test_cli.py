@@ -1,0 +1,77 @@
+import asyncio
+import json
+import sys
+
+import pytest
+from support.dag_files import write
+from support.scheduling import HOUR, dates_of, states_of
+
+from aioflow import Engine
+
+FILE = """
+    from aioflow import DAG, task
+    print("loading")
+    with DAG("d", schedule="@hourly", start_date="2020-01-01", end_date="2020-01-01T05:00"):
+        @task
+        async def work(ti, run_id):
+            assert ti.try_number > 1 or run_id != "r"
+        work()
+"""
+
+
+@pytest.fixture
+def file(tmp_path):
+    return write(tmp_path / "dags" / "d.py", FILE)
+
+
+@pytest.fixture
+def aioflow(home):
+    async def run(*words, status=0):
+        program = (sys.executable, "-c", "from aioflow.cli.main import main; main()")
+        pipes = {"stdout": asyncio.subprocess.PIPE, "stderr": asyncio.subprocess.PIPE}
+        process = await asyncio.create_subprocess_exec(*program, *map(str, words), "--home", home, **pipes)
+        out, errors = await process.communicate()
+        assert process.returncode == status, errors.decode()
+        return json.loads(out) if "--json" in words else (errors if status == 2 else out).decode()
+
+    return run
+
+
+async def test_preview_needs_no_home_and_accounts_for_one(file, home, clock, aioflow):
+    runs = (await aioflow("preview", file, "-n", 2, "--json"))["runs"]
+    assert [run["run_after"] for run in runs] == ["2020-01-01T01:00:00+00:00", "2020-01-01T02:00:00+00:00"]
+    assert not home.exists()
+    await clock.jump(1577836800 - clock.now())
+    async with Engine(file, home=home, clock=clock):
+        await clock.advance(5 * HOUR)
+    assert (await aioflow("preview", file)).splitlines()[2].startswith("Wed 2020-01-01 05:00:00 UTC")
+
+
+async def test_a_running_engine_is_steered(file, home, aioflow):
+    async with Engine(file.parent, home=home) as engine:
+        assert "is paused" in await aioflow("why", "d")
+        assert "2 runs are due" in await aioflow("unpause", "d", "--from", "2020-01-01T05:00")
+        report = await aioflow("backfill", "d", "--from", "2020-01-01T03:00", "--to", "2020-01-01T04:00", "--json")
+        assert [run["action"] for run in report["runs"]] == ["create", "skip"]
+        assert await dates_of(engine, form="%H") == ["04", "05", "03"]
+        run = await engine.trigger("d", run_id="r")
+        assert await run.wait() == "failed"
+        assert "1 task cleared" in await aioflow("clear", "d", "r", "--only-failed")
+        assert await run.wait() == "success"
+        assert [each.state for each in await run.tries("work")] == ["failed", "success"]
+        assert "Did you mean 'work'" in await aioflow("mark", "failed", "d", "r", "wrok", status=2)
+
+
+async def test_a_home_with_no_engine_is_steered_too(file, home, aioflow):
+    async with Engine(file.parent, home=home) as engine:
+        for run_id in ("r", "other"):
+            await engine.trigger("d", run_id=run_id)
+    await aioflow("cancel", "d", "other")
+    assert "1 task marked success" in await aioflow("mark", "success", "d", "r")
+    assert "2 succeeded" in await aioflow("backfill", "d", "--from", "2020-01-01", "--to", "2020-01-01T01:00")
+    assert "4 runs are due" in await aioflow("unpause", "d", "--dry-run")
+    async with Engine(file.parent, home=home) as engine:
+        assert "is paused" in await engine.explain("d")
+        await engine.unpause("d", since="now")
+        assert await (await engine.get_run("d", "r")).wait() == "success"
+        assert await states_of(engine) == ["success", "failed", "success", "success"]
