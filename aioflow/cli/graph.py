@@ -129,6 +129,9 @@ def as_svg(structure: Structure, states: States) -> Iterator[str]:
     for edge in drawing.edges:
         yield f'<path d="{edge.path}" fill="none" stroke="{_GREY}" stroke-width="1.5" marker-end="url(#tip)"/>'
     for name, kind, x, y, width, height in drawing.boxes:
+        if kind == "block":
+            yield f'<rect x="{x}" y="{y}" width="{width}" height="{height}" rx="9" fill="none" stroke="{_GREY}"/>'
+            continue
         member, state, room = members[name], states.get(name, ""), (width - 16) // 7
         look = 'fill="#4353d9" fill-opacity=".05" stroke-dasharray="4"' if kind == "open" else 'fill="#fff"'
         stroke = f'stroke="{_COLOURS.get(state, _GREY)}" stroke-width="1.5"'

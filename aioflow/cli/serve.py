@@ -46,6 +46,9 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 @click.option("--parallelism", type=click.IntRange(1), help="How many tasks may run at once.  [default: 1000]")
 @common.workers_option
 @click.option("--grace", type=click.FloatRange(0), help="Seconds that running tasks get at a stop.  [default: 10]")
+@click.option("--retain", metavar="PERIOD", help="How long finished runs are kept, as in 30d.  [default: for ever]")
+@click.option("--queues", metavar="NAME=URL,...", help="Send these queues' tasks to Dask.")
+@click.option("--lease", type=click.FloatRange(1), help="Seconds before a silent leader on PostgreSQL is replaced.")
 @click.option("--trust-conf", is_flag=True, default=None, help="Let conf text into commands and SQL unchecked.")
 @common.airflow_version_option
 def serve(
@@ -99,10 +102,10 @@ async def _serve(engine: "Engine", app: Any, listener: socket.socket, link: str)
 
     for number in _STOP_SIGNALS:
         loop.add_signal_handler(number, stop)
+    engine.settings.on_death = stop
     serving = None
     try:
         async with engine:
-            engine.session.on_failure.append(stop)
             await _announce(engine, link)
             serving = asyncio.ensure_future(server.serve([listener]))
             serving.add_done_callback(stop)

@@ -43,7 +43,7 @@ class Directory:
             urgent=True,
         )
         self._cards = {dag_id: hash(card) for dag_id, card in cards}
-        self._files = {file: digest for file, digest in files}
+        self._files = {row[0]: row[1] for row in files}
         self._errors = errors[0][0] if errors else "[]"
         leader.catalog.on_change.append(self._changed)
         if own_files := {str(dag.fileloc) for dag in source.dags if dag.origin is None}:

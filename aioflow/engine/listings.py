@@ -256,7 +256,7 @@ class ListingMethods(EngineBase):
         rows = await self.history.store.rows(
             f"SELECT kind, count(*) FROM waits {where.sql} GROUP BY kind", *where.values
         )
-        return {kind: count for kind, count in rows}
+        return {row[0]: row[1] for row in rows}
 
     async def _instances_of(
         self, run: Row, only: str | None, only_index: int | None, limit: int, offset: int

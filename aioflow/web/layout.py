@@ -22,7 +22,7 @@ LANES_PER_BOX = 4
 class Box(NamedTuple):
     id: str
     kind: str
-    """task, folded or open."""
+    """task; folded or open, for a group; or block, for the frame around tasks that are side by side."""
     x: int
     y: int
     width: int
@@ -49,14 +49,18 @@ class Drawing(NamedTuple):
 class _Slot:
     """A box, or an edge's lane through a column. `y` is its middle."""
 
-    __slots__ = ("after", "before", "column", "height", "width", "x", "y")
+    __slots__ = ("after", "before", "block", "column", "height", "width", "x", "y")
 
     def __init__(self, width: int, height: int, column: int = 0) -> None:
         self.width, self.height, self.column = width, height, column
         self.x = 0
         self.y = 0.0
+        self.block: _Slot | None = None
         self.before: list[_Slot] = []
         self.after: list[_Slot] = []
+
+    def box(self, name: str, kind: str, origin: tuple[int, int]) -> Box:
+        return Box(name, kind, origin[0] + self.x, origin[1] + round(self.y - self.height / 2), self.width, self.height)
 
 
 def lay_out(structure: Mapping[str, Any], folded: Collection[str] = ()) -> Drawing:
@@ -72,7 +76,7 @@ def lay_out(structure: Mapping[str, Any], folded: Collection[str] = ()) -> Drawi
 
     for member in reversed(members):
         letters = max(len(member.label) + 4 * member.mapped, len(member.note) * 7 // 8 if member.kind == "task" else 0)
-        width, height = min(max(132, 8 * letters + 52), 280), BOX_HEIGHT
+        width, height = min(max(156, 8 * letters + 52), 280), BOX_HEIGHT
         if member.id in tree.children:
             inner_width, inner_height = arrange(member.id)
             width, height = max(width, inner_width + 2 * PADDING), inner_height + HEADING + PADDING
@@ -81,17 +85,23 @@ def lay_out(structure: Mapping[str, Any], folded: Collection[str] = ()) -> Drawi
 
     origins: dict[str | None, tuple[int, int]] = {None: (PADDING, PADDING)}
     boxes: dict[str, Box] = {}
+    blocks: dict[_Slot, Box] = {}
+    # Where edges meet each box: its own sides, or those of its block.
+    ports: dict[str, tuple[int, int, int]] = {}
     for member in members:
-        slot, (left, top) = slots[member.id], origins[member.parent]
+        slot, origin = slots[member.id], origins[member.parent]
         kind = "open" if member.id in tree.children else "folded" if member.kind == "group" else "task"
-        box = Box(member.id, kind, left + slot.x, top + round(slot.y - slot.height / 2), slot.width, slot.height)
-        boxes[member.id], origins[member.id] = box, (box.x + PADDING, box.y + HEADING)
+        box = outer = boxes[member.id] = slot.box(member.id, kind, origin)
+        if slot.block is not None:
+            outer = blocks.get(slot.block) or blocks.setdefault(slot.block, slot.block.box("", "block", origin))
+        ports[member.id] = outer.x, outer.x + outer.width, box.y + box.height // 2
+        origins[member.id] = box.x + PADDING, box.y + HEADING
     edges = [
-        _edge(boxes[link.source], boxes[link.target], lanes.get(link, ()), origins[group], labels.get(link[2:], ""))
+        _edge(link, ports, lanes.get(link, ()), origins[group], labels.get(link[2:], ""))
         for group, links in tree.links.items()
         for link in links
     ]
-    return Drawing(width + 2 * PADDING, height + 2 * PADDING, list(boxes.values()), edges)
+    return Drawing(width + 2 * PADDING, height + 2 * PADDING, [*blocks.values(), *boxes.values()], edges)
 
 
 def _arrange(
@@ -136,22 +146,35 @@ def _arrange(
         _stack(slots_of, [_middle(slot.after, slot.y) for slot in slots_of])
     for slots_of in columns[1:]:
         _stack(slots_of, [_middle(slot.before, slot.y) for slot in slots_of])
-    x = 0
+    x, placed = 0, []
     for slots_of, gap in zip(columns, gaps, strict=True):
-        rows = _rows(slots_of)
-        for start in range(0, len(slots_of), rows):
-            width = max(slot.width for slot in slots_of[start : start + rows])
-            for slot in slots_of[start : start + rows]:
-                slot.x = x
-                if slot.height <= BOX_HEIGHT:
-                    slot.width = width
-            x += width + GAP_Y
-        x += gap - GAP_Y
-    placed = [slot for slots_of in columns for slot in slots_of]
+        placed += _spread(slots_of, x)
+        x = placed[-1].x + placed[-1].width + gap
     top = min(slot.y - slot.height / 2 for slot in placed)
     for slot in placed:
         slot.y -= top
     return x - gaps[-1], round(max(slot.y + slot.height / 2 for slot in placed))
+
+
+def _spread(column: list[_Slot], left: int) -> list[_Slot]:
+    """Give a column its place from left to right. Last in the result is what reaches furthest, maybe a new block."""
+    rows = _rows(column)
+    block = _Slot(0, 0) if len(column) > rows else None
+    x = left + GAP_Y // 2 * bool(block)
+    for start in range(0, len(column), rows):
+        part = column[start : start + rows]
+        width = max(slot.width for slot in part)
+        for slot in part:
+            slot.x, slot.block = x, block
+            if slot.height <= BOX_HEIGHT:
+                slot.width = width
+        x += width + GAP_Y
+    if block is None:
+        return sorted(column, key=lambda slot: slot.width)
+    top, bottom = min(s.y - s.height / 2 for s in column), max(s.y + s.height / 2 for s in column)
+    block.x, block.y = left, (top + bottom) / 2
+    block.width, block.height = x - GAP_Y // 2 - left, round(bottom - top) + GAP_Y
+    return [*column, block]
 
 
 def _middle(neighbours: Sequence[_Slot], otherwise: float) -> float:
@@ -187,14 +210,16 @@ def _stack(column: list[_Slot], wanted: list[float]) -> None:
             slot.y += shift
 
 
-def _edge(source: Box, target: Box, lanes: Sequence[_Slot], origin: tuple[int, int], label: str) -> Edge:
-    x, y = source.x + source.width, source.y + source.height // 2
+def _edge(
+    link: Link, ports: Mapping[str, tuple[int, int, int]], lanes: Sequence[_Slot], origin: tuple[int, int], label: str
+) -> Edge:
+    (_, x, y), (last_x, _, last_y) = ports[link.source], ports[link.target]
     stops = [(origin[0] + lane.x, origin[1] + round(lane.y), lane.width) for lane in lanes]
-    stops.append((target.x, target.y + target.height // 2, 0))
+    stops.append((last_x, last_y, 0))
     middle = (x + stops[0][0]) // 2, (y + stops[0][1]) // 2
     path = f"M{x} {y}"
     for next_x, next_y, width in stops:
         bend = max((next_x - x) // 2, GAP_X // 2)
         path += f"C{x + bend} {y} {next_x - bend} {next_y} {next_x} {next_y}" + (f"h{width}" if width else "")
         x, y = next_x + width, next_y
-    return Edge(source.id, target.id, path, label, *middle)
+    return Edge(link.source, link.target, path, label, *middle)

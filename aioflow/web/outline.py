@@ -78,7 +78,7 @@ def outline(structure: Mapping[str, Any]) -> list[Member]:
 
 
 def _in_order(names: list[str], links: Iterable[Link]) -> list[str]:
-    """Upstream first, and otherwise as declared. Groups can depend on each other both ways: then the first goes first."""
+    """Upstream first, and otherwise as declared. Of groups that depend on each other, the first goes first."""
     place = {name: at for at, name in enumerate(names)}
     after: list[list[int]] = [[] for _ in names]
     waiting = [0] * len(names)

@@ -161,8 +161,8 @@ class Outline(TypedDict):
 class Graph(TypedDict):
     width: int
     height: int
-    boxes: list[tuple[str, str, int, int, int, int]]
-    edges: list[tuple[str, str, str, str, int, int]]
+    boxes: list[list[str | int]]
+    edges: list[list[str | int]]
 
 
 class Why(TypedDict):
@@ -192,7 +192,7 @@ class Runs(Listing):
 
 
 class GridRun(Run):
-    cells: dict[str, tuple[str, int, float, float, dict[str, int] | None]]
+    cells: dict[str, list[str | float | dict[str, int] | None]]
 
 
 class Grid(Listing):

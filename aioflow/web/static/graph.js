@@ -7,7 +7,7 @@ import { foldButton, summaryOf, toggle } from "./tree.js";
 import { empty } from "./widgets.js";
 
 // A graph that would have to shrink past this to fit opens at this size, and scrolls.
-const READABLE = 0.62;
+const READABLE = 0.68;
 const MARGIN = 24;
 const drawnEdges = new WeakMap();
 let camera = { dag: null };
@@ -50,9 +50,11 @@ function find(text) {
 
 function edges(drawing) {
   if (!drawnEdges.has(drawing)) {
-    const tips = new Set(drawing.edges.map(([, , path]) => path.split(" ").slice(-2).join(" ")));
+    const paths = [...new Set(drawing.edges.map(([, , path]) => path))];
+    const tips = new Set(paths.map((path) => path.split(" ").slice(-2).join(" ")));
     drawnEdges.set(drawing, {
-      lines: drawing.edges.map(([, , path]) => path).join(""),
+      lines: paths.join(""),
+      dense: paths.length > 300,
       tips: [...tips].map((tip) => `M${tip}l-7 -4v8z`).join(""),
       labels: drawing.edges.filter(([, , , label]) => label),
     });
@@ -62,7 +64,7 @@ function edges(drawing) {
 
 export function graph({ dag, tree, drawing, run, route, link }) {
   if (!drawing.boxes.length) return empty("This DAG has no tasks");
-  const { lines, tips, labels } = edges(drawing);
+  const { lines, tips, labels, dense } = edges(drawing);
   const touching = drawing.edges.filter(([source, target]) => source === route.task || target === route.task);
 
   function drawn(box, isNew) {
@@ -76,9 +78,10 @@ export function graph({ dag, tree, drawing, run, route, link }) {
   }
 
   function node([id, kind, x, y, width, height]) {
-    const member = tree.members.get(id);
+    const member = tree.members.get(id), style = `left:${x}px;top:${y}px;width:${width}px;height:${height}px`;
+    if (kind === "block") return h(".block", { style, title: "These do not depend on each other. An edge ends at its task's row." });
     if (!member) return null;
-    const whole = summaryOf(member, run), style = `left:${x}px;top:${y}px;width:${width}px;height:${height}px`;
+    const whole = summaryOf(member, run);
     const state = `s-${whole.state || "none"}`, onclick = () => toggle(dag, id);
     if (kind === "open") {
       return h(".group", { style }, h("button.fold", { "aria-expanded": true, title: member.note, onclick }, h("span.clipped", member.label, member.mapped && " [ ]")));
@@ -104,7 +107,7 @@ export function graph({ dag, tree, drawing, run, route, link }) {
       h("button", { onclick: () => zoomTo(fitting(frame(), drawing)) }, "Fit")),
     h(".graph.scrolls", { drawn, onwheel, onpointermove },
       h(".extent", { style: `--width:${drawing.width}px;--height:${drawing.height}px` }, h(".sheet",
-        h("svg", { width: drawing.width, height: drawing.height, "aria-hidden": true, class: drawing.edges.length > 300 ? "dense" : "" },
+        h("svg", { width: drawing.width, height: drawing.height, "aria-hidden": true, class: dense ? "dense" : "" },
           h("path.edges", { d: lines }), h("path.tips", { d: tips }),
           h("path.edges.chosen", { d: touching.map(([, , path]) => path).join("") })),
         drawing.boxes.map(node),

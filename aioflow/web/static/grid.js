@@ -57,11 +57,17 @@ export function grid({ dag, tree, history, route, link }) {
     }),
     h("td.rest")));
 
+  function drawn(box, isNew) {
+    if (isNew) box.scrollLeft = box.scrollWidth;
+    if (box.showing !== route.address) box.querySelector("tr.chosen .chosen a")?.scrollIntoView({ block: "nearest", inline: "nearest" });
+    box.showing = route.address;
+  }
+
   return [
     h(".toolbar",
       h(".legend.grow", runs.length ? [...seen].map((state) => h("span", mark(state), inWords({ state }))) : "No runs yet. Trigger one, or unpause the DAG."),
       foldButton(dag, tree), historyPager(history, route)),
-    h(".scrolls", { drawn: (box, isNew) => isNew && (box.scrollLeft = box.scrollWidth) }, h("table.grid", { onkeydown },
+    h(".scrolls", { drawn }, h("table.grid", { onkeydown },
       h("thead", h("tr", h("th.corner", { scope: "col" }, runs.length > 0 && h("span.faint", `Longest run: ${span(longest)}`)), heads, h("td.rest"))),
       h("tbody", rows))),
   ];

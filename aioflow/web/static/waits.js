@@ -13,7 +13,7 @@ export const load = (route) => get("waits", { kind: route.query.kind, limit: PAG
 export function view({ waits, kinds, total_entries: total }, route) {
   const rows = waits.map((wait) => h("tr", { key: `${wait.dag_id}/${wait.run_id}/${wait.task_id}/${wait.map_index}` },
     h("td.wide",
-      h(".titled", h("span.tag", wait.kind), h("code.wraps", wait.signal ?? wait.what)),
+      h(".awaited", h("span.tag", wait.kind), h("code", wait.what.startsWith(`${wait.kind} `) ? wait.what.slice(wait.kind.length + 1) : wait.what)),
       wait.last_answer && h(".faint.clipped", { title: wait.last_answer }, wait.last_answer, wait.checks > 0 && ` · ${count(wait.checks, "check")}`)),
     h("td",
       h("a.name", { href: taskLink(wait.dag_id, wait.run_id, wait.task_id, wait.map_index) }, taskName(wait.task_id, wait.map_index)),

@@ -1,0 +1,283 @@
+"""The pages, the REST API and the list commands, on a store of 1,000 DAGs and N task instances (a million).
+
+    python benchmarks/web.py calls|commands|pages|graph|latency|overhead [N]
+
+The engine itself fills the store, which takes a while: set WEB_BENCH_DIR to keep it for the next workload.
+Those that open pages need Playwright, and chromium on PATH.
+"""
+
+import asyncio
+import os
+import shutil
+import sys
+import tempfile
+import time
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+from statistics import median
+
+import httpx
+from click.testing import CliRunner
+from harness import main
+
+from aioflow import Engine
+from aioflow.cli.main import main as aioflow
+
+MILLION = 1_000_000
+TOKEN = "a-token-for-the-benchmark"
+DAG_FILE = """
+from datetime import datetime
+from aioflow import DAG, chain, task
+from aioflow.sensors import SignalSensor
+
+async def step(params):
+    if params:
+        raise ValueError("asked to fail")
+    return 1
+
+def steps(count):
+    return [task(step, task_id=f"step_{number}")() for number in range(count)]
+
+for number in range(1000):
+    with DAG(f"dag_{number}", schedule="0 6 1 1 *", start_date=datetime(2100, 1, 1), tags=[f"team_{number % 20}"]):
+        chain(*steps(10))
+
+with DAG("wide"):
+    tasks = steps(2000)
+    for number, later in enumerate(tasks[20:], 20):
+        row = number // 20 * 20 - 20
+        [tasks[number - 20], tasks[row + (number * 7 + 3) % 20]] >> later
+
+with DAG("gate"):
+    SignalSensor(task_id="opened", signal="{{ run_id }}")
+
+with DAG("load"):
+    @task
+    async def items():
+        return list(range(30_000))
+
+    @task
+    async def item(number):
+        return number
+
+    item.expand(number=items())
+"""
+
+RUN = "dags/dag_500/dagRuns/run_0"
+CALLS = [
+    *("dags", "dags?limit=1000", "dags?recent_runs=10&offset=900", "dags?dag_id_pattern=99", "dags?tags=team_3"),
+    *("dags?last_dag_run_state=failed", "dagTags", "importErrors", "dagSources/dag_500", "dags/dag_500/details"),
+    *("dags/dag_500/grid", "dags/dag_500/graph", "dags/dag_500/why", "dags/dag_500/dagRuns", RUN),
+    *(
+        "dags/~/dagRuns",
+        "dags/~/dagRuns?state=failed",
+        "dags/~/dagRuns?state=running",
+        "dags/~/dagRuns?order_by=-end_date",
+    ),
+    *(
+        f"{RUN}/taskInstances{rest}"
+        for rest in ("", "/step_0", "/step_0/tries", "/step_0/logs/1", "/step_0/xcomEntries")
+    ),
+    *(f"dags/~/dagRuns/~/taskInstances{rest}" for rest in ("", "?state=running", "?state=failed")),
+    "dags/dag_500/dagRuns/~/taskInstances?state=failed",
+    *(
+        "dags/wide/grid",
+        "dags/wide/graph",
+        "dags/wide/outline",
+        "dags/wide/tasks",
+        "dags/wide/dagRuns/run_0/taskInstances",
+    ),
+    *("dags/load/grid", "dags/load/dagRuns/run_0/taskInstances?offset=29000"),
+    *("waits", "variables", "connections", "pools", "monitor/health"),
+]
+COMMANDS = [
+    *("dags", "dags dag_500", "runs", "runs --state failed", "runs dag_500", "tasks dag_500 latest"),
+    *("tasks dag_500 --state failed", "tasks wide latest", "waits", "logs dag_500 run_0 step_0", "events"),
+]
+PAGES = {
+    "": "tbody .switch",
+    "runs": "tbody .badge",
+    "waits": ".awaited",
+    "pools": "tbody tr",
+    "dags/dag_500?view=grid": ".cell",
+    "dags/dag_500?view=graph": ".node",
+    "dags/dag_500?view=gantt": ".track .bar",
+    "dags/dag_500?view=duration": ".point",
+    "dags/dag_500?view=landing_times": ".point",
+    "dags/dag_500/runs/run_0/tasks/step_0": ".log div",
+}
+# Resolves with the time of the first frame that follows the element's appearance.
+PAINTED = """selector => new Promise(done => {
+    const look = () => document.querySelector(selector)
+        ? requestAnimationFrame(() => setTimeout(() => done(Date.now()))) : setTimeout(look, 1);
+    look();
+})"""
+
+
+@contextmanager
+def folder():
+    with tempfile.TemporaryDirectory() as scratch:
+        yield Path(os.environ.get("WEB_BENCH_DIR", scratch))
+
+
+async def fill(root, stored):
+    (root / "dags.py").write_text(DAG_FILE)
+    async with Engine(root / "dags.py", home=root / "home") as engine:
+        for number in range(max(1, stored // 10_000)):
+            # One run in a thousand fails. So does the one whose log is read.
+            failing = {number, 500} if number == 0 else {number % 1000}
+            confs = [{"fail": True} if dag in failing else {} for dag in range(1000)]
+            runs = await asyncio.gather(*(engine.trigger(f"dag_{n}", confs[n], f"run_{number}") for n in range(1000)))
+            await asyncio.gather(*(run.wait() for run in runs))
+        for dag_id, count in (("wide", 5), ("load", 1)):
+            for number in range(count):
+                await (await engine.trigger(dag_id, run_id=f"run_{number}")).wait()
+        await asyncio.gather(*(engine.trigger("gate") for _ in range(1000)))
+
+
+@asynccontextmanager
+async def service(stored):
+    """`aioflow serve` as a process of its own. Gives its address, a client of its API and its home."""
+    with folder() as root:
+        root = root / str(stored)
+        if not root.exists():
+            root.mkdir(parents=True)
+            await fill(root, stored)
+        server = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-m", "aioflow", "serve", root / "dags.py", "--home", root / "home", "--port", "0"),
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.DEVNULL,
+            env=os.environ | {"AIOFLOW_TOKEN": TOKEN},
+        )
+        try:
+            url = (await server.stdout.readline()).decode().split()[-1]
+            headers = {"authorization": f"Bearer {TOKEN}"}
+            async with httpx.AsyncClient(base_url=f"{url}api/v2", headers=headers, timeout=60) as api:
+                yield url, api, root / "home"
+        finally:
+            server.terminate()
+            await server.wait()
+
+
+@asynccontextmanager
+async def browser(url):
+    from playwright.async_api import async_playwright
+
+    async with async_playwright() as playwright:
+        chromium = await playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = await chromium.new_page(viewport={"width": 1440, "height": 900})
+        await page.goto(f"{url}?token={TOKEN}")
+        yield page
+        await chromium.close()
+
+
+async def milliseconds(work, *arguments):
+    times = []
+    for _ in range(7):
+        began = time.perf_counter()
+        await work(*arguments)
+        times.append(time.perf_counter() - began)
+    return round(1000 * median(times), 1)
+
+
+def slowest_first(stored, times):
+    ordered = dict(sorted(times.items(), key=lambda pair: -pair[1]))
+    return {
+        "stored": stored,
+        "slowest_ms": max(times.values()),
+        "median_ms": round(median(times.values()), 1),
+        "ms": ordered,
+    }
+
+
+async def calls(stored=MILLION):
+    async with service(stored) as (_, api, _):
+
+        async def call(path):
+            (await api.get(path)).raise_for_status()
+
+        return slowest_first(stored, {path: await milliseconds(call, path) for path in CALLS})
+
+
+async def commands(stored=MILLION):
+    """In this process, so without Python's start-up and imports. Each opens the store afresh, beside the service."""
+    async with service(stored) as (_, _, home):
+
+        async def command(line):
+            result = await asyncio.to_thread(CliRunner().invoke, aioflow, [*line.split(), "--home", str(home)])
+            assert result.exit_code == 0, result.output
+
+        return slowest_first(stored, {line: await milliseconds(command, line) for line in COMMANDS})
+
+
+async def pages(stored=MILLION):
+    """From following a link in the open app to the page's first frame, with nothing remembered of it."""
+    async with service(stored) as (url, _, _), browser(url) as page:
+        times = {}
+        for address, selector in PAGES.items():
+            samples = []
+            for _ in range(5):
+                await page.goto(f"{url}#/variables")
+                await page.reload()
+                await page.wait_for_selector(".empty")
+                await asyncio.sleep(0.2)
+                follow = f"async ([to, selector]) => -Date.now() + await (location.hash = to, ({PAINTED})(selector))"
+                samples.append(await page.evaluate(follow, [f"#/{address}", selector]))
+            times[f"#/{address}"] = median(samples)
+        return slowest_first(stored, times)
+
+
+async def graph(stored=MILLION):
+    """From a fresh load of the app to the first frame of 2,000 tasks with their states; and then to a task's panel."""
+    async with service(stored) as (url, _, _), browser(url) as page:
+        drawn, opened = [], []
+        for _ in range(5):
+            await page.goto("about:blank")
+            began = time.time()
+            await page.goto(f"{url}#/dags/wide?view=graph", wait_until="commit")
+            drawn.append(await page.evaluate(PAINTED, ".node.s-success") - 1000 * began)
+            assert await page.locator(".node").count() == 2000
+            click = f"async () => -Date.now() + await (document.querySelector('.node').click(), ({PAINTED})('.panel'))"
+            opened.append(await page.evaluate(click))
+        return {"stored": stored, "tasks": 2000, "drawn_ms": round(median(drawn)), "panel_ms": median(opened)}
+
+
+async def latency(stored=MILLION):
+    """From sending the signal that ends a task, before its commit, to the frame that shows it."""
+    async with service(stored) as (url, api, _), browser(url) as page:
+        await page.goto(f"{url}#/dags/gate?view=graph")
+        times = []
+        for _ in range(30):
+            run = (await api.post("dags/gate/dagRuns", json={})).json()
+            await page.wait_for_selector(".node.s-up_for_reschedule")
+            shown = asyncio.ensure_future(page.evaluate(PAINTED, ".node.s-success"))
+            await asyncio.sleep(0.5)
+            began = time.time()
+            (await api.post(f"signals/{run['dag_run_id']}")).raise_for_status()
+            times.append(await shown - 1000 * began)
+        return {"stored": stored, "median_ms": round(median(times)), "slowest_ms": round(max(times))}
+
+
+async def overhead(stored=MILLION):
+    """Tasks a second with no page open, and with the busy DAG's own graph open. The browser shares the machine."""
+    async with service(stored) as (url, _, home), browser(url) as page, Engine(home=home, lead=False) as client:
+
+        async def rate(address):
+            await page.goto(address)
+            await asyncio.sleep(1)
+            began = time.perf_counter()
+            for _ in range(3):
+                run = await client.trigger("load")
+                # Polled, since a follower that awaits the end would read every event, on the cores being measured.
+                while (await run.info()).state != "success":
+                    await asyncio.sleep(0.02)
+            return 3 * 30_001 / (time.perf_counter() - began)
+
+        rounds = [(await rate("about:blank"), await rate(f"{url}#/dags/load?view=graph")) for _ in range(5)]
+        closed, opened = map(median, zip(*rounds, strict=True))
+        cost = round(100 * (1 - opened / closed), 1)
+        return {"stored": stored, "closed_per_s": round(closed), "open_per_s": round(opened), "cost_percent": cost}
+
+
+if __name__ == "__main__":
+    main(calls, commands, pages, graph, latency, overhead)
