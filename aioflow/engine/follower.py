@@ -18,14 +18,15 @@ from aioflow.engine.journal import log
 from aioflow.engine.stored_secrets import StoredSecrets
 from aioflow.exceptions import EngineStopped, StoreError
 from aioflow.model import codec
-from aioflow.store.database import Execute, Query, Step, delete
-from aioflow.store.schema import REPLIES
+from aioflow.store.database import Execute, Query, Step
 from aioflow.store.seat import Seat
 
 POLL = 0.5
 # The most commands in one commit, and how many collected replies are worth a commit to delete.
 PAGE = 500
 _STATUS = "SELECT (SELECT coalesce(max(last_seq), 0) FROM events), (SELECT value FROM meta WHERE name = 'secrets')"
+# A write whose reply was lost is made again. The reply must outlast that copy, or it would be carried out too.
+_FORGET_REPLY = "DELETE FROM replies WHERE id = ? AND NOT EXISTS (SELECT 1 FROM inbox WHERE inbox.id = replies.id)"
 _ALWAYS_SECRET = ("set_variable", "set_connection")
 
 
@@ -75,7 +76,7 @@ class Follower:
             sending, self._outbox = self._outbox[:PAGE], self._outbox[PAGE:]
             steps: list[Step] = [Execute("INSERT INTO inbox (id, command) VALUES (?, ?)", sending)]
             if self._collected:
-                steps.append(delete(REPLIES, self._collected))
+                steps.append(Execute(_FORGET_REPLY, self._collected))
             self._collected = []
             if not self._outbox:
                 self._to_write.clear()

@@ -5,6 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from aioflow.core.plan import Node
+from aioflow.exceptions import EngineStopped
 from aioflow.model.attempt import Outcome, drive, run_attempt
 from aioflow.model.dag import DAG
 from aioflow.model.host import running
@@ -66,6 +67,11 @@ class Runners:
         node.runner = runner
         return runner
 
+    def check_seat(self) -> None:
+        """Just before users' code begins: a leader that was frozen may wake with attempts that another has finished."""
+        if not self.leader.seat.is_trusted():
+            raise EngineStopped("This process no longer leads, so it starts nothing.")
+
     async def aclose(self) -> None:
         if self._dask is not None:
             await self._dask.aclose()
@@ -75,11 +81,19 @@ class Runners:
     async def _in_thread(self, ti: TaskInstance) -> Outcome:
         running.set(ti)
         self.leader.attempts.start_timeout(ti.handle)
-        return await self.leader.host.to_thread(_drive_attempt, ti)
+        return await self.leader.host.to_thread(self._drive, ti)
+
+    def _drive(self, ti: TaskInstance) -> Outcome:
+        self.check_seat()
+        return drive(run_attempt(ti))
 
     async def _in_process(self, ti: TaskInstance) -> Outcome:
         ti.handle.remote = True
-        return await self.workers.run(ti, partial(self.leader.attempts.start_timeout, ti.handle))
+        return await self.workers.run(ti, partial(self._begin_in_process, ti))
+
+    def _begin_in_process(self, ti: TaskInstance) -> None:
+        self.check_seat()
+        self.leader.attempts.start_timeout(ti.handle)
 
     def _place(self, node: Node) -> str:
         operator = node.operator
@@ -93,7 +107,3 @@ def _is_sensor(operator: BaseOperator) -> bool:
     from aioflow.model.sensor import BaseSensor
 
     return issubclass(operator.operator_class if isinstance(operator, MappedOperator) else type(operator), BaseSensor)
-
-
-def _drive_attempt(ti: TaskInstance) -> Outcome:
-    return drive(run_attempt(ti))

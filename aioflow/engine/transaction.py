@@ -1,6 +1,7 @@
 """Triggers and signals inside the caller's own PostgreSQL transaction: their rows and ours commit together."""
 
 import asyncio
+import hashlib
 import uuid
 from collections.abc import Mapping
 from datetime import datetime
@@ -14,6 +15,9 @@ from aioflow.exceptions import InvalidRequest
 from aioflow.model import codec
 from aioflow.store.store import Store
 
+# What each driver's async connection has, and its pools and blocking connections lack.
+_MARKS = {"asyncpg": "is_in_transaction", "psycopg": "__aenter__"}
+
 
 class Transaction:
     """The leader acts on these once the caller commits, and never if the caller rolls back."""
@@ -24,8 +28,11 @@ class Transaction:
         self._schema = getattr(engine.history.store.database, "schema", None)
         if self._schema is None:
             raise InvalidRequest('Only a store on PostgreSQL can share a transaction. Use database="postgresql://...".')
-        self._driver = type(connection).__module__.partition(".")[0]
-        if self._driver not in ("asyncpg", "psycopg") or not asyncio.iscoroutinefunction(connection.execute):
+        modules = (kind.__module__.partition(".")[0] for kind in type(connection).__mro__)
+        self._driver = next((module for module in modules if module in _MARKS), "")
+        # A pool would run the statement on another connection, outside the transaction.
+        mark = _MARKS.get(self._driver)
+        if mark is None or not hasattr(connection, mark):
             raise InvalidRequest(f"Give an asyncpg or an async psycopg connection, not {type(connection).__name__}.")
 
     async def trigger(
@@ -39,20 +46,20 @@ class Transaction:
         arguments = {
             "dag_id": dag_id,
             "conf": encode_conf({} if conf is None else conf),
-            "run_id": run_id or f"manual__{uuid.uuid4()}",
+            "run_id": f"manual__{uuid.uuid4()}" if run_id is None else run_id,
             "logical_date": None if logical_date is None else timestamp(logical_date),
         }
         await self._engine.command("trigger", **arguments, dry_run=True)
-        await self._post(_request_id(dag_id, str(arguments["run_id"])), "trigger", arguments | {"vouched": True})
+        await self._post(_topic(dag_id, str(arguments["run_id"])), "trigger", arguments | {"vouched": True})
         return str(arguments["run_id"])
 
     async def send(self, name: str, payload: Any = None) -> None:
         check_name("signal's name", name)
         arguments = {"name": name, "payload": encode_input("The signal's payload", payload)}
-        await self._post(f"signal {uuid.uuid4()}", "send", arguments)
+        await self._post("signal", "send", arguments)
 
-    async def _post(self, request: str, name: str, arguments: dict[str, Any]) -> None:
-        values = request, self._engine.history.rows.seal(codec.encode([name, arguments]))
+    async def _post(self, topic: str, name: str, arguments: dict[str, Any]) -> None:
+        values = f"{topic} {uuid.uuid4()}", self._engine.history.rows.seal(codec.encode([name, arguments]))
         marks = "$1, $2" if self._driver == "asyncpg" else "%s, %s"
         sql = (
             f'WITH posted AS (INSERT INTO "{self._schema}".inbox (id, command) VALUES ({marks})) '
@@ -63,9 +70,11 @@ class Transaction:
 
 async def posted_run(store: Store, dag_id: str, run_id: str) -> None:
     """Wait until the leader has taken up a trigger that a caller's transaction has committed, if there is one."""
-    while await store.value("SELECT 1 FROM inbox WHERE id = ?", _request_id(dag_id, run_id)):
+    topic = _topic(dag_id, run_id)
+    while await store.value("SELECT 1 FROM inbox WHERE id > ? AND id < ?", f"{topic} ", f"{topic}!"):
         await asyncio.sleep(0.005)
 
 
-def _request_id(dag_id: str, run_id: str) -> str:
-    return f"run {dag_id} {run_id}"
+def _topic(dag_id: str, run_id: str) -> str:
+    """How the id of a run's request begins, so that `get_run` can look for it."""
+    return f"run {hashlib.sha256(repr((dag_id, run_id)).encode()).hexdigest()}"

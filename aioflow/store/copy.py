@@ -51,6 +51,8 @@ async def _copy_tables(source: Store, connection: Any, target: PostgresDatabase)
             await connection.copy_records_to_table(table, records=rows, columns=columns)
             counts[table] += len(rows)
             after, last = f"WHERE ({ordered}) > ({marks(key)})", [rows[-1][columns.index(name)] for name in key]
-        if len(key) == 1 and (sequence := await connection.fetchval("SELECT pg_get_serial_sequence($1, $2)", table, *key)):
+        if len(key) == 1 and (
+            sequence := await connection.fetchval("SELECT pg_get_serial_sequence($1, $2)", table, *key)
+        ):
             await connection.execute(f"SELECT setval($1::text::regclass, max({ordered})) FROM {table}", sequence)
     return counts

@@ -13,7 +13,7 @@ import asyncpg
 
 from aioflow.exceptions import StoreError
 from aioflow.store.advisory import AdvisoryClaims
-from aioflow.store.database import Step
+from aioflow.store.database import Row, Step
 from aioflow.store.postgres import PostgresDatabase
 from aioflow.store.seat import SeatLost
 
@@ -22,6 +22,17 @@ RENEW, TRUST, EXPIRE = 0.1, 0.7, 0.95
 # The leader rings followers only for this many seconds after one has said that it listens.
 AUDIENCE = 3.0
 
+_TAKE = """
+    UPDATE lease SET epoch = epoch + 1, commits = 0, holder = ?, expires = clock_timestamp() + make_interval(secs => ?)
+    WHERE epoch = (SELECT epoch FROM lease WHERE epoch = ? FOR UPDATE SKIP LOCKED)
+    AND (? OR expires < clock_timestamp()) RETURNING epoch
+"""
+# A leader that vanished in mid-statement keeps the lease's row locked, and no timeout of the server's covers that.
+_END_STUCK_COMMIT = """
+    SELECT pg_terminate_backend(pid) FROM pg_stat_activity JOIN lease ON backend_xid = lease.xmax
+    WHERE epoch = ? AND usename = session_user AND xact_start < clock_timestamp() - interval '0.25 s'
+"""
+
 
 class LeaseSeat:
     def __init__(self, database: PostgresDatabase) -> None:
@@ -29,10 +40,11 @@ class LeaseSeat:
         self.claims = AdvisoryClaims(database)
         self.trust_span = database.lease * TRUST
         self._loop = asyncio.get_running_loop()
-        self._holder = f"{_machine()} {os.getpid()} {_started(os.getpid())}"
+        self._holder = f"{_machine()} {os.getpid()} {_started(os.getpid())} {os.urandom(4).hex()}"
         self._epoch = self._commits = 0
         self._trusted_until = 0.0
         self._writer: Any = None
+        self._patience = 0.0
         self._last_steps: Sequence[Step] | None = None
         self._renewal: asyncio.Task[None] | None = None
         self._listeners: dict[bool, Callable[[], None] | None] = {True: None, False: None}
@@ -42,29 +54,18 @@ class LeaseSeat:
         self._bell = self._loop.create_task(self._keep_bell(), context=contextvars.Context())
 
     async def take(self, on_lost: Callable[[SeatLost], None]) -> bool:
-        database = self._database
-        [[(epoch, holder, expired)]] = await database.read(
-            [("SELECT epoch, holder, expires < clock_timestamp() FROM lease", ())], urgent=True
-        )
-        dead = _is_dead(holder)
-        if not expired and not dead:
+        # A lease that is ours already was taken by a call whose reply was lost, or outlasted our trust in it.
+        [(epoch, holder, expired)] = await self._ask("SELECT epoch, holder, expires < clock_timestamp() FROM lease")
+        vacant = holder == self._holder or _is_dead(holder)
+        if not expired and not vacant:
             return False
+        await self._ask(_END_STUCK_COMMIT, epoch)
         began = time.monotonic()
-        [taken] = await database.read(
-            [
-                (
-                    "UPDATE lease SET epoch = epoch + 1, commits = 0, holder = ?, "
-                    "expires = clock_timestamp() + make_interval(secs => ?) "
-                    "WHERE epoch = ? AND (? OR expires < clock_timestamp()) RETURNING epoch",
-                    (self._holder, database.lease * EXPIRE, epoch, dead),
-                )
-            ],
-            urgent=True,
-        )
+        taken = await self._ask(_TAKE, self._holder, self._database.lease * EXPIRE, epoch, vacant)
         if taken:
             self._epoch, self._commits, self._trusted_until = taken[0][0], 0, began + self.trust_span
             self._renewal = self._loop.create_task(self._renew(on_lost), context=contextvars.Context())
-            self._audience_until = began + AUDIENCE
+            self._ring("elected")
         return bool(taken)
 
     async def is_taken(self) -> bool:
@@ -89,17 +90,21 @@ class LeaseSeat:
         """Commits are numbered, so that one whose reply was lost is not applied twice when it is tried again."""
         self._check_trust()
         if steps is not self._last_steps:
-            self._last_steps, self._commits = steps, self._commits + 1
+            self._last_steps, self._commits, self._patience = steps, self._commits + 1, self._database.lease
         database = self._database
         with database.explained():
             try:
                 if self._writer is None or self._writer.is_closed():
                     self._writer = await database.connect()
-                await database.commit(self._writer, steps, (self._epoch, self._commits))
+                async with asyncio.timeout(self._patience):
+                    await database.commit(self._writer, steps, (self._epoch, self._commits))
             except asyncpg.RaiseError as error:
                 if error.message != "landed":
                     raise SeatLost("Another process has taken the lease.") from None
-            except BaseException:
+            except BaseException as error:
+                if isinstance(error, TimeoutError):
+                    # The reply may be lost, or the commit may only be large.
+                    self._patience *= 2
                 if self._writer is not None:
                     self._writer.terminate()
                 raise
@@ -134,7 +139,12 @@ class LeaseSeat:
 
     async def _set_expiry(self, seconds: float) -> bool:
         sql = "UPDATE lease SET expires = clock_timestamp() + make_interval(secs => ?) WHERE epoch = ? RETURNING 1"
-        return bool((await self._database.read([(sql, (seconds, self._epoch))], urgent=True))[0])
+        return bool(await self._ask(sql, seconds, self._epoch))
+
+    async def _ask(self, sql: str, *parameters: Any) -> list[Row]:
+        with self._database.explained():
+            async with asyncio.timeout(self._database.lease * RENEW * 3):
+                return await self._database.on_lease(sql, *parameters)
 
     async def _renew(self, on_lost: Callable[[SeatLost], None]) -> None:
         lease = self._database.lease
@@ -144,9 +154,11 @@ class LeaseSeat:
                 self._check_trust()
                 began = time.monotonic()
                 with suppress(StoreError, TimeoutError):
-                    async with asyncio.timeout(min(lease * RENEW * 2, self._trusted_until - began)):
+                    async with asyncio.timeout(self._trusted_until - began):
                         if not await self._set_expiry(lease * EXPIRE):
                             raise SeatLost("Another process has taken the lease.")
+                    # Trust that has lapsed never comes back, since attempts have been refused meanwhile.
+                    self._check_trust()
                     self._trusted_until = began + self.trust_span
         except SeatLost as lost:
             self._trusted_until = 0.0
@@ -157,8 +169,10 @@ class LeaseSeat:
         self._to_ring.set()
 
     def _heard(self, connection: object, pid: int, channel: str, rings: str) -> None:
-        if rings != "followers":
+        if "listening" in rings or "leader" in rings:
             self._audience_until = time.monotonic() + AUDIENCE
+        if "elected" in rings and self._listeners[False] is not None:
+            self._ring("listening")
         if "listening" in rings and self._renewal is not None:
             # It may have missed a commit while this was on its way.
             self._ring("followers")
@@ -190,7 +204,7 @@ class LeaseSeat:
                 self._rings.add("listening")
             rings, self._rings = " ".join(self._rings), set()
             if rings:
-                self._announced_at = self._announced_at if rings == "followers" else now
+                self._announced_at = now if "listening" in rings or "leader" in rings else self._announced_at
                 await connection.execute("SELECT pg_notify($1, $2)", self._database.schema, rings)
 
 
@@ -212,5 +226,5 @@ def _started(pid: int) -> str:
 
 
 def _is_dead(holder: str) -> bool:
-    machine, pid, started = holder.split() if holder else ("", "", "")
+    machine, pid, started = holder.split()[:3] if holder else ("", "", "")
     return machine == _machine() and _started(int(pid)) != started

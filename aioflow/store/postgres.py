@@ -4,14 +4,14 @@ import asyncio
 import itertools
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
 from aioflow.exceptions import EngineStopped, InvalidRequest, MissingExtra, StoreError
-from aioflow.store.database import Execute, Query, Row, Step, Table, Upsert
+from aioflow.store.database import Execute, Query, Row, Step, Table, Upsert, storable
 from aioflow.store.schema import MIGRATIONS, pending_statements
 
 try:
@@ -48,7 +48,16 @@ Statement = tuple[str, Sequence[Row]]
 
 class PostgresDatabase:
     def __init__(self, url: str, lease: float) -> None:
-        parts = urlsplit(url)
+        try:
+            parts = urlsplit(url)
+            for host in parts.netloc.rpartition("@")[2].split(","):
+                _ = urlsplit(f"//{host}").port
+        except ValueError:
+            # The cause would quote a piece of the password.
+            raise InvalidRequest(
+                "database= is not a valid URL. Write postgresql://user:password@host:port/name, "
+                "with any of @ / ? # [ ] in the password percent-encoded."
+            ) from None
         options = dict(parse_qsl(parts.query))
         self.schema = options.pop("schema", "aioflow")
         if not re.fullmatch(r"[a-z_][a-z0-9_]{0,49}", self.schema):
@@ -56,7 +65,7 @@ class PostgresDatabase:
         self.lease = lease
         self.passwords = [unquote(parts.password or ""), options.get("password", "")]
         self.where = f"PostgreSQL at {parts.netloc.rpartition('@')[2] or 'the default host'}{parts.path}"
-        self._arguments = {
+        self._arguments: dict[str, Any] = {
             # The scheme may name a driver, as SQLAlchemy's URLs do.
             "dsn": f"postgresql://{parts.netloc}{parts.path}?{urlencode(options)}",
             "timeout": CONNECT_TIMEOUT,
@@ -66,6 +75,7 @@ class PostgresDatabase:
                 "search_path": f'"{self.schema}"',
                 "application_name": "aioflow",
                 "jit": "off",
+                "default_transaction_isolation": "read committed",
                 # A frozen leader must not keep the lease's row locked against its successor.
                 "idle_in_transaction_session_timeout": str(int(lease * 500)),
             },
@@ -80,6 +90,7 @@ class PostgresDatabase:
         with self.explained():
             connection = await self.connect()
             try:
+                await self._check_server(connection)
                 await self._migrate(connection)
                 columns = await connection.fetch(
                     "SELECT table_name, column_name, udt_name FROM information_schema.columns WHERE table_schema = $1",
@@ -90,7 +101,7 @@ class PostgresDatabase:
             self._types = {(table, column): kind for table, column, kind in columns}
             self._pools = [
                 await asyncpg.create_pool(min_size=0, max_size=size, reset=_keep, connect=self.connect)
-                for size in (4, 3)
+                for size in (4, 3, 1)
             ]
         return self
 
@@ -117,7 +128,8 @@ class PostgresDatabase:
     async def write(self, steps: Sequence[Step]) -> None:
         with self.explained():
             async with self._pools[1].acquire() as connection:
-                await self.commit(connection, steps)
+                with _dropped_on_error(connection):
+                    await self.commit(connection, steps)
 
     async def commit(self, connection: Any, steps: Sequence[Step], fence: tuple[int, int] | None = None) -> None:
         """Upserts that follow each other are one statement, so that most commits are one round trip."""
@@ -132,9 +144,11 @@ class PostgresDatabase:
         if len(statements) == 1 and len(statements[0][1]) == 1:
             await connection.execute(statements[0][0], *statements[0][1][0])
             return
-        async with connection.transaction():
-            for sql, rows in statements:
-                await connection.executemany(sql, rows)
+        # No ROLLBACK, which could wait for ever on a silent server: a caller drops a connection that has failed.
+        await connection.execute("BEGIN")
+        for sql, rows in statements:
+            await connection.executemany(sql, rows)
+        await connection.execute("COMMIT")
 
     async def read(self, queries: Sequence[Query], urgent: bool = False) -> list[list[Row]]:
         with self.explained():
@@ -143,6 +157,13 @@ class PostgresDatabase:
                     return [await _fetch(connection, queries[0])]
                 async with connection.transaction(isolation="repeatable_read", readonly=True):
                     return [await _fetch(connection, query) for query in queries]
+
+    async def on_lease(self, sql: str, *parameters: Any) -> list[Row]:
+        """On a connection of its own, since a renewal must not queue behind a burst of reads."""
+        with self.explained():
+            async with self._pools[2].acquire() as connection:
+                with _dropped_on_error(connection):
+                    return await _fetch(connection, (sql, parameters))
 
     async def aclose(self) -> None:
         self._closed = True
@@ -162,6 +183,17 @@ class PostgresDatabase:
                 f"{self.where} failed: {str(error) or type(error).__name__}. "
                 "Check that the server is up, and that the URL and its user's rights are right."
             ) from error
+
+    async def _check_server(self, connection: Any) -> None:
+        encoding = connection.get_settings().server_encoding
+        if encoding not in ("UTF8", "SQL_ASCII"):
+            raise StoreError(
+                f"{self.where} has the encoding {encoding}, which cannot hold all text. "
+                "Give a database that was made with ENCODING 'UTF8'."
+            )
+        # Any other value is durable, and may be waiting for a replica too.
+        if await connection.fetchval("SHOW synchronous_commit") == "off":
+            self._arguments["server_settings"]["synchronous_commit"] = "on"
 
     async def _migrate(self, connection: Any) -> None:
         async with connection.transaction():
@@ -207,11 +239,20 @@ def numbered(sql: str) -> str:
 
 
 async def _fetch(connection: Any, query: Query) -> list[Row]:
+    # Text that the server would refuse is stored escaped, so that is what can match.
+    parameters = [storable(value) if type(value) is str else value for value in query[1]]
+    return list(map(tuple, await connection.fetch(numbered(query[0]), *parameters)))
+
+
+@contextmanager
+def _dropped_on_error(connection: Any) -> Iterator[None]:
+    """Otherwise its return to the pool waits for a server that may never answer."""
     try:
-        return list(map(tuple, await connection.fetch(numbered(query[0]), *query[1])))
-    except asyncpg.CharacterNotInRepertoireError:
-        # Nothing stored has a NUL in it, so nothing matches.
-        return []
+        yield
+    except BaseException:
+        with suppress(asyncpg.InterfaceError):
+            connection.terminate()
+        raise
 
 
 async def _keep(connection: Any) -> None:

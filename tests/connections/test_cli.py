@@ -66,6 +66,7 @@ def test_pools_come_from_airflows_export(cli):
     ("kind", "value"),
     [("connections", "mysql://u:p%23%20%27@h:1/d?a=b"), ("variables", '{"a": "é #1"}\nnext'), ("pools", "3")],
 )
+@pytest.mark.sqlite
 def test_an_export_is_private_and_imports_into_another_home(cli, tmp_path, kind, value, name):
     file, other = tmp_path / name, tmp_path / "other"
     file.write_text("older, and readable by all")

@@ -37,6 +37,7 @@ def aioflow(home):
     return run
 
 
+@pytest.mark.sqlite
 async def test_preview_needs_no_home_and_accounts_for_one(file, home, clock, aioflow):
     runs = (await aioflow("preview", file, "-n", 2, "--json"))["runs"]
     assert [run["run_after"] for run in runs] == ["2020-01-01T01:00:00+00:00", "2020-01-01T02:00:00+00:00"]

@@ -102,6 +102,7 @@ async def test_jitter_varies_each_pause_within_its_share(home, clock):
     assert all(7.99 <= pause <= 12.01 for pause in pauses)
 
 
+@pytest.mark.sqlite
 async def test_not_yet_writes_no_event_and_no_log(home, clock):
     with DAG("d") as dag:
 

@@ -1,0 +1,215 @@
+"""Runs on PostgreSQL and Dask, under every fault at once. CHAOS_RUNS sets the size and CHAOS_SEED the order."""
+
+import asyncio
+import json
+import os
+import random
+import signal
+import time
+from collections import Counter
+from contextlib import ExitStack
+from itertools import pairwise
+
+import asyncpg
+import pytest
+from support.dag_files import until, write
+from support.dask_cluster import DaskCluster
+from support.node import start_node
+from support.proxy import Proxy
+from support.servers import PASSWORD, Postgres
+
+from aioflow import Engine
+
+RUNS = int(os.environ.get("CHAOS_RUNS", "250"))
+SEED = int(os.environ.get("CHAOS_SEED", "1"))
+LEASE = 3
+
+FLOWS = """
+import time
+from datetime import UTC, datetime
+from pathlib import Path
+from aioflow import DAG, task
+
+def note(ti):
+    with open(Path(__file__).with_name("ledger"), "a") as ledger:
+        ledger.write(f"{ti.dag_id} {ti.run_id} {ti.task_id} {ti.try_number} {time.time()}\\n")
+
+@task
+async def first(ti, params):
+    note(ti)
+    return params["n"]
+
+@task(queue="far")
+def square(n, ti):
+    note(ti)
+    time.sleep(0.01)
+    return n * n
+
+@task
+async def last(n, ti):
+    note(ti)
+    return n + 1
+
+RETRIES = {"retries": 20, "retry_delay": 0}
+with DAG("work", default_args=RETRIES) as work:
+    last(square(first()))
+with DAG("tick", schedule=1, start_date=datetime.fromtimestamp(%d, UTC), default_args=RETRIES) as tick:
+    last(0)
+"""
+
+# The server's own record of who led, who wrote, and any change to a task that had finished.
+AUDIT = """
+    CREATE TABLE public.terms (epoch BIGINT, who TEXT);
+    CREATE TABLE public.writes (epoch BIGINT, who TEXT);
+    CREATE TABLE public.undone (run BIGINT, task_id TEXT);
+    CREATE FUNCTION public.term() RETURNS trigger LANGUAGE plpgsql AS
+        'BEGIN INSERT INTO public.terms VALUES (NEW.epoch, session_user); RETURN NULL; END';
+    CREATE FUNCTION public.wrote() RETURNS trigger LANGUAGE plpgsql AS
+        'BEGIN INSERT INTO public.writes SELECT epoch, session_user FROM lease; RETURN NULL; END';
+    CREATE FUNCTION public.undid() RETURNS trigger LANGUAGE plpgsql AS
+        'BEGIN INSERT INTO public.undone VALUES (OLD.run, OLD.task_id); RETURN NULL; END';
+    CREATE TRIGGER audit AFTER UPDATE OF epoch ON lease FOR EACH ROW EXECUTE FUNCTION public.term();
+    CREATE TRIGGER audit_undone AFTER UPDATE ON tasks FOR EACH ROW
+        WHEN (OLD.state = 'success' AND OLD IS DISTINCT FROM NEW) EXECUTE FUNCTION public.undid();
+""" + "".join(
+    f"CREATE TRIGGER audit AFTER INSERT OR UPDATE OR DELETE ON {table} EXECUTE FUNCTION public.wrote();"
+    for table in ("runs", "tasks", "tries", "events", "logs", "schedules")
+)
+
+
+class World:
+    def __init__(self, stack, folder):
+        self.stack, self.folder = stack, folder
+        self.random = random.Random(SEED)
+        self.file = write(folder / "flows.py", FLOWS % time.time())
+        self.postgres = stack.enter_context(Postgres())
+        self.proxy = stack.enter_context(Proxy(self.postgres.url))
+        self.dask = stack.enter_context(DaskCluster())
+        self.dask.start_scheduler()
+        self.nodes = {}
+
+    async def sql(self, text, many=False):
+        connection = await asyncpg.connect(self.postgres.url, server_settings={"search_path": "aioflow"})
+        try:
+            return await connection.execute(text) if many else list(map(tuple, await connection.fetch(text)))
+        finally:
+            await connection.close()
+
+    async def add_node(self):
+        name = f"node{len(self.nodes)}"
+        await self.sql(f"CREATE ROLE {name} SUPERUSER LOGIN PASSWORD '{PASSWORD}'")
+        database = self.proxy.url.replace("//postgres:", f"//{name}:")
+        queues = f"far={self.dask.address}"
+        node = start_node(self.file, self.folder / name, database=database, lease=LEASE, queues=queues)
+        self.stack.callback(self.dask.kill, node)
+        self.nodes[name] = node
+
+    async def leader(self, besides=None):
+        sql = "SELECT who FROM public.terms JOIN lease USING (epoch) WHERE expires > now()"
+        while not (found := await self.sql(sql)) or self.nodes.get(found[0][0], besides) is besides:
+            await asyncio.sleep(0.05)
+        return self.nodes[found[0][0]]
+
+    async def work_on_dask(self):
+        """Faults strike while tries are under way there."""
+        ledger = self.folder / "ledger"
+        seen = ledger.stat().st_size
+        with ledger.open() as lines:
+            lines.seek(seen)
+            await until(lambda: " square " in lines.read())
+
+    async def kill_leader(self):
+        leader = await self.leader()
+        self.dask.kill(leader)
+        await self.add_node()
+        await self.leader(besides=leader)
+
+    async def freeze_leader(self):
+        leader = await self.leader()
+        leader.send_signal(signal.SIGSTOP)
+        await self.leader(besides=leader)
+        await asyncio.sleep(self.random.uniform(0, 0.5))
+        leader.send_signal(signal.SIGCONT)
+
+    async def restart_postgres(self):
+        # SIGQUIT is a crash: the server recovers from its log.
+        self.postgres.stop_signal = self.random.choice([signal.SIGINT, signal.SIGQUIT])
+        await asyncio.to_thread(self.postgres.stop)
+        await asyncio.sleep(self.random.uniform(0, LEASE))
+        await asyncio.to_thread(self.postgres.start)
+
+    async def lose_reply(self):
+        self.proxy.lose_reply = self.random.choice(["close", "hang"])
+        await until(lambda: self.proxy.lose_reply is None)
+
+    async def kill_worker(self):
+        self.dask.kill(self.random.choice(self.dask.workers))
+        self.dask.add_worker(wait=False)
+
+
+@pytest.mark.timeout(180 + RUNS // 10)
+async def test_every_run_ends_right_whatever_fails(tmp_path, monkeypatch):
+    monkeypatch.setenv("AIOFLOW_SECRET_KEY", "one key for all hosts")
+    (tmp_path / "ledger").touch()
+    with ExitStack() as stack:
+        world = World(stack, tmp_path)
+        faults = [world.kill_leader, world.freeze_leader, world.restart_postgres, world.lose_reply, world.kill_worker]
+        faults *= max(1, RUNS // 2000)
+        world.random.shuffle(faults)
+        async with Engine(home=tmp_path / "client", database=world.postgres.url, lead=False, lease=LEASE) as client:
+            await world.sql(AUDIT, many=True)
+            for _ in range(2):
+                world.dask.add_worker(wait=False)
+                await world.add_node()
+            while not await world.sql("SELECT 1 FROM dags WHERE dag_id = 'work'"):
+                await asyncio.sleep(0.1)
+            triggers = []
+            for turn, fault in enumerate(faults):
+                numbers = range(turn, RUNS, len(faults))
+                triggers += [asyncio.create_task(client.trigger("work", conf={"n": n})) for n in numbers]
+                await world.work_on_dask()
+                await asyncio.sleep(world.random.uniform(0, len(numbers) / 1000))
+                await fault()
+            runs = await asyncio.gather(*triggers)
+            assert Counter([await run.wait() for run in runs]) == {"success": RUNS}
+            await client.pause("tick")
+        assert world.proxy.lost == len(faults) // 5
+        assert sum(node.poll() is None for node in world.nodes.values()) == 2
+        ledger = [line.split() for line in (tmp_path / "ledger").read_text().splitlines()]
+        await check(world.sql, ledger, freezes=len(faults) // 5)
+
+
+async def check(sql, ledger, freezes):
+    results = await sql(
+        "SELECT conf, result FROM runs JOIN tasks ON run = key WHERE (dag_id, task_id) = ('work', 'last')"
+    )
+    assert sorted((json.loads(conf)["n"], int(result)) for conf, result in results) == [
+        (n, n * n + 1) for n in range(RUNS)
+    ]
+
+    tries = Counter(tuple(line[:4]) for line in ledger)
+    assert [attempt for attempt, starts in tries.items() if starts > 1] == []
+    finished = await sql(
+        "SELECT dag_id, run_id, task_id, try_number, tasks.ended_at FROM runs JOIN tasks ON run = key "
+        "WHERE tasks.state = 'success'"
+    )
+    ends = {row[:3]: row[3:] for row in finished}
+    late = []
+    for *name, number, began in ledger:
+        if tuple(name) in ends:
+            last_try, ended = ends[tuple(name)]
+            assert int(number) <= last_try, f"{name} ran after it had finished"
+            late += [name] * (float(began) > ended)
+    # A freeze can catch one coroutine between its start and its first line.
+    assert len(late) <= freezes and "square" not in [task_id for *_, task_id in late], late
+    assert await sql("SELECT * FROM public.undone") == []
+
+    dates = await sql("SELECT logical_date FROM runs WHERE dag_id = 'tick' ORDER BY 1")
+    assert {later - earlier for (earlier,), (later,) in pairwise(dates)} == {1}
+
+    assert await sql("SELECT * FROM public.writes EXCEPT SELECT * FROM public.terms") == []
+    [(writers,)] = await sql("SELECT count(DISTINCT epoch) FROM public.writes")
+    assert writers >= 3
+    [(count, last_seq)] = await sql("SELECT sum(json_array_length(events::json)), max(last_seq) FROM events")
+    assert count == last_seq
+    print(f"{len(ledger)} starts, {len(ends)} finished tasks, {len(dates)} intervals, {writers} leaders")
