@@ -4,18 +4,17 @@ import asyncio
 import atexit
 import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 from inspect import isawaitable
 from typing import Any, Self
-
-from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from aioflow.engine.engine import Engine
 from aioflow.engine.events import Events
 from aioflow.engine.run import Run
 from aioflow.engine.scheduling import Backfill
+from aioflow.exceptions import EngineStopped
 
 
 class _Blocking:
@@ -46,11 +45,15 @@ class _Blocking:
 
 class _BlockingEvents(_Blocking):
     def __enter__(self) -> Self:
-        self._client._call(self._target.__aenter__)
+        with ExitStack() as stack:
+            stack.enter_context(self._client._in_use())
+            self._client._call(self._target.__aenter__)
+            stack.callback(self._client._call, self._target.__aexit__)
+            self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._client._call(self._target.__aexit__)
+        self._stack.close()
 
     def __iter__(self) -> Iterator[Any]:
         return iter(partial(self._client._call, anext, self._target, None), None)
@@ -63,50 +66,66 @@ class Client:
     """
 
     def __init__(self, home: str | os.PathLike[str] | None = None, *, database: str | None = None) -> None:
-        self._make_engine = partial(Engine, home=home, database=database, lead=False)
-        self._reset()
+        self._engine = Engine(home=home, database=database, lead=False)
+        self._lock = threading.RLock()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._users = self._pid = 0
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        self._connect()
-        return getattr(_Blocking(self, self._engine), name)
+        return getattr(_Blocking(self, vars(self).get("_engine")), name)
 
     def __dir__(self) -> list[str]:
         return [*dir(Engine), "close"]
 
     def __enter__(self) -> Self:
-        self._connect()
-        return self
+        with self._in_use():
+            return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
     def close(self) -> None:
-        atexit.unregister(self.close)
-        if self._pid == os.getpid():
-            with self._lock:
-                self._portal = None
-                self._stack.close()
-
-    def _reset(self) -> None:
-        self._engine = self._make_engine()
-        self._pid, self._lock, self._stack = os.getpid(), threading.Lock(), ExitStack()
-        self._portal: BlockingPortal | None = None
-
-    def _connect(self) -> BlockingPortal:
         if self._pid != os.getpid():
-            # The parent's thread does not exist here, and unwinding its stack would wait for it.
-            _inherited.append(self._stack)
-            self._reset()
+            return
         with self._lock:
-            if self._portal is None:
-                with ExitStack() as stack:
-                    portal = stack.enter_context(start_blocking_portal())
-                    stack.enter_context(portal.wrap_async_context_manager(self._engine))
-                    self._portal, self._stack = portal, stack.pop_all()
-                atexit.register(self.close)
-            return self._portal
+            if (loop := self._loop) is not None:
+                try:
+                    _run(loop, self._engine.__aexit__(None, None, None))
+                finally:
+                    self._disconnect(loop)
+
+    @contextmanager
+    def _in_use(self) -> Iterator[asyncio.AbstractEventLoop]:
+        if self._loop is not None and self._pid != os.getpid():
+            raise EngineStopped("This client was in use when the process forked. Fork before using it, or use spawn.")
+        with self._lock:
+            loop = self._loop or self._connect()
+            self._users += 1
+        try:
+            yield loop
+        finally:
+            with self._lock:
+                self._users -= 1
+
+    def _connect(self) -> asyncio.AbstractEventLoop:
+        loop = self._loop = asyncio.new_event_loop()
+        self._pid = os.getpid()
+        self._thread = threading.Thread(target=loop.run_forever, name="aioflow client", daemon=True)
+        self._thread.start()
+        _connected.add(self)
+        try:
+            _run(loop, self._engine.__aenter__())
+        except BaseException:
+            self._disconnect(loop)
+            raise
+        return loop
+
+    def _disconnect(self, loop: asyncio.AbstractEventLoop) -> None:
+        _connected.discard(self)
+        loop.call_soon_threadsafe(loop.stop)
+        self._thread.join()
+        loop.close()
+        self._loop = None
 
     def _call(self, function: Callable[..., Any], /, *args: Any, timeout: float | None = None, **kwargs: Any) -> Any:
         async def call() -> Any:
@@ -114,11 +133,8 @@ class Client:
                 result = function(*(arg._target if isinstance(arg, _Blocking) else arg for arg in args), **kwargs)
                 return await result if isawaitable(result) else result
 
-        future = self._connect().start_task_soon(call)
-        try:
-            return self._wrap(future.result())
-        finally:
-            future.cancel()
+        with self._in_use() as loop:
+            return self._wrap(_run(loop, call()))
 
     def _wrap(self, result: Any) -> Any:
         if isinstance(result, list) and result and isinstance(result[0], Run | Backfill):
@@ -128,4 +144,24 @@ class Client:
         return _Blocking(self, result) if isinstance(result, Run | Backfill) else result
 
 
-_inherited: list[ExitStack] = []
+def _run(loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, Any]) -> Any:
+    future = asyncio.run_coroutine_threadsafe(coroutine, loop)
+    try:
+        return future.result()
+    finally:
+        # The caller may have been interrupted.
+        future.cancel()
+
+
+def _close_all(only_idle: bool) -> None:
+    for client in list(_connected):
+        if client._pid == os.getpid():
+            with client._lock:
+                if not (only_idle and (client._users or client._engine._subscriptions)):
+                    client.close()
+
+
+_connected: set[Client] = set()
+atexit.register(_close_all, only_idle=False)
+# A connection to SQLite that crosses a fork can corrupt the store.
+os.register_at_fork(before=partial(_close_all, only_idle=True))

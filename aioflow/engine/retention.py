@@ -108,7 +108,9 @@ class Pruning:
             if not self._dry_run:
                 # A subscription may have been added since the read.
                 handled = "NOT EXISTS (SELECT 1 FROM subscriptions WHERE seq < events.last_seq)"
-                await store.write_patiently([Execute(f"DELETE FROM events WHERE last_seq <= ? AND {handled}", [old[-1:]])])
+                await store.write_patiently(
+                    [Execute(f"DELETE FROM events WHERE last_seq <= ? AND {handled}", [old[-1:]])]
+                )
             pruned.events, after = pruned.events + old[-1] - after, old[-1]
 
     async def _prune_signals(self) -> None:

@@ -1,0 +1,103 @@
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from prometheus_client import CollectorRegistry
+from support.embedding import program, single
+
+from aioflow import DAG, Client, Engine
+from aioflow.exceptions import AirflowNotFoundException
+from aioflow.metrics import export_metrics
+from aioflow.sensors import SignalSensor
+from aioflow.tracing import export_spans
+
+
+async def test_the_blocking_client_has_the_engines_api(home):
+    with DAG("approve") as dag:
+        SignalSensor(task_id="wait", signal="go")
+
+    def use():
+        with Client(home) as client, client.events("approve", kind="run") as events:
+            run = client.trigger("approve", run_id="a")
+            with pytest.raises(TimeoutError):
+                run.wait(timeout=0.05)
+            client.send("go", {"by": "ada"})
+            assert (run.wait(), run.xcom("wait"), run.run_id) == ("success", {"by": "ada"}, "a")
+            assert run == client.get_run("approve", "a") and client.xcoms(run, "wait")
+            assert [event.state for _, event in zip(range(2), events, strict=False)] == ["running", "success"]
+            assert [each.wait() for each in client.trigger_many("one", [None, None])] == ["success"] * 2
+            with ThreadPoolExecutor(4) as threads:
+                assert set(threads.map(lambda _: client.trigger("one").wait(), range(8))) == {"success"}
+            with pytest.raises(AirflowNotFoundException):
+                client.trigger("absent")
+            assert client.health().role == "client"
+
+    async with Engine([dag, single()], home=home):
+        await asyncio.to_thread(use)
+
+
+async def test_a_client_that_is_never_closed_serves_forked_workers_and_lets_them_exit(home, tmp_path):
+    script = """
+        import os, sys
+        from aioflow import Client
+
+        client = Client(sys.argv[1])
+        for _ in range(2):
+            if not (child := os.fork()):
+                print(client.trigger("one").wait())
+                sys.exit(0)
+            print(os.waitpid(child, 0)[1], client.trigger("one").wait())
+    """
+    async with Engine([single()], home=home):
+        with program(tmp_path / "site_.py", script, home) as site:
+            output, _ = await asyncio.to_thread(site.communicate, timeout=60)
+    assert (site.returncode, output.split()) == (0, ["success", "0", "success"] * 2)
+
+
+async def slow_then_failing(ti):
+    await ti.host.sleep(5)
+    raise ValueError(f"try {ti.try_number}")
+
+
+async def test_metrics_count_each_event_once_among_several_engines(home, clock):
+    registries = [CollectorRegistry(), CollectorRegistry()]
+    dags = [single(slow_then_failing, retries=1, retry_delay=10)]
+    engines = [Engine(dags, home=home, clock=clock) for _ in registries]
+    for engine, registry in zip(engines, registries, strict=True):
+        export_metrics(engine, registry)
+
+    def total(name, **labels):
+        return sum(each.get_sample_value(f"aioflow_{name}", {"dag_id": "one", **labels}) or 0 for each in registries)
+
+    async with engines[0] as leader:
+        await clock.settle()
+        async with engines[1]:
+            await leader.trigger_many("one", [None] * 3)
+            await clock.advance(1)
+            assert total("tasks_running") == 3
+            await clock.advance(60)
+    assert total("tasks_running") == 0
+    assert total("runs_total", state="failed") == total("tasks_total", task_id="only", state="up_for_retry") == 3
+    assert total("task_duration_seconds_sum", task_id="only") == 3 * 2 * 5
+    assert total("run_duration_seconds_sum", state="failed") == 3 * 20
+
+
+async def test_a_run_that_spans_a_restart_is_one_trace(home, clock):
+    exporter, provider = InMemorySpanExporter(), TracerProvider()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    engine = Engine([single(slow_then_failing, retries=1, retry_delay=10)], home=home, clock=clock)
+    export_spans(engine, provider)
+    for _ in range(2):
+        async with engine:
+            await engine.trigger("one", run_id="a")
+            await clock.advance(12)
+    *tries, root = exporter.get_finished_spans()
+    assert (root.name, root.parent, root.end_time - root.start_time) == ("one", None, 20 * 10**9)
+    assert not root.status.is_ok and root.attributes["aioflow.run_id"] == "a"
+    assert [(span.parent.span_id, span.end_time - span.start_time) for span in tries] == [
+        (root.context.span_id, 5 * 10**9)
+    ] * 2
+    assert [span.status.description for span in tries] == ["ValueError: try 1", "ValueError: try 2"]

@@ -1,0 +1,150 @@
+"""The example under real uvicorn, with 4 workers."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import pytest
+from support.embedding import until
+from support.servers import free_port
+
+from aioflow import Engine
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "order_service"
+NEW_STEP = """
+
+with order:
+
+    @task
+    async def thank() -> None:
+        pass
+
+    order.get_task("ship") >> thank()
+"""
+
+
+class Service:
+    def __init__(self, folder, process, http):
+        self.folder, self.process, self.http = folder, process, http
+
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    def started(self):
+        assert self.process.poll() is None, self.log()
+        return self.log().count("Application startup complete")
+
+    async def leader(self):
+        async def ask():
+            for reply in await asyncio.gather(*(self.http.get("/health") for _ in range(8)), return_exceptions=True):
+                if isinstance(reply, httpx.Response) and reply.json()["role"] == "leader":
+                    return reply.json()["pid"]
+
+        return await until(ask)
+
+
+@pytest.fixture
+async def service(tmp_path, home):
+    folder = shutil.copytree(EXAMPLE, tmp_path / "service", ignore=shutil.ignore_patterns(".aioflow", "__pycache__"))
+    flows = folder / "orders.py"
+    flows.write_text(flows.read_text().replace('"@hourly", catchup=False', '"* * * * * *", catchup=True'))
+    port = free_port()
+    argv = [sys.executable, "-m", "uvicorn", "app:app", "--workers=4", f"--port={port}", "--no-access-log"]
+    argv += ["--timeout-graceful-shutdown=1", "--timeout-worker-healthcheck=60"]
+    environment = os.environ | {"AIOFLOW_HOME": str(home)}
+    # A new connection for each request, so that they spread over the workers.
+    limits = httpx.Limits(max_keepalive_connections=0)
+    with (
+        (folder / "log").open("w") as log,
+        subprocess.Popen(argv, cwd=folder, env=environment, stdout=log, stderr=log, start_new_session=True) as process,
+    ):
+        try:
+            base_url = f"http://127.0.0.1:{port}"
+            async with httpx.AsyncClient(base_url=base_url, limits=limits, timeout=90, trust_env=False) as http:
+                found = Service(folder, process, http)
+                await until(lambda: found.started() == 4)
+                yield found
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+async def test_orders_survive_killed_leaders_and_a_rolling_deploy(service, home):
+    http, accepted, streamed, numbers = service.http, [], [], itertools.count()
+    enough = asyncio.Event()
+
+    async def place_orders():
+        while not enough.is_set():
+            order_id = f"o{next(numbers)}"
+            with contextlib.suppress(httpx.TransportError):
+                reply = await http.post("/orders", json={"id": order_id, "amount": 5})
+                # uvicorn itself answers 500 for a request that outlasts its graceful shutdown.
+                if reply.text != "Internal Server Error":
+                    assert reply.status_code == 202, reply.text
+                    accepted.append(order_id)
+            await asyncio.sleep(0.03)
+
+    async def follow_stream():
+        while True:
+            headers = {"Last-Event-ID": str(streamed[-1][0] if streamed else 0)}
+            with contextlib.suppress(httpx.TransportError):
+                async with http.stream("GET", "/events", headers=headers) as reply:
+                    async for line in reply.aiter_lines():
+                        if line.startswith("id: "):
+                            seq = int(line[4:])
+                        elif line.startswith("data: "):
+                            streamed.append((seq, json.loads(line[6:])))
+
+    async def more_orders():
+        target = len(accepted) + 15
+        await until(lambda: len(accepted) > target or any(placer.done() for placer in placers))
+
+    def ended():
+        return {data["order"] for _, data in streamed if (data["step"], data["state"]) == (None, "success")}
+
+    for name in ("granted", "granted", "refused"):
+        assert (await http.post("/orders", json={"id": name, "amount": 5000})).status_code == 202
+    assert (await http.post("/orders", json={"id": "granted", "amount": 1})).status_code == 409
+    assert (await http.post("/orders/absent/decision", json={"approved": True})).status_code == 404
+    stream = asyncio.create_task(follow_stream())
+    placers = [asyncio.create_task(place_orders()) for _ in range(4)]
+    try:
+        for _ in range(3):
+            await more_orders()
+            os.kill(await service.leader(), signal.SIGKILL)
+        await until(lambda: service.started() == 7)
+        with (service.folder / "orders.py").open("a") as flows:
+            flows.write(NEW_STEP)
+        service.process.send_signal(signal.SIGHUP)
+        await until(lambda: service.started() == 11 and service.log().count("Finished server process") == 4)
+        await more_orders()
+        enough.set()
+        await asyncio.gather(*placers)
+        for name in ("granted", "refused"):
+            assert (await http.post(f"/orders/{name}/decision", json={"approved": name == "granted"})).is_success
+        expected = {*accepted, "granted", "refused"}
+        await until(lambda: expected <= ended())
+        await until(lambda: expected <= set(re.findall(r"Order (\S+) has ended: success", service.log())))
+    finally:
+        for each in (stream, *placers):
+            each.cancel()
+    granted, refused = [(await http.get(f"/orders/{name}")).json()["steps"] for name in ("granted", "refused")]
+    assert (granted["ship"], granted["thank"], refused["charge"]) == ("success", "success", "skipped")
+    assert "database is locked" not in service.log()
+
+    service.process.terminate()
+    assert await asyncio.to_thread(service.process.wait, 60) == 0
+    async with Engine(home=home, lead=False) as client:
+        dates = sorted(run.logical_date.timestamp() for run in (await client.runs("reconcile", limit=1000)).items)
+        assert {later - earlier for earlier, later in itertools.pairwise(dates)} == {1}
+        async with client.events("order", since=0) as events:
+            assert [(await anext(events)).seq for _ in streamed] == [seq for seq, _ in streamed]

@@ -1,0 +1,46 @@
+"""Small DAGs, and programs that embed an engine."""
+
+import asyncio
+import contextlib
+import inspect
+import subprocess
+import sys
+import textwrap
+
+from aioflow import DAG, task
+
+
+async def nothing():
+    pass
+
+
+def single(function=nothing, dag_id="one", dag_options=None, **options):
+    with DAG(dag_id, **(dag_options or {})) as dag:
+        task(function, task_id="only", **options)()
+    return dag
+
+
+async def until(condition):
+    """The first true value of a function of either kind."""
+    async with asyncio.timeout(90):
+        while True:
+            value = condition()
+            if value := (await value if inspect.isawaitable(value) else value):
+                return value
+            await asyncio.sleep(0.01)
+
+
+async def count(engine, table):
+    return await engine.history.store.value(f"SELECT count(*) FROM {table}")
+
+
+@contextlib.contextmanager
+def program(path, text=None, *arguments):
+    if text is not None:
+        path.write_text(textwrap.dedent(text))
+    argv = [sys.executable, "-u", str(path), *map(str, arguments)]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, cwd=path.parent) as child:
+        try:
+            yield child
+        finally:
+            child.kill()
