@@ -47,7 +47,8 @@ class Node:
         self.task_id: str = operator.task_id
         self.claims = claims
         self.rule = RULES[operator.trigger_rule]
-        self.rank: int = -operator.priority_weight_total
+        # None where a strategy is asked each time that the task is queued.
+        self.rank = -operator.priority_weight_total if isinstance(operator.weight_rule, str) else None
         self.run_cap: int | None = operator.max_active_tis_per_dagrun
         self.is_async: bool = operator.runs_async
         # The shell's choice of where it runs, made on first use.
@@ -192,6 +193,8 @@ def date_windows(dag: "DAG") -> list[tuple[str, float, float]]:
         for task in dag.task_dict.values()
     ]
     first = seconds(dag.start_date, min((start for _, start, _ in spans), default=-never))
+    # Dates from separate calls of `now()` are one date that moves, and must not leave tasks out after each load.
+    first += 60
     last = seconds(dag.end_date, max((end for _, _, end in spans), default=never))
     return [
         (name, start if start > first else -never, end if end < last else never)

@@ -84,7 +84,8 @@ class Backfills:
         known = cursor.last or following(dag.timetable, None, schedule.bounds, now)
         job.first = dag.timetable.align(job.start, known) if known else job.start
         job.final = job.end
-        slots, listed, final = self._slots(job, now), [], job.start
+        slots, final = self._slots(job, now), job.start
+        listed: list[list[Any]] = []
         while page := list(islice(slots, PAGE * 4)):
             job.total += len(page)
             if job.total > MAX_RUNS:
@@ -137,11 +138,24 @@ class Backfills:
         self._stepping[dag_id] = True
 
     async def _go_on(self, dag_id: str) -> None:
+        if self.leader.alone:
+            await self._recover(dag_id)
         while self._stepping[dag_id]:
             self._stepping[dag_id] = False
             while (job := self.jobs.get(dag_id)) and not job.exhausted and self._has_room(job):
                 await self.leader.persist(self._step, job)
         del self._stepping[dag_id]
+
+    async def _recover(self, dag_id: str) -> None:
+        """An engine that runs alone recovers no runs by itself, but an interrupted backfill needs its own."""
+        leader, job = self.leader, self.jobs.get(dag_id)
+        absent = [key for key in job.active if key not in leader.residents.runs] if job else []
+        await leader.persist(leader.residents.load, absent)
+        for run in filter(None, map(leader.residents.runs.get, absent)):
+            if run.state == "queued":
+                leader.runs.start(run, leader.catalog[dag_id])
+            elif run.started_at:
+                leader.catalog[dag_id].active_runs += 1
 
     def _has_room(self, job: Job) -> bool:
         leader = self.leader

@@ -114,7 +114,8 @@ def _run_as_a_whole(leader: "Leader", run: Run) -> str:
     if run.state != "queued":
         return ""
     if live.dag is not None and leader.runs.room(live) <= 0:
-        return f"{name} is queued, because {live.active_runs} are running and max_active_runs is {live.dag.max_active_runs}."
+        most = live.dag.max_active_runs
+        return f"{name} is queued, because {live.active_runs} are running and max_active_runs is {most}."
     return f"{name} is queued behind earlier runs, which have {live.limit.backlog} tasks waiting for a slot."
 
 

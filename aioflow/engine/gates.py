@@ -1,4 +1,4 @@
-"""`depends_on_past` and `wait_for_downstream`. A held task waits on the previous run's key, so its run can leave memory."""
+"""`depends_on_past` and `wait_for_downstream`. A held task waits on a key, so its run can leave memory."""
 
 from typing import TYPE_CHECKING
 

@@ -176,7 +176,7 @@ async def _token(leader: "Leader", dag_id: str, run_id: str, task_id: str, map_i
     """Names a try, together with the tries before it that the engine's own stop cut off."""
     key = (await leader.residents.find(dag_id, run_id)).key
     sql = "SELECT try_number, error FROM tries WHERE run = ? AND task_id = ? AND map_index = ?"
-    errors = {number: error for number, error in await leader.store.rows(sql, key, task_id, map_index, urgent=True)}
+    errors = {row[0]: row[1] for row in await leader.store.rows(sql, key, task_id, map_index, urgent=True)}
     while (error := errors.get(try_number - 1, "")) == INTERRUPTED or EngineStopped.__name__ in error.partition(":")[0]:
         try_number -= 1
     return hashlib.blake2b(repr((key, task_id, map_index, try_number)).encode(), digest_size=8).hexdigest()

@@ -68,7 +68,7 @@ def manual_interval(dag: "DAG", logical_date: float) -> tuple[float, float]:
 def bounds_of(dag: "DAG") -> Bounds:
     """The earliest `start_date` of the DAG or any task opens the schedule. `end_date` closes it for all."""
     tasks = dag.task_dict.values()
-    starts = [seconds(each.start_date) for each in (dag, *tasks) if each.start_date is not None]
+    starts = [seconds(date) for date in (dag.start_date, *(task.start_date for task in tasks)) if date is not None]
     ends = [seconds(task.end_date) for task in tasks if task.end_date is not None]
     if len(ends) < len(tasks):
         ends = []

@@ -39,6 +39,16 @@ async def test_a_backfill_is_lazy_and_survives_a_crash(home, clock):
     ]
 
 
+async def test_an_engine_that_runs_alone_finishes_a_backfill_that_is_asked_for_again(home, clock):
+    dag = scheduled("@daily", sleeping(10), max_active_runs=2)
+    for seconds in (15, 60):
+        async with Engine([dag], home=home, clock=clock, grace=0, alone=True) as engine:
+            job = await engine.backfill("d", "2029-03-01", "2029-03-07")
+            await clock.advance(seconds)
+            progress = await job.progress()
+    assert (job.id, progress.state, progress.success) == (1, "success", 7)
+
+
 @pytest.mark.parametrize(("reprocess", "again"), [("none", []), ("failed", [30]), ("completed", [29, 30, 31])])
 async def test_existing_runs_are_run_again_only_if_asked(home, clock, reprocess, again):
     seen = []

@@ -7,7 +7,7 @@ from support.scheduling import DAY, HOUR, NEW_YEAR, crash_image, run_on, runs_of
 
 from aioflow import DAG, Engine, task
 from aioflow.exceptions import AirflowNotFoundException
-from aioflow.operators import BashOperator, EmptyOperator, PythonOperator
+from aioflow.operators import BashOperator, EmptyOperator, PythonOperator, ShortCircuitOperator
 from aioflow.sensors import SignalSensor
 
 START = NEW_YEAR - 4 * DAY
@@ -61,6 +61,28 @@ async def test_a_mapped_task_waits_for_every_instance_of_the_previous_run(home, 
         await clock.advance(20)
         tasks = await (await run_on(engine, NEW_YEAR - DAY)).tasks()
     assert [(each.state, each.started_at.second) for each in tasks] == [("success", 5)] * 3
+
+
+async def test_a_skip_can_wait_for_the_past(home, clock):
+    async def chosen(logical_date):
+        return logical_date.day == 30
+
+    with DAG("d", schedule="@daily", start_date=NEW_YEAR - 2 * DAY) as dag:
+        gate = ShortCircuitOperator(task_id="gate", python_callable=chosen, ignore_downstream_trigger_rules=False)
+        (
+            gate
+            >> EmptyOperator(task_id="between")
+            >> PythonOperator(
+                task_id="work",
+                python_callable=sleeping(9),
+                depends_on_past=True,
+                wait_for_past_depends_before_skipping=True,
+            )
+        )
+    async with Engine([dag], home=home, clock=clock) as engine:
+        await clock.advance(20)
+        work = (await (await run_on(engine, NEW_YEAR - DAY)).tasks())[-1]
+    assert (work.state, work.ended_at.second) == ("skipped", 9)
 
 
 async def test_a_task_that_is_new_has_no_past_and_a_held_run_can_be_cancelled(home, clock):

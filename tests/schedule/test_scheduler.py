@@ -138,9 +138,11 @@ async def test_a_cut_over_keeps_a_delta_in_step_and_may_lie_ahead(home, clock):
 @pytest.mark.parametrize("schedule", ["@daily", 7 * HOUR])
 async def test_a_moving_start_date_neither_stops_nor_shifts_a_schedule(home, clock, schedule):
     for _ in range(12):
-        async with Engine([scheduled(schedule, start_date=clock.time)], home=home, clock=clock) as engine:
+        dag = scheduled(schedule, start_date=clock.time, task={"start_date": clock.time + timedelta(microseconds=9)})
+        async with Engine([dag], home=home, clock=clock) as engine:
             await clock.advance(6 * HOUR)
             runs = await runs_of(engine)
+            assert await engine.history.store.value("SELECT count(*) FROM tasks") == len(runs)
     assert len(runs) == (3 if schedule == "@daily" else 10)
     assert all(before.data_interval_end == after.data_interval_start for before, after in pairwise(runs))
 
@@ -309,6 +311,15 @@ FILE = """
     with DAG("d", schedule={!r}, start_date="2030-01-01"):
         EmptyOperator(task_id="work")
 """
+
+
+async def test_unpausing_reads_a_moving_start_date_again(tmp_path, home, clock):
+    start = write(tmp_path / "start", "2029-12-30")
+    file = write(tmp_path / "dags" / "d.py", FILE.format("@daily").replace('"2030-01-01"', f"open('{start}').read()"))
+    async with Engine(file.parent, home=home, clock=clock) as engine:
+        await clock.advance(30 * DAY)
+        write(start, "2030-01-29")
+        assert (await engine.unpause("d")).runs == 2
 
 
 async def test_a_folder_is_followed_through_edits_faults_and_removal(tmp_path, home, clock):
