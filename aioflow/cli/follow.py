@@ -61,7 +61,7 @@ async def _report_until_end(engine: Engine, run: Run, since: int) -> None:
     info = await run.info()
     states = ("failed", "up_for_retry", "success")
     batches = engine.event_batches(
-        run.dag_id, since, run_id=run.run_id, state=states, follow=info.state not in FINISHED
+        run.dag_id, since, run_id=run.run_id, state=states, follow=info.state in ("queued", "running")
     )
     async with aclosing(batches):
         async for batch in batches:
@@ -137,7 +137,13 @@ async def logs(
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
 @common.asynchronous
 async def events(
-    dag_id: str | None, run_id: str | None, since: int | None, home: Path | None, as_json: bool, **chosen: Any
+    dag_id: str | None,
+    run_id: str | None,
+    since: int | None,
+    follow: bool,
+    home: Path | None,
+    as_json: bool,
+    **chosen: Any,
 ) -> None:
     """Print changes of state: the last 50, or all since SEQ."""
 
@@ -152,13 +158,13 @@ async def events(
             first, since = await engine.event_range()
             start = max(first, since - EVENTS_SEARCHED) if since > EVENTS_SEARCHED else 0
             recent: deque[Event] = deque(maxlen=EVENTS_SHOWN)
-            async for batch in engine.event_batches(dag_id, start, **chosen | {"follow": False}):
+            async for batch in engine.event_batches(dag_id, start, **chosen, follow=False):
                 recent.extend(event for event in batch if event.seq <= since)
             for event in recent:
                 show(event)
-            if not chosen["follow"]:
+            if not follow:
                 return
-        async with aclosing(engine.event_batches(dag_id, since, **chosen)) as batches:
+        async with aclosing(engine.event_batches(dag_id, since, **chosen, follow=follow)) as batches:
             async for batch in batches:
                 for event in batch:
                     show(event)

@@ -78,8 +78,8 @@ def as_text(structure: Structure, states: States) -> Iterator[str]:
         ]
         rows.append((name, states.get(member.id, ""), f"-> {', '.join(targets)}" if targets else ""))
     widths = [max((len(row[column]) for row in rows), default=0) for column in (0, 1)]
-    for name, state, targets in rows:
-        yield common.printable(f"{name:{widths[0] + 2}}{state:{widths[1] and widths[1] + 2}}{targets}".rstrip())
+    for name, state, arrows in rows:
+        yield common.printable(f"{name:{widths[0] + 2}}{state:{widths[1] and widths[1] + 2}}{arrows}".rstrip())
 
 
 def as_mermaid(structure: Structure, states: States) -> Iterator[str]:

@@ -226,12 +226,19 @@ class ListingMethods(EngineBase):
             if not states:
                 return await self._instances_of(run, task_id, map_index, limit, offset)
         where = await self._runs_of(dag_id, states)
-        where.add(f"tasks.run = runs.key AND tasks.state NOT IN ('', '{MAPPED}')")
+        where.add("tasks.run = runs.key")
+        if not states:
+            where.add(f"tasks.state NOT IN ('', '{MAPPED}')")
         for column, value in (("run_id", run_id), ("task_id", task_id), ("map_index", map_index)):
             where.add(f"{column} = ?", value)
         where.among("tasks.state", states)
-        order = f"{'' if dag_id is None else 'logical_date DESC, '}key DESC, task_id, map_index"
-        columns, tables = f"dag_id, run_id, logical_date, run_after, {_TASK}", "FROM runs CROSS JOIN tasks"
+        # SQLite reads the tables in the order given. With nothing to narrow the runs, one pass over tasks is quickest.
+        by_task = dag_id is None and run_id is None and not _only_live(states)
+        tables = "FROM tasks CROSS JOIN runs" if by_task else "FROM runs CROSS JOIN tasks"
+        order = (
+            f"{'run' if by_task else 'key' if dag_id is None else 'logical_date DESC, key'} DESC, task_id, map_index"
+        )
+        columns = f"dag_id, run_id, logical_date, run_after, {_TASK}"
         rows, total = await self._page(
             columns, tables, where, order, limit, offset, max(COUNT_LIMIT, offset + limit + 1)
         )
@@ -301,7 +308,7 @@ class ListingMethods(EngineBase):
         if dag_id is not None:
             await self.dag_structure(dag_id)
             where.add("dag_id = ?", dag_id)
-        if states and FINISHED.isdisjoint(states):
+        if _only_live(states):
             # Lets the search use the small index of live runs.
             where.add("key IN (SELECT key FROM runs WHERE wake_at >= 0)")
         return where
@@ -323,3 +330,7 @@ class ListingMethods(EngineBase):
     async def _no_such_dag(self, dag_id: str) -> AirflowNotFoundException:
         rows = await self.history.store.rows("SELECT dag_id FROM dag_cards WHERE loaded = 1 ORDER BY dag_id LIMIT 1000")
         return AirflowNotFoundException(f"There is no DAG {dag_id!r}. {suggest(dag_id, [name for (name,) in rows])}")
+
+
+def _only_live(states: Collection[str]) -> bool:
+    return bool(states) and FINISHED.isdisjoint(states)

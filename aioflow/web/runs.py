@@ -8,7 +8,7 @@ from pydantic import Field
 
 from aioflow.engine.records import RunInfo
 from aioflow.model.codec import plain
-from aioflow.model.states import FINISHED, RunState, RunType
+from aioflow.model.states import RunState, RunType
 from aioflow.web import shapes
 from aioflow.web.tasks import instances_of
 from aioflow.web.wire import (
@@ -103,7 +103,7 @@ async def get_dag_run(run: TheRun) -> Response:
 async def patch_dag_run(run: TheRun, change: RunChange) -> Response:
     """`failed` cancels a run that has not ended. Otherwise every task is marked."""
     state = (await run.info()).state
-    if change.state == "failed" and state not in FINISHED:
+    if change.state == "failed" and state in ("queued", "running"):
         await run.cancel()
     elif state != change.state:
         await run.mark(None, change.state)
