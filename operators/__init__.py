@@ -68,6 +68,7 @@ if TYPE_CHECKING:
         SQLThresholdCheckOperator,
         SQLValueCheckOperator,
     )
+    from aioflow.operators.subdag import SubDagOperator
     from aioflow.operators.trigger_dagrun import TriggerDagRunOperator
     from aioflow.operators.virtualenv import (
         BranchExternalPythonOperator,
@@ -96,6 +97,7 @@ _NAMES = {
     " SQLExecuteQueryOperator SqliteOperator",
     "sql_checks": "SQLCheckOperator SQLColumnCheckOperator SQLIntervalCheckOperator SQLTableCheckOperator"
     " SQLThresholdCheckOperator SQLValueCheckOperator",
+    "subdag": "SubDagOperator",
     "trigger_dagrun": "TriggerDagRunOperator",
     "virtualenv": "BranchExternalPythonOperator BranchPythonVirtualenvOperator ExternalPythonOperator"
     " PythonVirtualenvOperator",
@@ -161,6 +163,7 @@ __all__ = [
     "SnowflakeValueCheckOperator",
     "SparkSubmitOperator",
     "SqliteOperator",
+    "SubDagOperator",
     "TriggerDagRunOperator",
     "WeekDay",
 ]

@@ -31,6 +31,10 @@ _DEFAULTS: dict[tuple[str, str], Callable[[], str]] = {
     ("core", "default_timezone"): lambda: "utc",
     ("webserver", "base_url"): _base_url,
     ("api", "base_url"): _base_url,
+    ("operators", "default_deferrable"): lambda: "False",
+    ("kubernetes_executor", "namespace"): lambda: "default",
+    ("kubernetes_executor", "worker_container_repository"): str,
+    ("kubernetes_executor", "worker_container_tag"): str,
 }
 
 

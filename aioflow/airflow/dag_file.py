@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 from aioflow.airflow.missing import on_missing
 from aioflow.airflow.namespace import Namespace
-from aioflow.connections.secrets import mask
+from aioflow.airflow.plugins import AirflowPlugin, plug_in, plugins_in
 from aioflow.exceptions import AirflowException
 from aioflow.model.dag import DAG, collecting
 from aioflow.model.host import Secrets, ambient
+from aioflow.model.masking import mask
 
 stated_version: ContextVar[int | None] = ContextVar("aioflow_airflow_version", default=None)
 # Loading touches the working folder, `sys.modules` and the warning filters, which all threads share.
@@ -123,11 +124,15 @@ def _run(namespace: Namespace, loaded: DagFile) -> None:
     by_siblings = set(map(id, namespace.made_by_siblings))
     own = {id(dag): dag for dag in made if id(dag) not in by_siblings}
     named = {id(value): value for value in list(vars(module).values()) if issubclass(type(value), DAG)}
+    named |= {id(inner): inner for dag in (own | named).values() for inner in dag.subdags}
+    plugins = _plugins(namespace, loaded) if own or named else []
     for key, dag in (own | named).items():
         if key not in named and not dag.auto_register:
             continue
         line = loaded.lines[dag] = dag.lineno if dag.fileloc == file else None
         try:
+            if plugins:
+                plug_in(dag, plugins)
             dag.validate()
         except Exception as error:
             loaded.errors.append(Problem(file, line, _describe(error)))
@@ -137,6 +142,18 @@ def _run(namespace: Namespace, loaded: DagFile) -> None:
         dag.origin = loaded.origin
         loaded.warnings += [Problem(file, line, message) for message in dag.warnings]
         (loaded.dags if key in own else loaded.imported).append(dag)
+
+
+def _plugins(namespace: Namespace, loaded: DagFile) -> list[type[AirflowPlugin]]:
+    """As in Airflow, a plugin that is broken takes no DAG with it."""
+    modules = []
+    for file, name in namespace.plugin_files.items():
+        try:
+            modules.append(namespace.import_for(loaded.origin.file, name))
+        except (Exception, SystemExit) as error:
+            problem = problem_of(error, file, namespace.sources)
+            loaded.warnings.append(problem._replace(message=f"The plugin is left out. {problem.message}"))
+    return plugins_in(modules)
 
 
 def problem_of(error: BaseException, file: str, ours: Iterable[str]) -> Problem:

@@ -69,6 +69,7 @@ class Folder:
         self._files: dict[str, DagFile] = {}
         self._dags: dict[str, DAG] = {}
         self._seen: set[str] = set()
+        self._plugins: dict[str, str] = {}
 
     def expire(self, file: str) -> None:
         """Have the next refresh load a file again, though it has not changed."""
@@ -89,7 +90,9 @@ class Folder:
                 if os.path.lexists(file) and (self._load_all or source is None or may_hold_dags(source))
             ]
             outdated = self._outdated(namespace, contents, any_new=not self._seen.issuperset(found))
-            self._seen = set(found)
+            if self._plugins != namespace.plugin_files:
+                outdated.update(self._files)
+            self._seen, self._plugins = set(found), namespace.plugin_files
             stale = [file for file in wanted if file in outdated or file not in self._files]
             gone = sorted(self._files.keys() - set(wanted))
             for file in gone:

@@ -5,6 +5,7 @@ package named for the folder. So neither the host nor another folder sees them, 
 """
 
 import builtins
+import functools
 import importlib
 import importlib.util
 import linecache
@@ -19,6 +20,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
+from aioflow.airflow.discovery import python_files
 from aioflow.airflow.imports import import_airflow, installed, is_airflow
 from aioflow.model.dag import collecting
 
@@ -92,6 +94,24 @@ class Namespace:
             _added_to_path.update(set(sys.path) - self._path_before)
         return module
 
+    def import_for(self, file: str, name: str) -> ModuleType:
+        """Import a sibling as if the DAG file had, so that a change to it loads that file again."""
+        token = loading.set(self)
+        try:
+            return self._import(name, {"__file__": file}, None, ["__name__"])
+        finally:
+            loading.reset(token)
+
+    @functools.cached_property
+    def plugin_files(self) -> dict[str, str]:
+        """The files in the plugins folders that declare plugins, with their modules' names."""
+        return {
+            file: os.path.relpath(file, folder).removesuffix(".py").replace(os.sep, ".").removesuffix(".__init__")
+            for folder in self._near[1:]
+            for file in python_files(folder, lambda unreadable: None)
+            if b"AirflowPlugin" in (read_or_none(file) or b"")
+        }
+
     def needs(self, file: str) -> set[str]:
         """The file, and the siblings that it imports directly or through others."""
         found, todo = {file}, [file]
@@ -110,6 +130,7 @@ class Namespace:
     def notice_new_files(self) -> None:
         importlib.invalidate_caches()
         self._names.clear()
+        vars(self).pop("plugin_files", None)
 
     def drop(self, files: set[str]) -> None:
         if not files:

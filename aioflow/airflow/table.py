@@ -64,7 +64,19 @@ ROWS: list[tuple[str, str]] = [
         "airflow airflow.models airflow.models.xcom_arg airflow.sdk airflow.sdk.definitions.xcom_arg",
         "aioflow.model.xcom_arg:XComArg",
     ),
+    ("airflow.task.priority_strategy", "aioflow.model.priority:PriorityWeightStrategy"),
+    (
+        "airflow.sdk airflow.sdk.definitions.retry_policy",
+        "aioflow.model.retry_policy:RetryPolicy ExceptionRetryPolicy ChainRetryPolicy RetryRule RetryAction"
+        " RetryDecision",
+    ),
+    ("airflow.sdk airflow.sdk.definitions.deadline", "aioflow.model.deadline:DeadlineAlert DeadlineReference"),
+    (
+        "airflow.sdk airflow.sdk.definitions.deadline airflow.sdk.definitions.callback",
+        "aioflow.model.deadline:AsyncCallback=DeadlineCallback SyncCallback=DeadlineCallback",
+    ),
     # What a running task sees
+    ("airflow.sdk airflow.sdk.execution_time.context", "aioflow.model.state_store:NEVER_EXPIRE"),
     (
         "airflow.models airflow.models.param airflow.sdk airflow.sdk.definitions.param",
         "aioflow.model.params:Param ParamsDict",
@@ -79,6 +91,9 @@ ROWS: list[tuple[str, str]] = [
         "airflow.sdk.types airflow.sdk.execution_time.task_runner",
         "aioflow.model.task_instance:RuntimeTaskInstance=TaskInstance RuntimeTaskInstanceProtocol=TaskInstance",
     ),
+    ("airflow.models.taskinstance airflow.models.taskinstancekey", "aioflow.model.task_instance:TaskInstanceKey"),
+    ("airflow.models.taskinstance", "aioflow.model.context:Context"),
+    ("airflow.operators.python", "aioflow.model.taskflow:task"),
     ("airflow.models airflow.models.dagrun", "aioflow.model.dag_run:DagRun"),
     ("airflow.sdk.types", "aioflow.model.dag_run:DagRunProtocol=DagRun"),
     (
@@ -130,6 +145,10 @@ ROWS: list[tuple[str, str]] = [
     ),
     ("airflow.models.param airflow.sdk.definitions.param", "aioflow.model.dag:DagParam"),
     (standard("operators.python"), "aioflow.airflow.utils:is_venv_installed"),
+    (
+        "airflow.operators.subdag airflow.operators.subdag_operator airflow.operators",
+        "aioflow.operators.subdag:SubDagOperator SkippedStatePropagationOptions",
+    ),
     # Errors and enums
     (
         "airflow.exceptions airflow.sdk.exceptions",
@@ -167,16 +186,18 @@ ROWS: list[tuple[str, str]] = [
     ("airflow.utils.session airflow.utils.db", "aioflow.airflow.utils:provide_session NEW_SESSION"),
     ("airflow.utils.log.logging_mixin", "aioflow.airflow.utils:LoggingMixin"),
     ("airflow.utils.dag_cycle_tester", "aioflow.airflow.utils:check_cycle test_cycle=check_cycle"),
-    ("airflow.plugins_manager", "aioflow.airflow.utils:AirflowPlugin"),
+    ("airflow.plugins_manager airflow.sdk.plugins_manager", "aioflow.airflow.plugins:AirflowPlugin"),
+    ("airflow.listeners", "aioflow.airflow.plugins:hookimpl"),
+    ("airflow.utils.module_loading airflow.sdk.module_loading", "aioflow.model.importing:import_string"),
+    (
+        "airflow.io.path airflow.sdk airflow.sdk.io airflow.sdk.io.path",
+        "aioflow.hooks.object_storage:ObjectStoragePath",
+    ),
     (
         "airflow.models.baseoperator airflow.models.baseoperatorlink airflow.models airflow.sdk",
         "aioflow.airflow.utils:BaseOperatorLink",
     ),
     ("airflow.utils.helpers", "aioflow.airflow.utils:chunks"),
-    (
-        "airflow.utils.log.secrets_masker airflow.sdk.log airflow.sdk.execution_time.secrets_masker",
-        "aioflow.airflow.utils:mask_secret",
-    ),
     ("airflow.compat.functools", "functools:cached_property cache"),
     # Variables, connections and hooks
     (
@@ -195,6 +216,7 @@ ROWS: list[tuple[str, str]] = [
         "airflow.utils.log.secrets_masker airflow.sdk.log airflow.sdk.execution_time.secrets_masker",
         "aioflow.connections.secrets:mask_secret redact=mask_value",
     ),
+    (f"{standard('hooks.filesystem')} airflow.contrib.hooks.fs_hook", "aioflow.hooks.filesystem:FSHook"),
     # SQL and HTTP
     (
         "airflow.providers.common.sql.hooks.sql airflow.hooks.dbapi airflow.hooks.dbapi_hook",

@@ -2,14 +2,12 @@
 
 import functools
 import logging
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import StrEnum
 from importlib.util import find_spec
 from typing import Any, TypeVar
 
 from aioflow.airflow.missing import refuse
-from aioflow.connections import secrets
 from aioflow.exceptions import AirflowException
 from aioflow.model.dag import DAG
 from aioflow.model.states import FINISHED, RunState, RunType, TaskState
@@ -77,19 +75,6 @@ class BaseOperatorLink:
     """A button in Airflow's own web pages. It can be declared, and is not shown."""
 
 
-class AirflowPlugin:
-    """A plugin can be declared, so that the module around it imports. It registers nothing, and says so."""
-
-    def __init_subclass__(cls) -> None:
-        parts = [name for name, value in vars(cls).items() if name in ("macros", "listeners") and value]
-        if parts:
-            warnings.warn(
-                f"The plugin {cls.__name__} declares {' and '.join(parts)}, which aioflow does not register. "
-                "Use the DAG's user_defined_macros for macros, and callbacks or engine.events() for listeners.",
-                stacklevel=2,
-            )
-
-
 def apply_defaults(function: T) -> T:
     """Every operator applies `default_args` without it."""
     return function
@@ -119,11 +104,3 @@ def chunks(items: Sequence[T], chunk_size: int) -> Iterator[Sequence[T]]:
     if chunk_size < 1:
         raise ValueError(f"chunk_size is {chunk_size}. Give 1 or more.")
     return (items[at : at + chunk_size] for at in range(0, len(items), chunk_size))
-
-
-def mask_secret(secret: Any, name: str | None = None) -> None:
-    if isinstance(secret, str):
-        secrets.register(secret)
-    elif isinstance(secret, Iterable):
-        for item in secret.values() if isinstance(secret, Mapping) else secret:
-            mask_secret(item)

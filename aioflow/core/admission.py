@@ -3,9 +3,11 @@
 import sys
 from collections import deque
 from heapq import heappop, heappush
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from aioflow.core.records import Task
+from aioflow.model.priority import weight_of
+from aioflow.model.task_instance import TaskInstance
 
 if TYPE_CHECKING:
     from aioflow.model.operator import BaseOperator
@@ -92,7 +94,7 @@ class Admission:
         # Priority orders a named pool across DAGs. Otherwise DAGs take turns, so a backlog starves nobody.
         if line is self._default_pool:
             line = dag
-        heappush(line.heap, (node.rank, task.ticket, task))
+        heappush(line.heap, (_chosen_rank(task) if node.rank is None else node.rank, task.ticket, task))
         if not line.listed:
             self._list(line)
 
@@ -164,3 +166,10 @@ class Admission:
         if limit.heap and not limit.listed:
             limit.listed = True
             self._turns.append(limit)
+
+
+def _chosen_rank(task: Task) -> int:
+    operator: Any = task.node.operator
+    # No attempt is running, so there is no host to ask.
+    host: Any = None
+    return -weight_of(operator.weight_rule, TaskInstance(operator, task.run, host, task.index, task.try_number, 0.0))

@@ -7,7 +7,7 @@ from typing import Protocol
 from aioflow.core.admission import Admission
 from aioflow.core.plan import Mapping, Node
 from aioflow.core.records import MAPPED, Changes, Fan, Head, Run, Task, adopt, inner_edges
-from aioflow.core.retries import retry_delay
+from aioflow.core.retries import reschedule, retry_delay
 from aioflow.core.trigger_rules import FAILED, RUN, SKIPPED, SUCCESS, UPSTREAM_FAILED
 from aioflow.core.verdicts import count, is_done, judge
 from aioflow.model.states import FINISHED
@@ -16,7 +16,7 @@ MAX_MAP_LENGTH = 10_000_000
 # How many instances of one mapping may be queued before it stops making more.
 FAN_AHEAD = 500
 # What a task's notes carry from one try to the next.
-LASTING_NOTES = ("free_tries", "interrupts", "first_started_at")
+LASTING_NOTES = ("free_tries", "interrupts", "first_started_at", "reschedules")
 
 
 class Shell(Protocol):
@@ -116,7 +116,9 @@ class Progress:
         self.spread(task.run)
 
     def fail_try(self, task: Task, error: str, retryable: bool) -> None:
-        delay = retry_delay(task) if retryable else None
+        delay = free_delay = reschedule(task, self.now) if retryable else None
+        if retryable and delay is None:
+            delay = retry_delay(task)
         if delay is None:
             self.finish(task, FAILED, error)
             return
@@ -125,7 +127,10 @@ class Progress:
         task.note(error=error, retry_at=self.now + delay)
         self.archive_try(task, FAILED)
         self.record(task, "up_for_retry", error)
-        self._call_back(task, "up_for_retry", error)
+        if free_delay is None:
+            if task.noted("reschedules"):
+                task.note(reschedules=None)
+            self._call_back(task, "up_for_retry", error)
         self.shell.retry_at(task, self.now + delay)
 
     def hand_back(self, task: Task, reason: str) -> None:

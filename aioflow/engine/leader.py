@@ -11,13 +11,14 @@ from typing import Any, TypeVar
 from aioflow.core.admission import Admission
 from aioflow.core.progress import Progress
 from aioflow.core.records import Run, Task
-from aioflow.engine import schedule_commands  # noqa: F401 (it registers its commands)
+from aioflow.engine import schedule_commands, state_stores, subdags  # noqa: F401 (they register their commands)
 from aioflow.engine.attempts import Attempts
 from aioflow.engine.callbacks import Callbacks
 from aioflow.engine.catalog import Catalog
 from aioflow.engine.clock import Clock, Timers, resolve
 from aioflow.engine.commands import COMMANDS, QUERIES
 from aioflow.engine.commits import Commits
+from aioflow.engine.deadlines import Deadlines
 from aioflow.engine.directory import Directory
 from aioflow.engine.events import EventHub
 from aioflow.engine.gates import Gates
@@ -101,6 +102,7 @@ class Leader:
         self.waits = Waits(self, watched)
         self.gates = Gates(self)
         self.slas = Slas(self)
+        self.deadlines = Deadlines(self)
         self.scheduler = Scheduler(self)
         self.reloader = Reloader(self, source) if source.path is not None else None
         self._started = self.hub.journal = True

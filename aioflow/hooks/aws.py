@@ -65,6 +65,17 @@ class AwsBaseHook(BaseHook):
         secrets.register(frozen.token)
         return frozen
 
+    def s3fs_options(self) -> dict[str, Any]:
+        """The same credentials and endpoint, as s3fs takes them."""
+        client = self._client_options("s3")
+        if client["config"].signature_version is require("botocore", "AWS", "s3").UNSIGNED:
+            keys: dict[str, Any] = {"anon": True}
+        else:
+            found = self.get_credentials()
+            keys = {"key": found.access_key, "secret": found.secret_key, "token": found.token}
+        place = {"region_name": self.conn_region_name, "verify": client["verify"]}
+        return {**keys, "endpoint_url": client["endpoint_url"], "client_kwargs": place}
+
     def get_session(self, region_name: str | None = None) -> Any:
         connection, extra = self.connection, extras(self.connection, "aws")
         method = extra.get("assume_role_method", "assume_role")

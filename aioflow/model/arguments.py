@@ -6,7 +6,9 @@ from datetime import UTC, date, datetime, timedelta
 from typing import Any
 
 from aioflow.exceptions import DagDefinitionError
+from aioflow.model.importing import import_string
 from aioflow.model.names import hint
+from aioflow.model.priority import PriorityWeightStrategy
 from aioflow.model.states import TriggerRule, WeightRule
 
 Check = Callable[[str, Any], Any]
@@ -132,6 +134,23 @@ def _retry_on(name: str, value: Any) -> Any:
     return kinds
 
 
+def _retry_policy(name: str, value: Any) -> Any:
+    if isinstance(value, type) or not callable(getattr(value, "evaluate", None)):
+        raise _refuse(name, value, "a RetryPolicy, such as ExceptionRetryPolicy(rules=[...])")
+    return value
+
+
+def _weight_rule(name: str, value: Any) -> WeightRule | PriorityWeightStrategy:
+    if isinstance(value, str) and "." in value:
+        try:
+            value = import_string(value)
+        except ImportError as error:
+            raise _refuse(name, value, "the path of a PriorityWeightStrategy", f" {error}") from None
+    if isinstance(value, type) and issubclass(value, PriorityWeightStrategy):
+        return value()
+    return value if isinstance(value, PriorityWeightStrategy) else WeightRule(_named_weight_rule(name, value))
+
+
 def _unsupported(advice: str) -> Check:
     def check(name: str, value: Any) -> None:
         if value:
@@ -145,6 +164,7 @@ def _listed(name: str, value: Any) -> list[Any]:
 
 
 _retries = whole(0)
+_named_weight_rule = one_of({rule.value: rule for rule in WeightRule})
 
 TASK_ARGUMENTS: dict[str, Check] = {
     "retries": lambda name, value: _retries(name, value or 0),
@@ -156,11 +176,11 @@ TASK_ARGUMENTS: dict[str, Check] = {
     "pool": lambda name, value: text(name, value or "default_pool"),
     "queue": lambda name, value: text(name, value or "default"),
     "trigger_rule": one_of({name.lower(): rule for name, rule in TriggerRule.__members__.items()}),
-    "weight_rule": one_of({rule.value: rule for rule in WeightRule}),
+    "weight_rule": _weight_rule,
     "runner": optional(one_of({"thread": "thread", "process": "process"})),
     "on_interrupt": optional(one_of({"rerun": "rerun", "fail": "fail"})),
     "run_as_user": _unsupported("Tasks run as the engine's user. Put sudo in the task's command instead."),
-    "retry_policy": _unsupported("Use retries, retry_delay and retry_on."),
+    "retry_policy": optional(_retry_policy),
     "render_template_as_native_obj": optional(flag),
     **dict.fromkeys(["max_retry_delay", "execution_timeout", "sla"], optional(duration)),
     **dict.fromkeys(["start_date", "end_date"], optional(moment)),

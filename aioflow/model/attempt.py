@@ -2,7 +2,9 @@
 
 import traceback
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, TypeVar
 
@@ -20,6 +22,7 @@ from aioflow.model.task_log import finish_line
 from aioflow.model.waits import DEFERRAL, Park, Wait
 
 T = TypeVar("T")
+_SUSPENDS = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR
 
 
 @dataclass(slots=True)
@@ -79,6 +82,10 @@ async def run_attempt(ti: TaskInstance) -> Outcome:
         outcome = Outcome("success", ti.pushed)
     except BaseException as error:
         outcome = outcome_of(ti, error)
+        if outcome.state == "failed":
+            _drop_locals(error)
+    if ti.finishers:
+        await run_callbacks(ti, ti.finishers)
     if ti.task.map_index_template:
         ti.task.name_map_index(ti)
     if ti.unfinished_line:
@@ -98,13 +105,30 @@ def outcome_of(ti: TaskInstance, error: BaseException) -> Outcome:
         error = ti.stopping.with_traceback(error.__traceback__)
     ti.host.write_log(ti, format_error(error))
     try:
-        retryable = not isinstance(error, AirflowFailException | AirflowSensorTimeout) and (
-            ti.task.should_retry(error)
-        )
+        retryable = not isinstance(error, AirflowFailException | AirflowSensorTimeout) and (ti.task.should_retry(error))
+        if retryable and ti.task.retry_policy is not None:
+            from aioflow.model.retry_policy import follow_policy
+
+            retryable = follow_policy(ti.task.retry_policy, ti, error)
     except Exception as broken:
         ti.host.write_log(ti, format_error(broken))
         retryable = False
-    return Outcome("failed", ti.pushed, error=summarise(error), retryable=retryable, exception=error)
+    return Outcome("failed", ti.pushed, ti.notes, error=summarise(error), retryable=retryable, exception=error)
+
+
+def _drop_locals(error: BaseException) -> None:
+    """The error lives on for callbacks. Through its frames it would keep open a connection that blocks the retry."""
+    pending: list[BaseException | None] = [error]
+    seen = set()
+    while pending:
+        if (link := pending.pop()) is not None and id(link) not in seen:
+            seen.add(id(link))
+            pending += (link.__cause__, link.__context__)
+            for frame, _ in traceback.walk_tb(link.__traceback__):
+                # Clearing would close a coroutine that is only suspended, and is refused for a running function.
+                if not frame.f_code.co_flags & _SUSPENDS:
+                    with suppress(RuntimeError):
+                        frame.clear()
 
 
 def summarise(error: BaseException) -> str:

@@ -4,6 +4,7 @@ import base64
 import json
 import os
 import re
+from contextlib import suppress
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote, urlencode
 
@@ -49,6 +50,9 @@ class Connection:
             if any((conn_type, host, login, password, schema, port, extra)):
                 raise self._invalid("has both a URI and separate fields. Give one or the other.")
             self._read_uri(uri.strip())
+        # A bad extra is refused by whatever reads it.
+        with suppress(InvalidRequest):
+            self.register_secrets()
 
     @classmethod
     def parse(cls, conn_id: str, text: str) -> "Connection":
@@ -97,6 +101,11 @@ class Connection:
             raise self._invalid('has an extra that is not a JSON object. Write it like {"name": "value"}.')
         return extra
 
+    def get_hook(self, *, hook_params: dict[str, Any] | None = None) -> Any:
+        from aioflow.hooks.by_type import hook_for
+
+        return hook_for(self, **(hook_params or {}))
+
     def get_password(self) -> str | None:
         return self.password
 
@@ -135,7 +144,7 @@ class Connection:
 
     def register_secrets(self) -> None:
         if self.password:
-            masking.register(self.password)
+            masking.register(str(self.password))
             masking.register(base64.b64encode(f"{self.login or ''}:{self.password}".encode()).decode())
         if self.extra:
             masking.register_fields(self.extra_dejson)
@@ -201,9 +210,7 @@ def get_connection(conn_id: str) -> Connection:
             f"The connection {conn_id!r} is not defined. Add it with `aioflow connections set {conn_id} URI`, "
             f"or set {ENV_PREFIXES[0]}{conn_id.upper()}."
         )
-    connection = Connection.parse(conn_id, text)
-    connection.register_secrets()
-    return connection
+    return Connection.parse(conn_id, text)
 
 
 def find_connection(conn_id: str | None) -> Connection | None:

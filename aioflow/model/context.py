@@ -12,6 +12,7 @@ from aioflow.model.dag_run import moment, note_conf_read, previous_run, read_con
 from aioflow.model.host import running
 from aioflow.model.params import resolve_params
 from aioflow.model.pending import Pending, settle
+from aioflow.model.state_store import AssetStateStore, StateStore
 from aioflow.model.states import RunType
 from aioflow.model.variable import Variable
 
@@ -80,7 +81,8 @@ class _Settings:
 def _macros(ti: "TaskInstance") -> Any:
     from aioflow.model import macros
 
-    return macros
+    extra = ti.task.dag.plugin_macros
+    return macros if extra is None else macros.Extended(extra)
 
 
 @lru_cache(maxsize=256)
@@ -166,6 +168,8 @@ _CURRENT: dict[str, Source] = {
     "expanded_ti_count": _expanded_count,
     "inlets": lambda ti: list(ti.task.inlets or ()),
     "outlets": lambda ti: list(ti.task.outlets or ()),
+    "task_state_store": StateStore,
+    "asset_state_store": AssetStateStore.of,
     "inlet_events": asset_events.no_inlet_events,
     "outlet_events": asset_events.outlet_events,
     "triggering_asset_events": asset_events.triggering_events,

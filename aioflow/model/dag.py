@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, Self, overload
 from aioflow.exceptions import AirflowNotFoundException, DagDefinitionError
 from aioflow.model import arguments as check
 from aioflow.model import graph, scope
+from aioflow.model.deadline import DeadlineAlert, check_alerts
 from aioflow.model.defaults import unused_default_args
 from aioflow.model.describe import describe_dag
 from aioflow.model.dialect import NATIVE, Dialect
@@ -39,7 +40,6 @@ _RENAMED = {
 }
 _WITHOUT_EFFECT = {
     "access_control": "aioflow has one access token, and no roles.",
-    "deadline": "Use dagrun_timeout, or sla on a task.",
     "allowed_run_types": "Runs of every type are accepted.",
 }
 _BUNDLE_SETTINGS = ("disable_bundle_versioning", "rerun_with_latest_version")
@@ -52,7 +52,8 @@ class DAG:
     parent_dag: "DAG | None" = None
     """The DAG whose `SubDagOperator` runs this one."""
     access_control: Any = None
-    deadline: Any = None
+    plugin_macros: Mapping[str, Any] | None = None
+    """The macros of its folder's plugins, by plugin."""
     allowed_run_types: Any = None
 
     def __init__(
@@ -70,6 +71,7 @@ class DAG:
         max_active_runs: int | None = None,
         max_consecutive_failed_dag_runs: int = 0,
         dagrun_timeout: timedelta | float | None = None,
+        deadline: DeadlineAlert | Sequence[DeadlineAlert] | None = None,
         fail_fast: bool = False,
         pipelined: bool = False,
         is_paused_upon_creation: bool | None = None,
@@ -104,6 +106,7 @@ class DAG:
         self.max_active_runs = self.dialect.max_active_runs if max_active_runs is None else max_active_runs
         self.max_consecutive_failed_dag_runs = max_consecutive_failed_dag_runs
         self.dagrun_timeout: timedelta | None = dagrun_timeout  # type: ignore[assignment]
+        self.deadline: list[DeadlineAlert] = deadline  # type: ignore[assignment]
         self.fail_fast = fail_fast
         self.pipelined = pipelined
         self.is_paused_upon_creation = is_paused_upon_creation
@@ -373,6 +376,7 @@ class DAG:
 _CHECKS: dict[str, check.Check] = {
     "default_args": check.mapping,
     "tags": check.texts,
+    "deadline": check_alerts,
     "dagrun_timeout": check.optional(check.duration),
     "max_consecutive_failed_dag_runs": check.whole(0),
     "is_paused_upon_creation": check.optional(check.flag),

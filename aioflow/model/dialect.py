@@ -25,6 +25,7 @@ class Dialect:
     legacy_context: bool = True
     positionals_may_shadow_context: bool = True
     empty_group_passes_edges: bool = False
+    hooks_are_awaited_on_any_loop: bool = True
 
 
 NATIVE = Dialect()
@@ -43,6 +44,7 @@ AIRFLOW_2 = Dialect(
     mapped_results_are_lazy=True,
     exit_zero_succeeds=True,
     positionals_may_shadow_context=False,
+    hooks_are_awaited_on_any_loop=False,
 )
 AIRFLOW_3 = replace(
     AIRFLOW_2,

@@ -59,7 +59,9 @@ def priority_weights(dag: "DAG") -> dict[str, int]:
     """Each task's weight, plus those of the relatives that its `weight_rule` names."""
     tasks = dag.task_dict
     totals = {task_id: task.priority_weight for task_id, task in tasks.items()}
-    for rule in {task.weight_rule for task in tasks.values()} - {WeightRule.ABSOLUTE}:
+    for rule in (WeightRule.DOWNSTREAM, WeightRule.UPSTREAM):
+        if not any(task.weight_rule == rule for task in tasks.values()):
+            continue
         reach = _weights_in_reach(dag, upstream=rule == WeightRule.UPSTREAM)
         totals.update((task_id, total) for task_id, total in reach if tasks[task_id].weight_rule == rule)
     return totals

@@ -90,6 +90,9 @@ class Host(Secrets, Protocol):
 
     async def to_thread(self, function: Callable[..., T], /, *args: Any) -> T: ...
 
+    def on_own_loop(self) -> bool:
+        """Whether the running loop is the host's, and not one that task code started."""
+
     def block_on(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Run a coroutine from blocking task code. It is cancelled if the attempt is."""
 
@@ -113,6 +116,22 @@ def on_loop() -> bool:
     return asyncio._get_running_loop() is not None
 
 
+def on_host_loop() -> bool:
+    """On the loop that the pools belong to. Without an engine, any loop is."""
+    if not on_loop():
+        return False
+    host = current_host()
+    return host is None or host.on_own_loop()
+
+
+def in_turn(function: Callable[..., Any], /, *args: Any) -> Any:
+    """Make a blocking call off the host's loop. On a loop that a task started, its dialect says if that is awaited."""
+    ti = running.get()
+    if on_loop() and (ti is None or ti.task.dag.dialect.hooks_are_awaited_on_any_loop):
+        return asyncio.to_thread(function, *args)
+    return function(*args)
+
+
 def block_on(coroutine: Coroutine[Any, Any, T]) -> T:
     host = current_host()
     return asyncio.run(coroutine) if host is None else host.block_on(coroutine)
@@ -124,7 +143,7 @@ def dual(function: Callable[P, Coroutine[Any, Any, Any]]) -> Callable[P, Any]:
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> Any:
         coroutine = function(*args, **kwargs)
-        return coroutine if on_loop() else block_on(coroutine)
+        return coroutine if on_host_loop() else in_turn(block_on, coroutine)
 
     call.awaitable = True  # type: ignore[attr-defined]
     return call

@@ -1,9 +1,10 @@
 """`macros` in templates, and the date filters."""
 
 import json
+import sys
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import date, datetime, timedelta
 from random import random
 from typing import Any
@@ -60,3 +61,13 @@ DATE_FILTERS: dict[str, Callable[[Any], str | None]] = {
         None if value is None else value.isoformat().replace("-", "", 2).replace(":", "")
     ),
 }
+
+
+class Extended:
+    """This module, with each plugin's macros under the plugin's name."""
+
+    def __init__(self, plugins: Mapping[str, Any]) -> None:
+        vars(self).update(plugins)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.modules[__name__], name)

@@ -48,6 +48,8 @@ class OperatorPartial:
     def _map(self, expansion: Expansion, names: Iterable[str], strict: bool) -> "MappedOperator":
         task_id = self.arguments["task_id"]
         group = self.arguments.get("task_group") or scope.open_group(self.arguments.get("dag"))
+        if "subdag" in (*self.arguments, *names):
+            raise DagDefinitionError(f"Task {task_id!r}: a SubDAG cannot be mapped. Map a task group instead.")
         check_not_nested(f"Task {task_id!r}", group)
         _check_expandable(self.operator_class, task_id, names, argument_names(self.operator_class))
         return MappedOperator(self.operator_class, self.arguments, expansion, strict)
@@ -63,10 +65,6 @@ def _check_expandable(kind: type, task_id: str, names: Iterable[str], known: fro
 
 class MappedOperator(BaseOperator):
     expansion: Expansion
-
-    @property
-    def operator_class(self) -> type[BaseOperator]:
-        return self._class
 
     def __init__(
         self, kind: type[BaseOperator], shared: Mapping[str, Any], expansion: Expansion, strict: bool, /

@@ -26,6 +26,7 @@ _SENSITIVE_NAME = re.compile(
 _COMMON = re.compile(
     r"airflow|aioflow|postgres(ql)?|mysql|root|admin|user|password|default|test|true|false|none|null", re.IGNORECASE
 )
+_PASSWORD_PLACES = ("password={}", "password='{}'", "PASSWORD={}", '"password": "{}"', "'password': '{}'")
 _INSIDE_WORD = re.compile(rb"(?<=[A-Za-z0-9])(?<!\\[nrt])(?<!%[0-9A-F]{2})[A-Za-z0-9]")
 # The characters that common libraries leave as they are when they percent-encode.
 _LEFT_IN_URLS = ("", "/", " +", "!$&'()*+,", "!$&'()*+,;=", "!$&'()*+,;=:", "!#$&'()*+,/:;=?@[]")
@@ -83,12 +84,18 @@ def register(secret: str | None) -> None:
         listener(secret)
 
 
+def is_too_plain(secret: str) -> bool:
+    """Whether it is masked only where the text around it says that it is a password."""
+    return len(secret.strip()) < _GRAM or _COMMON.fullmatch(secret) is not None
+
+
 def _forms(secret: str) -> set[str]:
     data = _encode(secret)
     encoded = {quote(data, safe=safe + percent) for safe in _LEFT_IN_URLS for percent in ("", "%")}
     encoded.add(quote_plus(data))
-    if len(secret.strip()) < _GRAM or _COMMON.fullmatch(secret):
-        return {f":{form}@" for form in (secret, *encoded)}
+    if is_too_plain(secret):
+        named = (place.format(secret) for place in _PASSWORD_PLACES)
+        return {*named, *(f":{form}@" for form in (secret, *encoded))}
     once = _escapes(secret)
     # Logs are written line by line, so a key of several lines is never seen whole.
     lines = {line.strip() for line in secret.splitlines() if len(line.strip()) >= 16 and not line.startswith("-----")}

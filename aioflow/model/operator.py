@@ -14,6 +14,7 @@ from aioflow.model.host import is_async, running
 from aioflow.model.invoke import awaitable, invoke
 from aioflow.model.names import check_id
 from aioflow.model.params import ParamsDict
+from aioflow.model.priority import PriorityWeightStrategy
 from aioflow.model.setup_teardown import TaskNode
 from aioflow.model.states import TriggerRule, WeightRule
 from aioflow.model.task_instance import RETURN_VALUE, TaskInstance
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from aioflow.model.dag import DAG
     from aioflow.model.mapped_operator import OperatorPartial
     from aioflow.model.mapping import Expansion
+    from aioflow.model.retry_policy import RetryPolicy
     from aioflow.model.task_group import TaskGroup
 
 Callbacks = Callable[..., Any] | Sequence[Callable[..., Any]] | None
@@ -54,6 +56,7 @@ class BaseOperator(TaskNode):
     retry_exponential_backoff: bool | float = False
     max_retry_delay: timedelta | None = None
     retry_on: tuple[type[BaseException], ...] | Callable[[BaseException], bool] | None = None
+    retry_policy: "RetryPolicy | None" = None
     execution_timeout: timedelta | None = None
     sla: timedelta | None = None
     start_date: datetime | None = None
@@ -64,7 +67,7 @@ class BaseOperator(TaskNode):
     wait_for_past_depends_before_skipping: bool = False
     wait_for_downstream: bool = False
     priority_weight: int = 1
-    weight_rule: WeightRule = WeightRule.DOWNSTREAM
+    weight_rule: WeightRule | PriorityWeightStrategy = WeightRule.DOWNSTREAM
     queue: str = "default"
     pool: str = "default_pool"
     pool_slots: int = 1

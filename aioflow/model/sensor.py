@@ -79,8 +79,6 @@ class BaseSensor(BaseOperator):
     max_wait: timedelta | None = None
     jitter: float = 0
     deferrable = False
-    parks_unasked: ClassVar[bool] = False
-    """Its wait has a `key`, so the engine runs it again just after it parks, and a look before that is wasted."""
     _poke_interval: float | None = None
     _only_polls: ClassVar[bool] = False
 
@@ -180,11 +178,10 @@ class BaseSensor(BaseOperator):
         try_ends = try_deadline(ti)
         limit = deadline if try_ends is None else min(deadline, try_ends)
         answer = None if ti.wait is None else ti.wait.answer
-        unasked = parks and ti.wait is None and self.parks_unasked and not self._only_polls
         while True:
             asked_at = answer.asked_at if type(answer) is Answer else ti.host.now()
             try:
-                result = _UNASKED if unasked else await self._look(ti, context, answer)
+                result = await self._look(ti, context, answer)
                 if result:
                     return result.xcom_value if isinstance(result, PokeReturnValue) else None
             except (Exception, AirflowTaskTimeout) as error:

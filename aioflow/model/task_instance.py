@@ -1,7 +1,7 @@
 """`ti`: one try of one task, as its own code sees it."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
 from uuid import UUID, uuid5
@@ -45,6 +45,9 @@ class TaskInstance:
     notes: dict[str, Any] | None = None
     stopping: BaseException | None = None
     """Why the engine is stopping this attempt."""
+    stoppers: tuple[Callable[[], Any], ...] = ()
+    """What runs after the operator's `on_kill`."""
+    finishers: tuple[Callable[[], Any], ...] = ()
     handle: Any = None
     """The runner's own record of the attempt."""
     context_values: dict[str, Any] | None = None
@@ -166,6 +169,16 @@ class TaskInstance:
 
     def is_eligible_to_retry(self) -> bool:
         return self.try_number <= self.max_tries
+
+    def on_stop(self, callback: Callable[[], Any]) -> None:
+        """Have `callback` run once if this try is cancelled or times out. It is `on_kill` for code in a function."""
+        if callback not in self.stoppers:
+            self.stoppers = (*self.stoppers, callback)
+
+    def on_end(self, callback: Callable[[], Any]) -> None:
+        """Have `callback` run once when the task's code has returned or raised, before any retry."""
+        if callback not in self.finishers:
+            self.finishers = (*self.finishers, callback)
 
     def note(self, name: str, value: Any) -> None:
         """Store plain JSON with the try's outcome. The engine acts on `skip`, a list of task ids to skip."""

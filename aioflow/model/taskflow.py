@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Coroutine, Sequence
 from copy import copy
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, Protocol, Self, TypeVar, overload
 
 from aioflow.exceptions import AirflowSkipException, DagDefinitionError
 from aioflow.model import scope
@@ -288,6 +288,9 @@ class TaskGroupFunction(_Decorated[P, T]):
             for name in self._signature.keywords - self._shared.keys()
         }
         return self._map(expansion, placeholders)
+
+    def loop(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise DagDefinitionError("aioflow has no task loops. Write the loop inside one task, or use .expand().")
 
     def _open(self) -> TaskGroup:
         settings = {"add_suffix_on_collision": True, "tooltip": inspect.getdoc(self.function) or "", **self.kwargs}

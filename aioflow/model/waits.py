@@ -21,7 +21,7 @@ class Wait:
     due: float | None = None
     deadline: float | None = None
     key: str | None = None
-    """One of the engine's own events: see `signal_key` and `run_key`. The task is also run again just after it parks."""
+    """One of the engine's own events: see `signal_key` and `run_key`. One that fires while the task parks is not lost."""
     watch: Any = None
     """A shared check or a trigger that the engine tends. It is not stored: after a restart the task is run again."""
     data: str = ""

@@ -71,6 +71,11 @@ MIGRATIONS: list[str] = [
     CREATE TABLE events (last_seq {id}, at DOUBLE PRECISION NOT NULL, events TEXT NOT NULL);
     CREATE TABLE subscriptions (name TEXT PRIMARY KEY, seq BIGINT NOT NULL);
     CREATE TABLE signals (name TEXT PRIMARY KEY, payload TEXT NOT NULL, sent_at DOUBLE PRECISION NOT NULL);
+    CREATE TABLE kept_values (
+        run BIGINT NOT NULL, owner TEXT NOT NULL, key TEXT NOT NULL, value TEXT NOT NULL,
+        expires DOUBLE PRECISION NOT NULL,
+        PRIMARY KEY (run, owner, key)
+    );
     CREATE TABLE variables (key TEXT PRIMARY KEY, value TEXT NOT NULL, description TEXT NOT NULL);
     CREATE TABLE connections (conn_id TEXT PRIMARY KEY, value TEXT NOT NULL);
     CREATE TABLE pools (name TEXT PRIMARY KEY, slots BIGINT NOT NULL, description TEXT NOT NULL);
@@ -104,12 +109,14 @@ LOGS = Table("logs", ("seq",), fixed=(*_INSTANCE, "try_number", "text"))
 EVENTS = Table("events", ("last_seq",), fixed=("at", "events"))
 SUBSCRIPTIONS = Table("subscriptions", ("name",), ("seq",))
 SIGNALS = Table("signals", ("name",), ("payload", "sent_at"))
+# What tasks put in their state stores. An asset's values have no run.
+KEPT_VALUES = Table("kept_values", ("run", "owner", "key"), ("value", "expires"))
 VARIABLES = Table("variables", ("key",), ("value", "description"))
 CONNECTIONS = Table("connections", ("conn_id",), ("value",))
 POOLS = Table("pools", ("name",), ("slots", "description"))
 REPLIES = Table("replies", ("id",), fixed=("at", "reply"))
 # What is deleted along with a run.
-BY_RUN = (TASKS, TRIES, WAITS, CALLBACKS, LOGS)
+BY_RUN = (TASKS, TRIES, WAITS, CALLBACKS, LOGS, KEPT_VALUES)
 
 
 def pending_statements(version: int, where: str, **words: str) -> list[str]:

@@ -1,0 +1,77 @@
+"""`DAG(deadline=)`: a callback for a run that has not ended by a given time."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from functools import partial
+from typing import Any, NoReturn
+
+from aioflow.exceptions import DagDefinitionError
+from aioflow.model import arguments as check
+from aioflow.model.host import RunData
+from aioflow.model.importing import import_string
+from aioflow.model.signature import signature_of
+from aioflow.model.states import RunType
+
+
+@dataclass(frozen=True)
+class Reference:
+    time: Callable[[RunData, float], float]
+    """From a run and the time at which it starts to the time from which its deadline counts."""
+
+
+class DeadlineReference:
+    DAGRUN_LOGICAL_DATE = Reference(lambda run, start: run.logical_date)
+    # A run that catches up with the past is made long after it was due.
+    DAGRUN_QUEUED_AT = Reference(lambda run, start: run.run_after if run.run_type == RunType.MANUAL else start)
+
+    @staticmethod
+    def FIXED_DATETIME(dt: datetime) -> Reference:
+        seconds = check.moment("FIXED_DATETIME", dt).timestamp()
+        return Reference(lambda run, start: seconds)
+
+    @staticmethod
+    def AVERAGE_RUNTIME(*args: Any, **kwargs: Any) -> NoReturn:
+        raise DagDefinitionError("aioflow has no AVERAGE_RUNTIME. Use DAGRUN_QUEUED_AT with a fixed interval.")
+
+
+class DeadlineCallback:
+    """A function, a notifier class or the dotted path of either, with its arguments."""
+
+    def __init__(self, callback_callable: Any, kwargs: Mapping[str, Any] | None = None) -> None:
+        found = import_string(callback_callable) if isinstance(callback_callable, str) else callback_callable
+        self.function = check.function("A deadline's callback", found)
+        self.kwargs = check.mapping("kwargs", kwargs or {})
+
+    def bound_to(self, context: Any) -> Callable[[], Any]:
+        if isinstance(self.function, type):
+            return partial(self.function(**self.kwargs), context)
+        offered = {"context": context} if signature_of(self.function).accepts("context") else {}
+        return partial(self.function, **offered | self.kwargs)
+
+
+@dataclass(frozen=True)
+class DeadlineAlert:
+    reference: Reference
+    interval: timedelta
+    """It may be negative, for a warning ahead of the reference."""
+    callback: DeadlineCallback
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        given = (self.reference, self.interval, self.callback)
+        if not all(map(isinstance, given, (Reference, timedelta, DeadlineCallback))):
+            raise DagDefinitionError(
+                "A DeadlineAlert takes a DeadlineReference, a timedelta and an AsyncCallback or SyncCallback, "
+                f"but it is given {given!r}."
+            )
+
+    def due(self, run: RunData, start: float) -> float:
+        return self.reference.time(run, start) + self.interval.total_seconds()
+
+
+def check_alerts(name: str, value: Any) -> list[DeadlineAlert]:
+    alerts = check.as_list(value)
+    if not all(isinstance(alert, DeadlineAlert) for alert in alerts):
+        raise DagDefinitionError(f"{name} must be a DeadlineAlert or a list of them, but it is {value!r}.")
+    return alerts

@@ -1,0 +1,28 @@
+"""Dotted paths that a DAG file gives in place of classes and functions."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+
+def callers_importer() -> Callable[[str], Any]:
+    """A function that imports a dotted path as the calling file would, so with its siblings and its `airflow`."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("aioflow."):
+        frame = frame.f_back
+    import_module = frame.f_builtins["__import__"]
+
+    def find(path: str) -> Any:
+        module, _, name = path.rpartition(".")
+        if not module:
+            raise ImportError(f"{path!r} is not a dotted path, such as 'package.module.Name'.")
+        try:
+            return getattr(import_module(module, None, None, [name]), name)
+        except AttributeError:
+            raise ImportError(f"The module {module!r} has no {name!r}.") from None
+
+    return find
+
+
+def import_string(dotted_path: str) -> Any:
+    return callers_importer()(dotted_path)

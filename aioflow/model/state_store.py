@@ -1,0 +1,73 @@
+"""Values that a task keeps between its tries, and that an asset keeps between runs. Each write is on disk at once."""
+
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from aioflow.exceptions import InvalidRequest
+from aioflow.model import codec
+from aioflow.model.assets import Asset, AssetRef
+from aioflow.model.host import dual
+
+if TYPE_CHECKING:
+    from aioflow.model.task_instance import TaskInstance
+
+NEVER_EXPIRE = timedelta.max
+
+
+class StateStore:
+    """Each method is awaited in async code and blocks anywhere else. `aget` and the like are for async code."""
+
+    def __init__(self, ti: "TaskInstance") -> None:
+        # Not `ti` itself, which holds this in its context.
+        self._host = ti.host
+        self._owner: dict[str, Any] = {
+            "dag_id": ti.dag_id,
+            "run_id": ti.run_id,
+            "owner": f"{ti.task_id} {ti.map_index}",
+        }
+
+    async def aget(self, key: str, default: Any = None) -> Any:
+        text = await self._host.request("get_state", key=key, **self._whose())
+        return default if text is None else codec.decode(text)
+
+    async def aset(self, key: str, value: Any, *, retention: timedelta | None = None) -> None:
+        seconds = None if retention is None else retention.total_seconds()
+        await self._host.request("set_state", key=key, value=codec.encode(value), retention=seconds, **self._whose())
+
+    async def adelete(self, key: str) -> None:
+        await self._host.request("delete_state", key=key, **self._whose())
+
+    async def aclear(self) -> None:
+        await self._host.request("clear_state", **self._whose())
+
+    get, set, delete, clear = dual(aget), dual(aset), dual(adelete), dual(aclear)
+
+    def _whose(self) -> dict[str, Any]:
+        return self._owner
+
+
+class AssetStateStore(StateStore):
+    """Index it by an inlet or outlet of the task. With only one of those, it can be used as it is."""
+
+    def __init__(self, host: Any, assets: list[Asset]) -> None:
+        self._host = host
+        self._assets = assets
+
+    @classmethod
+    def of(cls, ti: "TaskInstance") -> "AssetStateStore":
+        declared = (*ti.task.inlets, *ti.task.outlets)
+        return cls(ti.host, list(dict.fromkeys(each for each in declared if isinstance(each, Asset))))
+
+    def __getitem__(self, asset: AssetRef) -> "AssetStateStore":
+        for declared in self._assets:
+            if getattr(asset, "key", None) in declared.keys:
+                return AssetStateStore(self._host, [declared])
+        raise KeyError(f"{asset!r} is not an inlet or outlet of this task. Add it to the task's inlets.")
+
+    def _whose(self) -> dict[str, Any]:
+        if len(self._assets) != 1:
+            raise InvalidRequest(
+                f"This task has {len(self._assets)} assets among its inlets and outlets. "
+                "Declare the asset there, and choose it with asset_state_store[asset]."
+            )
+        return {"owner": self._assets[0].key}
