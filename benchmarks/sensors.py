@@ -1,7 +1,6 @@
 """What waiting costs, through the public API with default settings: sensors.py NAME [N].
 
-Memory is the growth of the resident set, read from /proc. `idle_cpu_percent` is of one core. The workloads that
-poll watch for one default interval, so they take half a minute at any size.
+Memory is the growth of the resident set, read from /proc. `idle_cpu_percent` is of one core.
 """
 
 import asyncio
@@ -65,8 +64,9 @@ async def idle_cpu(seconds):
 
 
 async def trigger_many(engine, dag_id, numbers):
-    for at in range(0, len(numbers), 1000):
-        await asyncio.gather(*(engine.trigger(dag_id, run_id=str(number)) for number in numbers[at : at + 1000]))
+    for at in range(0, len(numbers), 200):
+        some = numbers[at : at + 200]
+        await engine.trigger_many(dag_id, [{"id": number} for number in some], run_ids=map(str, some))
 
 
 async def all_parked(engine, n):
@@ -122,52 +122,41 @@ class Stopwatch:
         await asyncio.sleep(0.005)
 
 
-def signal_dag(stopwatch):
-    with DAG("signal") as dag:
-        SignalSensor(task_id="wait", signal="go-{{ run_id }}") >> stopwatch.task()
-    return dag
-
-
 async def parked_runs(n=1_000_000):
-    """Half wait for a signal, and half for a distant time. Then the engine restarts, and one is woken."""
+    """Half wait for a signal, and half for a distant time. Some are then woken, and one more after a restart."""
     stopwatch = Stopwatch()
+    with DAG("signal") as signal:
+        SignalSensor(task_id="wait", signal="go-{{ params.id }}") >> stopwatch.task()
     with DAG("distant") as distant:
         DateTimeSensor(task_id="wait", target_time="2999-01-01", timeout=None)
-    dags = [signal_dag(stopwatch), distant]
     with tempfile.TemporaryDirectory() as home:
-        async with Engine(dags, home=home) as engine:
+        async with Engine([signal, distant], home=home) as engine:
             before, began = resident(), time.perf_counter()
-            await trigger_many(engine, "signal", range(n // 2))
-            await trigger_many(engine, "distant", range(n - n // 2))
+            await asyncio.gather(
+                trigger_many(engine, "signal", range(n // 2)), trigger_many(engine, "distant", range(n - n // 2))
+            )
             per_s = round(n / (time.perf_counter() - began))
             await all_parked(engine, n)
-            figures = {"parked_per_s": per_s, "kb_each": kb_each(before, n), "idle_cpu_percent": await idle_cpu(10)}
-        async with stopwatch.lap(), Engine(dags, home=home) as engine:
+            figures = {"parked_per_s": per_s, "kb_each": kb_each(before, n), "idle_cpu_percent": await idle_cpu(5)}
+            for number in random.sample(range(1, n // 2), min(n // 2 - 1, 500)):
+                async with stopwatch.lap():
+                    await engine.send(f"go-{number}", None)
+            figures |= {f"signal_{name}": ms for name, ms in percentiles(stopwatch.samples).items()}
+        async with stopwatch.lap(), Engine([signal, distant], home=home) as engine:
             await engine.send("go-0", None)
             await stopwatch.reached.wait()
-    return {"n": n, **figures, "restart_to_first_wake_s": round(stopwatch.samples[0], 3)}
-
-
-async def signal_latency(n=1_000_000):
-    stopwatch = Stopwatch()
-    async with running(signal_dag(stopwatch)) as (engine, _):
-        await trigger_many(engine, "signal", range(n))
-        await all_parked(engine, n)
-        for number in random.sample(range(n), min(n, 500)):
-            async with stopwatch.lap():
-                await engine.send(f"go-{number}", None)
-    return {"n": n, **percentiles(stopwatch.samples)}
+    return {"n": n, **figures, "restart_to_first_wake_s": round(stopwatch.samples[-1], 3)}
 
 
 async def mapped_polling(n=1_000_000):
-    """The interval lets every sensor check again while the store is watched for writes."""
+    """The interval is about what parking them all takes. The store is then watched for writes while they check."""
     checks = 0
 
     async def not_yet(number):
         nonlocal checks
         checks += 1
 
-    interval = max(2, n / 5000)
+    interval = max(2, n / 15_000)
     with DAG("polling") as dag:
         sensor = PythonSensor.partial(task_id="wait", python_callable=not_yet, poke_interval=interval)
         sensor.expand(op_args=task(lambda: [[number] for number in range(n)], task_id="numbers")())
@@ -177,7 +166,10 @@ async def mapped_polling(n=1_000_000):
         await all_parked(engine, n)
         memory, checks = kb_each(before, n), 0
         files = {path: path.stat().st_mtime_ns for path in home.glob("*wal")}
-        cpu = await idle_cpu(interval) / 100 * interval
+        cpu = time.process_time()
+        while checks < n / 5:
+            await asyncio.sleep(0.1)
+        cpu = time.process_time() - cpu
         wrote = any(path.stat().st_mtime_ns != modified for path, modified in files.items())
     return {"n": n, "kb_each": memory, "checks": checks, "cpu_us_a_check": round(cpu / checks * 1e6, 1), "wrote": wrote}
 
@@ -188,10 +180,10 @@ async def files(n=100_000):
         for number in range(1000):
             Path(root, f"{number:03}").mkdir()
         with DAG("files") as dag:
-            path = root + "/{{ '%03d' % (run_id | int % 1000) }}/{{ run_id }}.csv"
+            path = root + "/{{ '%03d' % (params.id % 1000) }}/{{ params.id }}.csv"
             FileSensor(task_id="wait", filepath=path, settle=0) >> stopwatch.task()
         async with running(dag) as (engine, _):
-            await engine.trigger("files", run_id=str(n))
+            await trigger_many(engine, "files", [n])
             await all_parked(engine, 1)
             before = resident()
             await trigger_many(engine, "files", range(n))
@@ -204,7 +196,7 @@ async def files(n=100_000):
 
 
 async def due_at_once(n=100_000):
-    due = time.time() + 3 + n / 4000
+    due = time.time() + 3 + n / 7000
     with DAG("due") as dag:
         DateTimeSensor.partial(task_id="wait").expand(target_time=[datetime.fromtimestamp(due, UTC).isoformat()] * n)
     async with running(dag) as (engine, _):
@@ -223,16 +215,16 @@ async def due_at_once(n=100_000):
 
 
 async def one_url(n=10_000):
-    """The waits arrive over ten seconds. Requests are then counted for ten intervals of three seconds."""
+    """The waits arrive over five seconds. Requests are then counted for ten intervals of two seconds."""
     async with web_server() as (url, count):
         with DAG("url") as dag:
-            HttpSensor(task_id="wait", url=url, poke_interval=3)
+            HttpSensor(task_id="wait", url=url, poke_interval=2)
         async with running(dag) as (engine, _):
             for part in range(100):
-                await asyncio.gather(trigger_many(engine, "url", range(part, n, 100)), asyncio.sleep(0.1))
+                await asyncio.gather(trigger_many(engine, "url", range(part, n, 100)), asyncio.sleep(0.05))
             await all_parked(engine, n)
             arriving = await count()
-            cpu = await idle_cpu(30)
+            cpu = await idle_cpu(20)
             per_interval = (await count() - arriving) / 10
     return {"n": n, "requests_while_arriving": arriving, "requests_per_interval": per_interval, "idle_cpu_percent": cpu}
 
@@ -252,7 +244,7 @@ async def distinct_urls(n=20_000):
 
 
 async def keyed_sql(n=50_000):
-    """On SQLite. Queries are counted for one interval, and then the rows arrive."""
+    """On SQLite. Queries are counted for one interval of five seconds, and then the rows arrive."""
     queries, fetch = 0, sql.fetch
 
     def counted(*args, **kwargs):
@@ -263,7 +255,7 @@ async def keyed_sql(n=50_000):
     sql.fetch = counted
     with DAG("orders") as dag:
         query = "SELECT id FROM orders WHERE id IN ({keys})"
-        SqlSensor.partial(task_id="wait", conn_id="shop", sql=query).expand(key=list(range(n)))
+        SqlSensor.partial(task_id="wait", conn_id="shop", sql=query, poke_interval=5).expand(key=list(range(n)))
     async with running(dag) as (engine, home):
         os.environ["AIOFLOW_CONN_SHOP"] = f'{{"conn_type": "sqlite", "host": "{home}/shop"}}'
         with closing(sqlite3.connect(home / "shop", isolation_level=None)) as shop:
@@ -272,7 +264,8 @@ async def keyed_sql(n=50_000):
             run = await engine.trigger("orders")
             await all_parked(engine, n)
             memory, queries = kb_each(before, n), 0
-            figures = {"idle_cpu_percent": await idle_cpu(INTERVAL), "queries_per_interval": queries}
+            cpu = await idle_cpu(5) / 100 * 5
+            figures = {"queries_per_interval": queries, "cpu_ms_an_interval": round(cpu * 1000)}
             shop.execute(
                 f"WITH a(id) AS (SELECT 0 UNION SELECT id + 1 FROM a LIMIT {n}) INSERT INTO orders SELECT * FROM a"
             )
@@ -282,4 +275,4 @@ async def keyed_sql(n=50_000):
 
 
 if __name__ == "__main__":
-    main(parked_runs, signal_latency, mapped_polling, files, due_at_once, one_url, distinct_urls, keyed_sql)
+    main(parked_runs, mapped_polling, files, due_at_once, one_url, distinct_urls, keyed_sql)

@@ -26,13 +26,15 @@ class Folder:
     def __init__(self, watch: Any) -> None:
         self.watch = watch
         self.live = True
-        self.listeners: set[Listener] = set()
+        # By the one entry that they care about, or under `None` if it may be any.
+        self.listeners: dict[str | None, set[Listener]] = {}
         self.opens: dict[str, int] = {}
         self.writers: set[str] = set()
         self.created = ("", 0.0)
 
     def tell(self, name: str | None) -> None:
-        for listener in tuple(self.listeners):
+        groups = self.listeners.values() if name is None else [self.listeners.get(each, ()) for each in (name, None)]
+        for listener in [listener for group in groups for listener in group]:
             listener.changed(name)
 
     def forget(self, name: str) -> None:
@@ -48,7 +50,7 @@ class Notifications:
         self._folders: dict[int, Folder] = {}
         self._warned = False
 
-    def attach(self, path: str, listener: Listener) -> Folder | None:
+    def attach(self, path: str, entry: str | None, listener: Listener) -> Folder | None:
         if sys.platform != "linux":
             return None
         try:
@@ -63,11 +65,13 @@ class Notifications:
         folder = self._folders.get(watch.wd)
         if folder is None:
             folder = self._folders[watch.wd] = Folder(watch)
-        folder.listeners.add(listener)
+        folder.listeners.setdefault(entry, set()).add(listener)
         return folder
 
-    def detach(self, folder: Folder, listener: Listener) -> None:
-        folder.listeners.discard(listener)
+    def detach(self, folder: Folder, entry: str | None, listener: Listener) -> None:
+        folder.listeners[entry].remove(listener)
+        if not folder.listeners[entry]:
+            del folder.listeners[entry]
         if not folder.listeners and self._inotify is not None and self._folders.get(folder.watch.wd) is folder:
             del self._folders[folder.watch.wd]
             # The kernel has dropped the watch already if the folder is gone.

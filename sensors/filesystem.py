@@ -182,37 +182,38 @@ class _Hints:
         self.patterns = Patterns()
         self._following = ("", 0, 0)
         self._folder: Folder | None = None
+        # In an ancestor, only the entry that leads to the folder matters.
+        self._entry: str | None = None
         self._closed = False
 
     def follow(self, nearest: tuple[str, int, int]) -> bool:
         """Whether a new kernel watch has begun."""
         if self._closed or (nearest == self._following and self._folder is not None and self._folder.live):
             return False
-        previous, self._following = self._folder, nearest
-        self._folder = self.notifications.attach(nearest[0], self)
-        if previous is self._folder:
+        previous, left = self._folder, self._entry
+        self._following = nearest
+        self._entry = self.check.folder.removeprefix(nearest[0]).lstrip(os.sep).partition(os.sep)[0] or None
+        self._folder = self.notifications.attach(nearest[0], self._entry, self)
+        if previous is self._folder and left == self._entry:
             return False
         if previous is not None:
-            self.notifications.detach(previous, self)
+            self.notifications.detach(previous, left, self)
             self.nudge(None)
         return self._folder is not None
 
     def detach(self) -> None:
         self._closed = True
         if self._folder is not None:
-            self.notifications.detach(self._folder, self)
+            self.notifications.detach(self._folder, self._entry, self)
 
     def is_being_written(self, path: str) -> bool:
         parent, name = os.path.split(path)
         return self._folder is not None and parent == self._following[0] and name in self._folder.writers
 
     def changed(self, name: str | None) -> None:
-        followed, marker = self._following[0], self.check.marker
-        if name is None or name == marker:
+        marker = self.check.marker
+        if name is None or name == marker or self._entry is not None:
             self.nudge(None)
-        elif followed != self.check.folder:
-            if (self.check.folder + os.sep).startswith(os.path.join(followed, name, "")):
-                self.nudge(None)
         else:
             self.nudge([name, *self.patterns.matching(name)])
             head, found, tail = (marker or "").partition(NAME)

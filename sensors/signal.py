@@ -16,7 +16,6 @@ class SignalSensor(BaseSensor):
     """Waits until the signal has been sent, whether before or after the wait began, and returns its payload."""
 
     template_fields = ("signal",)
-    parks_unasked = True
 
     def __init__(self, *, signal: Any = None, name: Any = None, **kwargs: Any) -> None:
         """`name`, as `engine.send` calls it, is another spelling of `signal`."""
@@ -40,4 +39,9 @@ class SignalSensor(BaseSensor):
     def _name(self) -> str:
         if self.signal is None or self.signal == "":
             raise AirflowFailException("The signal's name is empty, so nothing could send it. Check its template.")
-        return str(self.signal)
+        name = str(self.signal)
+        if len(name) > 250 or not name.isprintable():
+            raise AirflowFailException(
+                f"Nothing could send the signal {name!r:.80}. Give it a name of at most 250 printable characters."
+            )
+        return name

@@ -238,7 +238,7 @@ class Attempts:
                 progress.hand_back(task, summarise(attempt.ti.stopping))
             return
         if outcome.wait is not None:
-            leader.waits.park(task, outcome)
+            leader.waits.park(task, outcome, attempt.began)
             return
         task.xcom = outcome.xcom
         if outcome.notes:

@@ -31,8 +31,6 @@ Handler = TypeVar("Handler", bound=Callable[..., Any])
 
 COMMANDS: dict[str, Callable[..., Any]] = {}
 QUERIES: dict[str, Callable[..., Any]] = {}
-# A signal loads this many of its waiters itself. The pager brings the rest.
-FIRST_WAITERS = 64
 
 
 def command(handler: Handler) -> Handler:
@@ -149,7 +147,8 @@ async def cancel(leader: "Leader", dag_id: str, run_id: str, reason: str) -> Non
 async def send(leader: "Leader", name: str, payload: str) -> None:
     check_name("signal's name", name)
     key = signal_key(name)
-    await leader.residents.load(await leader.store.waiting_on(key, FIRST_WAITERS))
+    if not leader.waits.has_waiters(key):
+        await leader.residents.load_waiters(key)
     # Fired first, so that the woken sensors end before the commit is taken, and share it with the signal.
     leader.waits.fire(key, payload)
     leader.commits.put(SIGNALS, (name, leader.rows.seal(payload), leader.now()))

@@ -2,15 +2,19 @@
 
 import asyncio
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
+from math import inf
 from typing import TYPE_CHECKING
 
 from aioflow.core.rebuild import rebuild
-from aioflow.core.records import Run
+from aioflow.core.records import Run, Task
 from aioflow.engine.catalog import LiveDag
 from aioflow.engine.journal import log
+from aioflow.engine.recent import Recent
 from aioflow.exceptions import AirflowException, AirflowNotFoundException, StoreError
 from aioflow.model.states import FINISHED
 from aioflow.store.database import Row
@@ -21,9 +25,13 @@ if TYPE_CHECKING:
 
 # A run that is needed again sooner than this stays in memory.
 HORIZON = 30.0
-# A large run costs much to load again, so it stays for a while in case more happens to it.
+# A large run costs much to load again, so it stays in case more happens to it: this long for each of its tasks.
 LARGE_RUN = 100
-LARGE_RUN_STAYS = 60.0
+STAY_PER_TASK = 0.6
+# A signal loads the runs of this many of its waiters itself. The pager brings the rest.
+FIRST_WAITERS = 64
+# How many rows become records before the loop has a turn.
+SLICE = 2000
 
 
 class Residents:
@@ -32,6 +40,9 @@ class Residents:
         self.runs: dict[int, Run] = {}
         self.by_id: dict[tuple[str, str], Run] = {}
         self._loading: dict[int, asyncio.Event] = {}
+        # Reads that do not know yet which runs they will find, and the runs that have left memory meanwhile.
+        self._open_reads = 0
+        self._departed = Recent()
 
     def add(self, run: Run) -> None:
         self.runs[run.key] = self.by_id[run.dag_id, run.run_id] = run
@@ -69,22 +80,29 @@ class Residents:
             wanted = [key for key in wanted if key not in self.runs]
         if not wanted:
             return []
-        loaded = asyncio.Event()
-        self._loading.update(dict.fromkeys(wanted, loaded))
+        _, lift = self.bar(wanted)
         try:
-            runs, *parts = await self.leader.store.whole_runs(wanted)
-            tasks, waits, callbacks = map(_by_run, parts)
-            errors = []
-            for row in runs:
-                try:
-                    self._restore(row, tasks[row[0]], waits[row[0]], callbacks[row[0]])
-                except StoreError as error:
-                    errors.append(self._set_aside(row, error))
-            return errors
+            began = time.monotonic()
+            return await self._restore_all(await self.leader.store.whole_runs(wanted), began)
         finally:
-            for key in wanted:
-                del self._loading[key]
-            loaded.set()
+            lift()
+
+    async def load_waiters(self, key: str) -> None:
+        """Bring in the first runs that wait for a key. One read finds and fetches them, unless they are large."""
+        began = time.monotonic()
+        self._open_reads += 1
+        try:
+            runs, *parts = await self.leader.store.runs_waiting_on(key, FIRST_WAITERS, SLICE // 2)
+            current = [row for row in runs if not self._departed.may_have(row[0], began)]
+        finally:
+            self._open_reads -= 1
+            if not self._open_reads:
+                self._departed.clear()
+        if max(map(len, parts)) < SLICE // 2:
+            # Too few rows for a turn of the loop to come between them.
+            outside = [row for row in current if row[0] not in self.runs and row[0] not in self._loading]
+            await self._restore_all([outside, *parts], began)
+        await self.load(row[0] for row in runs)
 
     def bar(self, keys: Iterable[int]) -> tuple[list[int], Callable[[], None]]:
         """Keep those of these runs that are outside memory from being loaded, until the function is called."""
@@ -100,6 +118,9 @@ class Residents:
 
     def refit(self, live: LiveDag) -> None:
         for run in [run for run in self.runs.values() if run.dag_id == live.dag_id and not run.finished]:
+            if run.plan.dag is None and run.state == "running":
+                # It was loaded without its alarms and callbacks. It is about to leave, and comes back whole.
+                continue
             rebuild(self.leader.rules(), run, live.plan.on(run.logical_date))
             self.leader.waits.rearm(run)
 
@@ -119,6 +140,8 @@ class Residents:
     def committed(self, leaving: Sequence[Run]) -> None:
         leader = self.leader
         touched = leader.progress.changes.runs
+        if self._open_reads:
+            self._departed.add(run.key for run in leaving)
         for run in leaving:
             if run.pins or run in touched or self.runs.get(run.key) is not run:
                 continue
@@ -149,7 +172,8 @@ class Residents:
         if wake_at > now + HORIZON:
             return min(wake_at, NEVER)
         if large:
-            run.stay_until = now + LARGE_RUN_STAYS
+            size = len(run.tasks) + sum(fan.length for fan in (run.fans or {}).values())
+            run.stay_until = now + max(size, LARGE_RUN) * STAY_PER_TASK
             leader.timers.call_at(run.stay_until, self._look_again, run.key)
         return RESIDENT
 
@@ -157,22 +181,53 @@ class Residents:
         if run := self.runs.get(key):
             self.leader.rules().touch(run)
 
-    def _restore(self, row: Row, tasks: list[Row], waits: list[Row], callbacks: list[Row]) -> None:
-        leader = self.leader
-        rows, live = leader.rows, leader.catalog[row[1]]
-        run = rows.run(row, live.plan)
-        records = {(task[1], task[2]): rows.task(task, run) for task in tasks}
-        for wait in waits:
-            task = records[wait[1], wait[2]]
+    async def _restore_all(self, found: list[list[Row]], began: float) -> list[Exception]:
+        """Large runs are decoded in slices. They all enter memory together, after the last turn of the loop."""
+        runs, *parts = found
+        tasks, waits, callbacks = map(_by_run, parts)
+        found.clear()
+        parts.clear()
+        decoded, errors = [], []
+        for row in runs:
+            try:
+                decoded.append(await self._decode(row, tasks[row[0]], waits[row[0]]))
+            except StoreError as error:
+                errors.append(self._set_aside(row, error))
+        for run in decoded:
+            self._restore(run, callbacks[run.key], began)
+        return errors
+
+    async def _decode(self, row: Row, tasks: list[Row], waits: list[Row]) -> Run:
+        rows = self.leader.rows
+        run = rows.run(row, self.leader.catalog[row[1]].plan)
+        records: defaultdict[str, dict[int, Task]] = defaultdict(dict)
+        # Each row is freed as its record is made, or a large run would need twice its memory.
+        tasks.reverse()
+        while tasks:
+            task = rows.task(tasks.pop(), run)
+            records[task.task_id][task.index] = task
+            if len(tasks) % SLICE == SLICE - 1:
+                await asyncio.sleep(0)
+        while waits:
+            wait = waits.pop()
+            task = records[wait[1]][wait[2]]
             task.wait = rows.wait(wait, deferred=task.state == "deferred")
-        run.strays = tuple(records.values())
+            if len(waits) % SLICE == SLICE - 1:
+                await asyncio.sleep(0)
+        run.strays = tuple(chain.from_iterable(map(dict.values, records.values())))
+        return run
+
+    def _restore(self, run: Run, callbacks: list[Row], began: float) -> None:
+        leader = self.leader
+        live = leader.catalog[run.dag_id]
         run.counted = run.state == "running"
         self.add(run)
         progress = leader.rules()
         progress.touch(run)
         rebuild(progress, run, live.plan.on(run.logical_date))
         if live.dag is not None:
-            leader.waits.rearm(run)
+            # A key that fires makes the rows of its waiters say that they are needed at once.
+            leader.waits.rearm(run, began if run.wake_at > AT_ONCE else -inf)
             leader.runs.set_alarm(run)
             leader.callbacks.resume(run, callbacks)
 

@@ -2,18 +2,23 @@
 
 import asyncio
 import json
+from collections.abc import Iterator
 from datetime import timedelta
 from functools import partial
+from itertools import islice
+from math import inf
 from typing import TYPE_CHECKING, Any
 
 from aioflow.core.records import PARKED, Changes, Run, Task
+from aioflow.engine.checks_due import ChecksDue
 from aioflow.engine.clock import resolve
 from aioflow.engine.gates import PAST
 from aioflow.engine.holds import Holds
+from aioflow.engine.recent import Recent
 from aioflow.engine.watches import Watches
 from aioflow.model.attempt import Outcome
 from aioflow.model.checks import Watcher
-from aioflow.model.waits import Wait, run_key
+from aioflow.model.waits import Wait, run_key, signal_key
 from aioflow.store.database import marks, storable
 from aioflow.store.schema import AT_ONCE, META, NEVER, WAITS
 
@@ -23,8 +28,9 @@ if TYPE_CHECKING:
 # After a restart, polling waits make their first checks in slices, not all at once.
 RESTART_SLICE = 500
 RESTART_SPACING = 0.25
-# How many waiters on one key are woken before the loop has a turn.
-WAKE_SLICE = 1000
+# How many waits are woken or set up before the loop has a turn.
+SLICE = 1000
+_SIGNAL = signal_key("")
 _WAITERS = "SELECT run FROM waits WHERE key > '' AND key"
 
 
@@ -36,19 +42,24 @@ class Waits:
         self._keyed: dict[str, set[Task]] = {}
         self._again: dict[Task, Any] = {}
         self._firing: list[str] = []
+        self._signals = Recent()
         # The DAGs whose runs some task has waited for. Changes to the others cost nothing.
         self._watched = set(json.loads(watched or "[]"))
         self._restarted = (0.0, 0)
-        leader.commits.before_commit.append(self._fire_keys)
+        self._checks_due = ChecksDue(self.resume)
+        # Bound once, since every timer holds one.
+        self._resume, self._poll = self.resume, self._check
+        leader.commits.before_commit += (self._fire_keys, self._checks_due.top_up)
 
     def retry_at(self, task: Task, due: float) -> None:
         task.timer = self.leader.timers.call_at(due, self._retry, task)
         self._sleep(task)
 
-    def park(self, task: Task, outcome: Outcome) -> None:
+    def park(self, task: Task, outcome: Outcome, began: float) -> None:
+        """`began` is when the attempt did, on the monotonic clock."""
         leader, wait, old = self.leader, outcome.wait, task.wait
         assert wait is not None
-        progress = leader.progress
+        progress, looked = leader.progress, wait.checks > 0
         wait.since, wait.checks = (old.since, old.checks + wait.checks) if old else (progress.now, wait.checks)
         wait.answer = None
         state = "deferred" if wait.deferred else "up_for_reschedule"
@@ -68,9 +79,10 @@ class Waits:
         if task in self._again:
             self.resume(task, self._again.pop(task))
         elif wait.key is not None and (old is None or old.key != wait.key):
-            # What it waits for may have come while it was parking, and be in this very commit.
-            task.run.pins += 1
-            leader.commits.then(partial(self._first_look, task))
+            if not looked or self._may_have_fired(wait.key, began):
+                # What it waits for may have come while it was parking, and be in this very commit.
+                task.run.pins += 1
+                leader.commits.then(partial(self._first_look, task))
 
     def hold(self, task: Task, wait: Wait) -> None:
         """Let a task that has not started wait for a key."""
@@ -82,17 +94,16 @@ class Waits:
         self._arm(task, wait)
         self.leader.rules().save(task)
 
-    def rearm(self, run: Run) -> None:
-        """Set up the waits of a run that has just been loaded."""
-        for task in run.instances():
-            wait = task.wait
-            if wait is None or task.state not in PARKED or (run.sleepers and task in run.sleepers):
-                continue
-            if not wait.durable:
-                wait.due = self._restart_time(task)
-            self._arm(task, wait)
-            if wait.key is not None:
-                self.resume(task)
+    def rearm(self, run: Run, unfired_at: float = -inf) -> None:
+        """Set up the waits of a run that has just been loaded.
+
+        `unfired_at` is a time on the monotonic clock at which none of their keys had fired, if one is known.
+        """
+        self._in_slices(self._rearming(run, unfired_at))
+
+    def has_waiters(self, key: str) -> bool:
+        """Whether a task in memory waits for this key."""
+        return key in self._keyed
 
     def resume(self, task: Task, answer: Any = None) -> None:
         """Run a parked task again."""
@@ -119,7 +130,7 @@ class Waits:
     def check_now(self, task: Task) -> None:
         if (held := self.holds.of(task)) is not None:
             self.holds.check_now(held)
-        elif task.wait is not None and task.wait.watch is not None and not task.ticket and task.attempt is None:
+        elif task.wait is not None and task.wait.watch is not None and task.wait.answer is None:
             self.watches.check_now(task, task.wait)
         else:
             self.resume(task)
@@ -162,33 +173,61 @@ class Waits:
         await self.watches.aclose()
 
     def _answered(self, waiter: "Task | asyncio.Future[Any]", answer: Any) -> None:
-        if isinstance(waiter, Task):
-            self.resume(waiter, answer)
-        else:
+        if not isinstance(waiter, Task):
             resolve(waiter, answer)
+        elif waiter.wait is not None:
+            waiter.wait.answer = answer
+            self._check(waiter)
+
+    def _check(self, task: Task) -> None:
+        assert task.wait is not None
+        self._checks_due.add(task, task.wait)
+        self.leader.commits.wake()
+
+    def _in_slices(self, steps: Iterator[object]) -> None:
+        """Take the first steps now, and the rest between turns of the loop."""
+
+        async def rest() -> None:
+            while len(list(islice(steps, SLICE))) == SLICE:
+                await asyncio.sleep(0)
+
+        if len(list(islice(steps, SLICE))) == SLICE:
+            self.leader.spawn(rest())
+
+    def _rearming(self, run: Run, unfired_at: float) -> Iterator[None]:
+        run.pins += 1
+        for task in run.instances():
+            wait = task.wait
+            if wait is None or task.state not in PARKED or (run.sleepers and task in run.sleepers):
+                continue
+            if not wait.durable:
+                wait.due = self._restart_time(task)
+            self._arm(task, wait)
+            if wait.key is not None and self._may_have_fired(wait.key, unfired_at):
+                self.resume(task)
+            yield
+        self.leader.residents.unpin(run)
+
+    def _may_have_fired(self, key: str, since: float) -> bool:
+        # A run's key fires only once its DAG is watched, so that its silence proves nothing.
+        return not key.startswith(_SIGNAL) or self._signals.may_have(key, since)
 
     def _resume_all(self, keys: list[str], answer: Any) -> None:
-        waiting = [(key, list(self._keyed[key])) for key in keys if key in self._keyed]
-        self._resume_slice(waiting, answer)
-        if waiting:
-            self.leader.spawn(self._resume_rest(waiting, answer))
+        if waiting := [(key, list(self._keyed[key])) for key in keys if key in self._keyed]:
+            self._in_slices(self._resuming(waiting, answer))
 
-    def _resume_slice(self, waiting: list[tuple[str, list[Task]]], answer: Any) -> None:
-        for _ in range(WAKE_SLICE):
-            if not waiting:
-                return
-            key, tasks = waiting[-1]
-            task = tasks.pop()
-            if not tasks:
-                waiting.pop()
-            # Since the key fired, the task may have come to wait for another, or its run have left memory.
-            if task in self._keyed.get(key, ()):
-                self.resume(task, answer)
-
-    async def _resume_rest(self, waiting: list[tuple[str, list[Task]]], answer: Any) -> None:
-        while waiting:
-            await asyncio.sleep(0)
-            self._resume_slice(waiting, answer)
+    def _resuming(self, waiting: list[tuple[str, list[Task]]], answer: Any) -> Iterator[None]:
+        # The commit marks only runs that are outside memory, so one that left before its turn would never wake.
+        for _, tasks in waiting:
+            for task in tasks:
+                task.run.pins += 1
+        for key, tasks in waiting:
+            for task in tasks:
+                # Since the key fired, the task may have ended, or come to wait for another.
+                if task in self._keyed.get(key, ()):
+                    self.resume(task, answer)
+                self.leader.residents.unpin(task.run)
+                yield
 
     def _arm(self, task: Task, wait: Wait) -> None:
         self._sleep(task)
@@ -200,7 +239,7 @@ class Waits:
         if wait.watch is not None:
             self.watches.add(task, wait)
         elif (due := wait.wake_at) is not None:
-            task.timer = self.leader.timers.call_at(due, self.resume, task)
+            task.timer = self.leader.timers.call_at(due, self._resume if wait.durable else self._poll, task)
 
     def _disarm(self, task: Task, wait: Wait) -> None:
         run = task.run
@@ -272,6 +311,7 @@ class Waits:
         if not self._firing:
             return
         keys, self._firing = list(dict.fromkeys(self._firing)), []
+        self._signals.add(key for key in keys if key.startswith(_SIGNAL))
         commits = self.leader.commits
         for key in keys:
             # In the same commit, so that a crash cannot come between the cause and the waking.

@@ -36,6 +36,9 @@ class Owner(Protocol):
     def enqueue(self, group: "Group") -> None:
         """Call `group.round()` when its lane has room."""
 
+    def favour(self, group: "Group") -> None:
+        """If the group is queued, move it ahead of routine rounds."""
+
     def deliver(self, watch: Watch, answer: Answer) -> None: ...
 
 
@@ -43,8 +46,8 @@ class Group:
     """A full round asks about every key, once per interval. An early round asks only about the urgent keys."""
 
     __slots__ = (
-        "armed_for", "busy", "check", "due", "early_at", "members", "owner", "pace", "pause", "serial", "timer",
-        "unsubscribe", "urgent", "urgent_at",
+        "armed_for", "busy", "check", "due", "early_at", "hinted", "members", "owner", "pace", "pause", "serial",
+        "timer", "unsubscribe", "urgent", "urgent_at",
     )  # fmt: skip
 
     def __init__(self, owner: Owner, first: Watch) -> None:
@@ -57,7 +60,7 @@ class Group:
         self.early_at = -inf
         self.pace = first.pace
         self.serial = 0
-        self.busy = False
+        self.busy = self.hinted = False
         self.timer: Timer | None = None
         self.unsubscribe: Callable[[], None] | None = None
         try:
@@ -115,7 +118,9 @@ class Group:
     def nudge(self, keys: Iterable[Hashable] | None) -> None:
         waited_for = self.members if keys is None else [key for key in keys if key in self.members]
         if waited_for:
+            self.hinted = True
             self.hurry(waited_for, self.check.min_gap / 10)
+            self.owner.favour(self)
 
     def hurry(self, keys: Iterable[Hashable], gap: float) -> None:
         """Ask about these keys as soon as `gap` seconds have passed since the last early round."""
@@ -151,7 +156,7 @@ class Group:
     def _start_round(self) -> tuple[list[Hashable], bool]:
         now = self.owner.clock.now()
         keys = [key for key in self.urgent or () if key in self.members]
-        self.urgent, self.urgent_at = None, inf
+        self.urgent, self.urgent_at, self.hinted = None, inf, False
         if now < self.due:
             self.early_at = now
             if len(keys) < len(self.members):
@@ -239,6 +244,8 @@ class Group:
     def _fire(self) -> None:
         self.armed_for, self.timer, self.busy = inf, None, True
         self.owner.enqueue(self)
+        if self.hinted:
+            self.owner.favour(self)
 
 
 def _being_cancelled() -> bool:

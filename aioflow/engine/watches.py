@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import functools
 import logging
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Hashable
 from contextlib import ExitStack
 from typing import Any
@@ -25,11 +25,22 @@ _log = logging.getLogger("aioflow.watches")
 
 
 class _Lane:
-    __slots__ = ("queue", "workers")
+    """Groups that await their round. Those with news go first, though never twice in a row, so that none starves."""
+
+    __slots__ = ("favoured", "hinted", "queue", "workers")
 
     def __init__(self) -> None:
-        self.queue: deque[Group] = deque()
+        self.queue: OrderedDict[Group, None] = OrderedDict()
+        self.hinted: OrderedDict[Group, None] = OrderedDict()
+        self.favoured = False
         self.workers = 0
+
+    def take(self) -> Group:
+        self.favoured = bool(self.hinted) and not self.favoured
+        group = next(iter(self.hinted if self.favoured else self.queue))
+        del self.queue[group]
+        self.hinted.pop(group, None)
+        return group
 
 
 class Watches:
@@ -81,6 +92,7 @@ class Watches:
         """A trigger has no checks, so it is left alone."""
         if (group := self._group_of(wait)) is not None:
             group.hurry((wait.watch.key,), 0)
+            self.favour(group)
 
     def status(self, wait: Wait) -> tuple[str, float | None, int]:
         """The last answer, the time of the next check, and the number of checks so far."""
@@ -111,7 +123,7 @@ class Watches:
         lane = self._lanes.get(name)
         if lane is None:
             lane = self._lanes[name] = _Lane()
-        lane.queue.append(group)
+        lane.queue[group] = None
         if lane.workers < group.check.concurrency:
             lane.workers += 1
             # Marked before the task starts, or a virtual clock could move on in between.
@@ -119,9 +131,14 @@ class Watches:
             busy.enter_context(self.clock.busy())
             self._spawn(self._work(name, lane)).add_done_callback(lambda _: busy.close())
 
+    def favour(self, group: Group) -> None:
+        lane = self._lanes.get(group.check.lane)
+        if lane is not None and group in lane.queue:
+            lane.hinted[group] = None
+
     async def _work(self, name: Hashable, lane: _Lane) -> None:
         while lane.queue and not self._closed:
-            group = lane.queue.popleft()
+            group = lane.take()
             try:
                 await group.round()
             except Exception:

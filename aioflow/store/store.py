@@ -10,6 +10,10 @@ from aioflow.store.database import Database, Row, Step, marks
 from aioflow.store.schema import CALLBACKS, RUNS, TASKS, WAITS
 
 RUN_COLUMNS = ", ".join(RUNS.columns)
+_WHOLE_RUN = (
+    f"SELECT {RUN_COLUMNS} FROM runs WHERE key IN",
+    *(f"SELECT {', '.join(table.columns)} FROM {table.name} WHERE run IN" for table in (TASKS, WAITS, CALLBACKS)),
+)
 
 
 class Store:
@@ -63,22 +67,12 @@ class Store:
         found = await self.database.read([(sql, (dag_id, state, limit)) for state in states], urgent=True)
         return sorted((row for rows in found for row in rows), key=lambda row: row[1])[:limit]
 
-    async def waiting_on(self, key: str, limit: int) -> list[int]:
-        sql = "SELECT run FROM waits WHERE key = ? AND key > '' LIMIT ?"
-        return [run for (run,) in await self.rows(sql, key, limit, urgent=True)]
-
     async def whole_runs(self, keys: Sequence[int]) -> list[list[Row]]:
         """The rows of these runs, of their tasks, of their waits and of their pending callbacks."""
-        chosen = marks(keys)
-        tables = (TASKS, WAITS, CALLBACKS)
-        found = await self.database.read(
-            [
-                (f"SELECT {RUN_COLUMNS} FROM runs WHERE key IN ({chosen})", keys),
-                *(
-                    (f"SELECT {', '.join(table.columns)} FROM {table.name} WHERE run IN ({chosen})", keys)
-                    for table in tables
-                ),
-            ],
-            urgent=True,
-        )
-        return found
+        return await self.database.read([(f"{select} ({marks(keys)})", keys) for select in _WHOLE_RUN], urgent=True)
+
+    async def runs_waiting_on(self, key: str, most_waits: int, most_rows: int) -> list[list[Row]]:
+        """The same for the first runs that wait for a key. A list that reaches `most_rows` is cut there."""
+        waiters = f"(SELECT run FROM waits WHERE key = ? AND key > '' ORDER BY run LIMIT {most_waits})"
+        queries = [(f"{select} {waiters} LIMIT {most_rows}", (key,)) for select in _WHOLE_RUN]
+        return await self.database.read(queries, urgent=True)

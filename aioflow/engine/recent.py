@@ -1,0 +1,30 @@
+"""What happened while a read was under way, in bounded memory."""
+
+import time
+from collections.abc import Hashable, Iterable
+from math import inf
+
+GENERATION = 5000
+
+
+class Recent:
+    """The latest few thousand items. Past that it errs towards "may have", which only costs a second look."""
+
+    def __init__(self) -> None:
+        self._newer: set[Hashable] = set()
+        self._older: set[Hashable] = set()
+        self._newer_since = self._complete_since = -inf
+
+    def add(self, items: Iterable[Hashable]) -> None:
+        if len(self._newer) >= GENERATION:
+            self._older, self._newer = self._newer, set()
+            self._complete_since, self._newer_since = self._newer_since, time.monotonic()
+        self._newer.update(items)
+
+    def clear(self) -> None:
+        self._newer.clear()
+        self._older.clear()
+
+    def may_have(self, item: Hashable, since: float) -> bool:
+        """Whether it may have been added after that time on the monotonic clock."""
+        return since <= self._complete_since or item in self._newer or item in self._older
