@@ -20,8 +20,8 @@ MAY_IMPORT = {
     "aioflow/web": {"model", "connections", "engine"},
     "aioflow/cli": OUTSIDE_SYSTEMS | {"engine", "store", "airflow", "web"},
 }
-# `dag.test()` is Airflow's name for running a DAG, and imports the engine only when it is called.
-UPWARD = {"aioflow/model": {"dag.py imports engine"}}
+# `dag.test()` and `connection.get_hook()` are Airflow's names, and import what they need only when they are called.
+UPWARD = {"aioflow/model": {"dag.py imports engine", "connection.py imports hooks"}}
 
 
 @pytest.mark.parametrize("folder", MAY_IMPORT)

@@ -15,6 +15,7 @@ from aioflow.engine.settings import PoolInfo, VariableInfo
 from aioflow.exceptions import InvalidRequest
 from aioflow.model import connection, variable
 from aioflow.model.connection import Connection
+from aioflow.model.masking import is_too_plain
 
 T = TypeVar("T")
 
@@ -69,6 +70,12 @@ class Connections(Kind[Connection]):
 
     async def store(self, engine: Engine, entries: dict[str, Connection]) -> None:
         await engine.set_connections(entries)
+        if plain := [name for name, each in entries.items() if each.password and is_too_plain(each.password)]:
+            click.echo(
+                f"Warning: logs can show the password of {', '.join(plain)}. "
+                "A very short one or a stock word is not masked where it stands alone.",
+                err=True,
+            )
 
     async def delete(self, engine: Engine, name: str) -> bool:
         return await engine.delete_connection(name)

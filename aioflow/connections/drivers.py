@@ -2,6 +2,7 @@
 
 import json
 import re
+import sqlite3
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from datetime import date, datetime
@@ -128,6 +129,10 @@ class Driver:
         return f"{url}?{urlencode(query)}" if query else url
 
 
+class _SqliteConnection(sqlite3.Connection):
+    """Unlike its base, it takes a weak reference."""
+
+
 class SqliteDriver(Driver):
     placeholder = "?"
     # SQLite takes an unknown name in double quotes for a string.
@@ -144,12 +149,10 @@ class SqliteDriver(Driver):
         return f"{host}/{rest.lstrip('/')}" if rest else host
 
     def connect(self, connection: Connection) -> Any:
-        import sqlite3
-
         options = self.options(connection)
         timeout = float(options.pop("timeout", 30))
         uri = f"file:{quote(self.path(connection))}?{urlencode(options)}"
-        return sqlite3.connect(uri, uri=True, timeout=timeout, check_same_thread=False)
+        return sqlite3.connect(uri, uri=True, timeout=timeout, check_same_thread=False, factory=_SqliteConnection)
 
     def interrupt(self, conn: Any, connection: Connection) -> None:
         conn.interrupt()
@@ -176,10 +179,8 @@ class PostgresDriver(Driver):
     def connect(self, connection: Connection) -> Any:
         psycopg2 = require("psycopg2", "PostgreSQL", "postgres")
         options = {"connect_timeout": CONNECT_TIMEOUT, "keepalives_idle": 60, **self.options(connection)}
-        if cursor := connection.extra_dejson.get("cursor"):
-            if cursor.lower() not in self._CURSORS:
-                raise InvalidRequest(f"{cursor!r} is not a kind of cursor. Use one of {', '.join(self._CURSORS)}.")
-            options["cursor_factory"] = load(f"psycopg2.extras:{self._CURSORS[cursor.lower()]}")
+        if cursor := _cursor_class(connection, self._CURSORS):
+            options["cursor_factory"] = load(f"psycopg2.extras:{cursor}")
         address = _address(connection, host="host", port="port", login="user", password="password", schema="dbname")
         conn = psycopg2.connect(**{**options, **address})
         conn.autocommit = True
@@ -233,10 +234,8 @@ class MySqlDriver(Driver):
         options.update({name: float(value) for name, value in options.items() if name.endswith("_timeout")})
         if isinstance(options.get("ssl"), str):
             options["ssl"] = json.loads(options["ssl"])
-        if cursor := connection.extra_dejson.get("cursor"):
-            if cursor.lower() not in self._CURSORS:
-                raise InvalidRequest(f"{cursor!r} is not a kind of cursor. Use one of {', '.join(self._CURSORS)}.")
-            options["cursorclass"] = getattr(pymysql.cursors, self._CURSORS[cursor.lower()])
+        if cursor := _cursor_class(connection, self._CURSORS):
+            options["cursorclass"] = getattr(pymysql.cursors, cursor)
         address = _address(connection, host="host", port="port", login="user", password="password", schema="database")
         # PyMySQL would send a password as Latin-1, and the server's own client sends UTF-8.
         address["password"] = address.get("password", "").encode()
@@ -275,6 +274,13 @@ class MsSqlDriver(Driver):
 
     def is_outage(self, error: Exception, conn: Any) -> bool:
         return bool(self._OUTAGE.search(str(error))) and "Login failed" not in str(error)
+
+
+def _cursor_class(connection: Connection, classes: Mapping[str, str]) -> str | None:
+    name = connection.extra_dejson.get("cursor")
+    if name and name.lower() not in classes:
+        raise InvalidRequest(f"{name!r} is not a kind of cursor. Use one of {', '.join(classes)}.")
+    return classes[name.lower()] if name else None
 
 
 def _address(connection: Connection, **names: str) -> dict[str, Any]:

@@ -16,6 +16,8 @@ FORMATS = ("json", "yaml", "env")
 _ENDINGS = {".json": "json", ".yaml": "yaml", ".yml": "yaml", ".env": "env"}
 # Columns of Airflow's `list --output json` that describe its own database, or repeat other columns.
 _BOOKKEEPING = ("id", "is_encrypted", "is_extra_encrypted", "get_uri")
+# Not any name that starts with "airflow_": a new Airflow has a connection named airflow_db.
+_DEPLOYMENT_SETTING = re.compile(r"(AIRFLOW|AIOFLOW)_(CONN_|VAR_|_|(HOME|UID)$)", re.IGNORECASE)
 
 
 def format_named_by(file_name: str) -> str | None:
@@ -197,8 +199,11 @@ def _parse_env(text: str, prefixes: tuple[str, ...]) -> dict[str, str]:
         if binding.key is not None:
             pairs.append((binding.key, binding.value or ""))
     # A deployment's .env file holds other settings too, and marks ours with a prefix.
-    if any(name.upper().startswith(("AIRFLOW_", "AIOFLOW_")) for name, _ in pairs):
+    if any(_DEPLOYMENT_SETTING.match(name) for name, _ in pairs):
         pairs = [
             (name[len(p) :].lower(), value) for name, value in pairs for p in prefixes if name.upper().startswith(p)
         ]
+        if not pairs:
+            wanted = " or ".join(prefixes) or "a pool's name"
+            raise InvalidRequest(f"The file holds a deployment's settings, and none of them starts with {wanted}.")
     return _unique(pairs)

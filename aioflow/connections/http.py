@@ -13,6 +13,7 @@ from aioflow.connections.http_response import (
     HttpTooLarge,
     HttpUnreachable,
     Response,
+    as_requests,
     describe,
 )
 from aioflow.connections.services import flag, service
@@ -230,7 +231,8 @@ async def _follow(pool: "HttpPool", step: "httpx.Request", credential: str, sett
             response.history = history
             return response
         if len(history) == settings.max_redirects:
-            raise HttpError(f"{describe(step)} was still redirecting after {len(history)} redirects.")
+            endless = as_requests(HttpError, "TooManyRedirects")
+            raise endless(f"{describe(step)} was still redirecting after {len(history)} redirects.")
         if timeout is not None:
             timeout = round(timeout - response.elapsed.total_seconds(), 3)
         step = _redirected(response)
@@ -239,7 +241,6 @@ async def _follow(pool: "HttpPool", step: "httpx.Request", credential: str, sett
 
 
 def _redirected(response: Response) -> "httpx.Request":
-
     import httpx
 
     before = response.request

@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 
 import httpx
 
-from aioflow.connections.http_response import HttpError, HttpTooLarge, HttpUnreachable, Response, describe
+from aioflow.connections.http_response import HttpError, HttpTooLarge, HttpUnreachable, Response, as_requests, describe
 from aioflow.exceptions import InvalidRequest
 
 PER_HOST = 32
@@ -159,14 +159,17 @@ async def _exchange(
             raw.request = request
             content = await _read_body(raw, max_bytes)
     except TimeoutError:
-        raise HttpUnreachable(f"{describe(request)} was not answered in full within {timeout} s.") from None
+        late = as_requests(HttpUnreachable, "Timeout")
+        raise late(f"{describe(request)} was not answered in full within {timeout} s.") from None
     except httpx.LocalProtocolError:
         # Its message repeats the header, which may be a credential.
         raise HttpError(f"{describe(request)} was not sent: a header holds a line break or is malformed.") from None
     except (httpx.TransportError, ssl.SSLError) as error:
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
-            raise HttpError(f"{describe(request)} failed: {error}. Set `verify` to its CA's certificate.") from None
-        raise HttpUnreachable(f"{describe(request)} failed: {type(error).__name__}: {error}") from None
+            untrusted = as_requests(HttpError, "SSLError")
+            raise untrusted(f"{describe(request)} failed: {error}. Set `verify` to its CA's certificate.") from None
+        unreachable = as_requests(HttpUnreachable, "ConnectionError")
+        raise unreachable(f"{describe(request)} failed: {type(error).__name__}: {error}") from None
     except zlib.error as error:
         raise HttpError(f"{describe(request)} sent a body that cannot be decompressed: {error}") from None
     return Response(raw, content, time.monotonic() - started)

@@ -1,6 +1,7 @@
 """An HTTP response with the face that the `requests` library gives one, and the errors of a request."""
 
 import json
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,6 +9,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from aioflow.connections import secrets
+from aioflow.connections.services import load
 from aioflow.exceptions import AirflowException
 
 if TYPE_CHECKING:
@@ -32,6 +34,11 @@ class HttpStatusError(HttpError):
     def __init__(self, response: "Response") -> None:
         super().__init__(f"{response.status_code}:{response.reason} from {describe(response.request)}")
         self.response = response
+
+
+def as_requests(own: type[Exception], name: str) -> Any:
+    """The subclass that is also the error of this name in `requests`. Only code that imported that can catch one."""
+    return load(f"aioflow.connections.requests_errors:{name}") if "requests" in sys.modules else own
 
 
 def describe(request: "httpx.Request") -> str:
@@ -94,11 +101,14 @@ class Response:
 
     def json(self, **options: Any) -> Any:
         # Given bytes, `json` tells the Unicode encodings apart and skips a byte order mark.
-        return json.loads(self.content if self.encoding.lower().startswith("utf") else self.text, **options)
+        try:
+            return json.loads(self.content if self.encoding.lower().startswith("utf") else self.text, **options)
+        except json.JSONDecodeError as error:
+            raise as_requests(json.JSONDecodeError, "JSONDecodeError")(error.msg, error.doc, error.pos) from None
 
     def raise_for_status(self) -> None:
         if not self.ok:
-            raise HttpStatusError(self)
+            raise as_requests(HttpStatusError, "HTTPError")(self)
 
     def iter_content(self, chunk_size: int | None = None, decode_unicode: bool = False) -> Iterator[Any]:
         body = self.text if decode_unicode else self.content

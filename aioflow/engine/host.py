@@ -81,8 +81,11 @@ class LocalHost:
         scope.threads += 1
         return await self.threads.run(function, *args, done=partial(self._thread_ended, scope))
 
+    def on_own_loop(self) -> bool:
+        return on_loop() and asyncio.get_running_loop() is self._loop
+
     def block_on(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        if on_loop() and asyncio.get_running_loop() is self._loop:
+        if self.on_own_loop():
             coroutine.close()
             raise RuntimeError("This call would block the event loop. Use its awaitable form, or make the task a def.")
         bridged = asyncio.run_coroutine_threadsafe(self._bridge(coroutine), self._loop)

@@ -32,9 +32,7 @@ class BaseHook:
 
     @classmethod
     def get_hook(cls, conn_id: str, hook_params: dict[str, Any] | None = None) -> Any:
-        from aioflow.hooks.by_type import hook_for
-
-        return hook_for(cls.get_connection(conn_id), **(hook_params or {}))
+        return cls.get_connection(conn_id).get_hook(hook_params=hook_params)
 
     def get_conn(self) -> Any:
         raise NotImplementedError(f"{type(self).__name__} does not define get_conn().")

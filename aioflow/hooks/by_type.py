@@ -6,7 +6,7 @@ from aioflow.connections.secrets import mask
 from aioflow.connections.services import load
 from aioflow.exceptions import InvalidRequest
 from aioflow.hooks.sql import HOOKS
-from aioflow.model.connection import Connection
+from aioflow.model.connection import Connection, find_connection
 from aioflow.model.invoke import invoke
 
 # Each type's hook, and the argument that names its connection.
@@ -16,6 +16,8 @@ _HOOKS = {
     "https": ("aioflow.hooks.http:HttpHook", "http_conn_id"),
     "smtp": ("aioflow.hooks.smtp:SmtpHook", "smtp_conn_id"),
     "slack": ("aioflow.hooks.slack:SlackHook", "slack_conn_id"),
+    "slackwebhook": ("aioflow.hooks.slack:SlackWebhookHook", "slack_webhook_conn_id"),
+    "fs": ("aioflow.hooks.filesystem:FSHook", "fs_conn_id"),
     "aws": ("aioflow.hooks.s3:S3Hook", "aws_conn_id"),
     "kubernetes": ("aioflow.hooks.kubernetes:KubernetesHook", "conn_id"),
 }
@@ -26,10 +28,17 @@ def hook_for(connection: Connection, **arguments: Any) -> Any:
     if conn_type not in _HOOKS:
         raise InvalidRequest(f"aioflow has no hook for the type {conn_type!r}, only for {', '.join(_HOOKS)}.")
     hook, id_argument = _HOOKS[conn_type]
-    return load(hook)(**{id_argument: connection.conn_id}, **arguments)
+    made = load(hook)(**{id_argument: connection.conn_id}, **arguments)
+    if find_connection(connection.conn_id) is None:
+        # It was built in a DAG file, so the hook could not look it up.
+        made.get_connection = lambda conn_id: connection
+    return made
 
 
 async def check_connection(connection: Connection) -> tuple[bool, str]:
     """Whether the system answers, and what it said."""
-    works, message = await invoke(hook_for(connection).test_connection)
+    test = getattr(hook_for(connection), "test_connection", None)
+    if test is None:
+        raise InvalidRequest(f"A connection of the type {connection.conn_type!r} can be tested only by using it.")
+    works, message = await invoke(test)
     return works, mask(message)

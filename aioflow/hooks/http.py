@@ -1,5 +1,6 @@
 """HTTP requests through a connection."""
 
+import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -7,16 +8,22 @@ from aioflow.connections import http
 from aioflow.connections.http import Response
 from aioflow.connections.services import require
 from aioflow.hooks.base import BaseHook
+from aioflow.hooks.plumbing import threaded
 from aioflow.model.connection import Connection
 from aioflow.model.host import dual
 
 
 class HttpHook(BaseHook):
-    """With `http_conn_id=None`, endpoints are full URLs."""
+    """With `http_conn_id=None`, endpoints are full URLs.
+
+    Requests go through the engine's pool, unless an `adapter` or a subclass's `get_conn` sets up a session for them.
+    """
 
     conn_name_attr = "http_conn_id"
     default_conn_name = "http_default"
     conn_type = "http"
+    _connection: Connection | None = None
+    _base_url: str | None = None
 
     def __init__(
         self,
@@ -27,22 +34,36 @@ class HttpHook(BaseHook):
         tcp_keep_alive_idle: int = 120,
         tcp_keep_alive_count: int = 20,
         tcp_keep_alive_interval: int = 30,
+        adapter: Any = None,
     ) -> None:
         super().__init__()
         self.method = method.upper()
         self.http_conn_id = http_conn_id
         self.auth_type = auth_type
+        self.adapter = adapter
         self.keep_alive = (
             (tcp_keep_alive_idle, tcp_keep_alive_count, tcp_keep_alive_interval) if tcp_keep_alive else None
         )
 
     @property
     def connection(self) -> Connection | None:
-        return self.get_connection(self.http_conn_id) if self.http_conn_id else None
+        connection = self._connection or (self.get_connection(self.http_conn_id) if self.http_conn_id else None)
+        if self._base_url:
+            connection = copy.copy(connection or Connection())
+            connection.host, connection.port, connection.schema = self._base_url, None, None
+        return connection
+
+    @connection.setter
+    def connection(self, connection: Connection) -> None:
+        self._connection = connection
 
     @property
     def base_url(self) -> str:
-        return self.url_from_endpoint(None)
+        return http.url_for(self.connection, None)
+
+    @base_url.setter
+    def base_url(self, url: str | None) -> None:
+        self._base_url = url
 
     def url_from_endpoint(self, endpoint: str | None) -> str:
         return http.url_for(self.connection, endpoint)
@@ -71,15 +92,43 @@ class HttpHook(BaseHook):
         **request_kwargs: Any,
     ) -> Response:
         """Send a request, whatever status comes back. For GET and HEAD, `data` is the query."""
+        arguments = {"params" if self.method in ("GET", "HEAD") else "data": data, **request_kwargs}
+        response: Response
+        if self.adapter is not None or getattr(self.get_conn, "__func__", None) is not HttpHook.get_conn:
+            response = await self._send_in_session(endpoint, headers, extra_options or {}, arguments)
+            return response
         connection = self.connection
         arguments = {
-            "params" if self.method in ("GET", "HEAD") else "data": data,
             "auth": self._auth(connection),
             "keep_alive": self.keep_alive,
             **(extra_options or {}),
-            **request_kwargs,
+            **arguments,
         }
-        return await http.request(self.method, endpoint, connection=connection, headers=headers, **arguments)
+        url = self.url_from_endpoint(endpoint)
+        return await http.request(self.method, url, connection=connection, headers=headers, **arguments)
+
+    @threaded
+    def _send_in_session(
+        self, endpoint: str | None, headers: Any, extra_options: Mapping[str, Any], arguments: dict[str, Any]
+    ) -> Any:
+        session = self.get_conn(headers)
+        request = _requests().Request(self.method, self.url_from_endpoint(endpoint), headers, **arguments)
+        return self.run_and_check(session, session.prepare_request(request), {**extra_options, "check_response": False})
+
+    @threaded
+    def run_and_check(self, session: Any, prepped_request: Any, extra_options: Mapping[str, Any] | None = None) -> Any:
+        """Send a prepared request of `requests`, in a session such as `get_conn` gives."""
+        given = extra_options or {}
+        options = http.settings_of(self.connection, given)[0]
+        settings = session.merge_environment_settings(
+            prepped_request.url, _proxies(options), options.stream, given.get("verify"), given.get("cert")
+        )
+        response = session.send(
+            prepped_request, timeout=options.timeout, allow_redirects=options.allow_redirects, **settings
+        )
+        if options.check_response:
+            self.check_response(response)
+        return response
 
     def check_response(self, response: Response) -> None:
         if not response.ok:
@@ -98,14 +147,17 @@ class HttpHook(BaseHook):
 
     def get_conn(self, headers: Mapping[str, Any] | None = None, extra_options: Mapping[str, Any] | None = None) -> Any:
         """A blocking `requests.Session` with the connection's credentials. It is not pooled and has no caps."""
-        session = require("requests", "HttpHook.get_conn", "requests").Session()
+        session = _requests().Session()
         connection = self.connection
         options, stored_headers = http.settings_of(connection, extra_options or {})
         session.auth = self._auth(connection)
         session.headers.update({name: str(value) for name, value in stored_headers.items()}, **(headers or {}))
         session.verify, session.cert = options.verify, options.cert
         session.trust_env, session.max_redirects = options.trust_env, options.max_redirects
-        session.proxies = {"all": options.proxy} if isinstance(options.proxy, str) else dict(options.proxy or {})
+        session.proxies = _proxies(options)
+        if self.adapter is not None:
+            for scheme in ("http://", "https://"):
+                session.mount(scheme, self.adapter)
         return session
 
     @dual
@@ -120,3 +172,11 @@ class HttpHook(BaseHook):
     def _auth(self, connection: Connection | None) -> Any:
         login = (connection.login, connection.password or "") if connection and connection.login else None
         return login if self.auth_type is None else self.auth_type(*(login or ()))
+
+
+def _requests() -> Any:
+    return require("requests", "HttpHook.get_conn", "requests")
+
+
+def _proxies(options: http.Options) -> dict[str, str]:
+    return {"all": options.proxy} if isinstance(options.proxy, str) else dict(options.proxy or {})

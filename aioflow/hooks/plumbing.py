@@ -8,7 +8,7 @@ from typing import Any, ParamSpec
 
 from aioflow.exceptions import InvalidRequest
 from aioflow.model.connection import Connection, find_connection, get_connection
-from aioflow.model.host import current_host, on_loop
+from aioflow.model.host import current_host, in_turn, on_host_loop
 
 P = ParamSpec("P")
 
@@ -20,11 +20,11 @@ def threaded(function: Callable[P, Any]) -> Callable[P, Any]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> Any:
-        if not on_loop():
-            return function(*args, **kwargs)
+        work = functools.partial(function, *args, **kwargs)
+        if not on_host_loop():
+            return in_turn(work)
         host = current_host()
-        to_thread = asyncio.to_thread if host is None else host.to_thread
-        return to_thread(functools.partial(function, *args, **kwargs))
+        return asyncio.to_thread(work) if host is None else host.to_thread(work)
 
     call.awaitable = True  # type: ignore[attr-defined]
     return call

@@ -10,6 +10,8 @@ from aioflow.hooks.base import BaseHook
 from aioflow.hooks.plumbing import extras, threaded
 from aioflow.model.connection import Connection
 
+_MESSAGE_ARGUMENTS = ("message", "attachments", "blocks", "channel", "username", "icon_emoji", "icon_url", "link_names")
+
 
 class _SlackBase(BaseHook):
     conn_type: str
@@ -56,7 +58,9 @@ class SlackWebhookHook(_SlackBase):
         retry_handlers: list[Any] | None = None,
         **extra_client_args: Any,
     ) -> None:
-        """`http_conn_id` and `webhook_token` are the older ways to name the webhook."""
+        """The older hook named its webhook by `http_conn_id` or `webhook_token`, and took the message too."""
+        given = {name: extra_client_args.pop(name, None) for name in _MESSAGE_ARGUMENTS}
+        self._message = {"text" if name == "message" else name: value for name, value in given.items() if value}
         super().__init__(timeout, proxy, retry_handlers, extra_client_args)
         self.slack_webhook_conn_id = slack_webhook_conn_id or http_conn_id
         self.webhook_token = webhook_token
@@ -102,10 +106,14 @@ class SlackWebhookHook(_SlackBase):
 
     def send(self, *, headers: dict[str, str] | None = None, **message: Any) -> Any:
         """The keywords are Slack's fields: `text`, `blocks`, `attachments`, `unfurl_links` and so on."""
+        message = self._message | message
         for name in ("blocks", "attachments"):
             if isinstance(parts := message.get(name), list | tuple):
                 message[name] = [part.to_dict() if hasattr(part, "to_dict") else part for part in parts] or None
         return self.send_dict(message, headers=headers)
+
+    def execute(self) -> Any:
+        return self.send()
 
     def send_text(self, text: str, **options: Any) -> Any:
         return self.send(text=text, **options)

@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from aioflow.connections.drivers import Driver, database_type
+from aioflow.connections.held import hold
 from aioflow.connections.secrets import masking_echoes
 from aioflow.connections.services import load, require
 from aioflow.connections.sql import Session, in_session
@@ -91,6 +92,15 @@ class DbApiHook(BaseHook):
         self._connection = connection
 
     @property
+    def schema(self) -> str | None:
+        """Airflow's older name for `database`."""
+        return self.database
+
+    @schema.setter
+    def schema(self, name: str | None) -> None:
+        self.database = name
+
+    @property
     def placeholder(self) -> str:
         return self.driver.placeholder
 
@@ -99,8 +109,11 @@ class DbApiHook(BaseHook):
         return self.descriptions[-1] if self.descriptions else None
 
     def get_conn(self) -> Any:
-        """A new blocking DB-API connection, which the caller closes."""
-        return self.driver.connect(self.connection)
+        """A new blocking DB-API connection, which the caller closes. Stopping the task stops its query."""
+        connection = self.connection
+        conn = self.driver.connect(connection)
+        hold(conn, self.driver, connection)
+        return conn
 
     def get_cursor(self) -> Any:
         return self.get_conn().cursor()
@@ -123,7 +136,10 @@ class DbApiHook(BaseHook):
             url = url.set(drivername="postgresql+psycopg2") if url.drivername == "postgresql" else url
             if "connect_args" not in options:
                 options.setdefault("creator", self.get_conn)
-        return load("sqlalchemy:create_engine")(url, **options)
+        engine, connection = load("sqlalchemy:create_engine")(url, **options), self.connection
+        # An engine that is kept between tasks lends one connection to several of them.
+        load("sqlalchemy.event:listen")(engine, "checkout", lambda conn, *_: hold(conn, self.driver, connection))
+        return engine
 
     async def in_session(self, work: Callable[[Session], T]) -> T:
         """Run blocking `work` on a pooled connection. Cancelling this stops its query on the server."""

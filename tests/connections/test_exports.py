@@ -33,6 +33,11 @@ def test_connections_are_read_however_they_were_saved(text, encoding):
     assert (connection.conn_id, connection.to_dict()) == ("dw", WAREHOUSE)
 
 
+def test_a_connection_named_like_a_setting_hides_no_other():
+    found = exports.read_connections(f"airflow_db=mysql://root@mysql/airflow\ndw={URI}\n".encode())
+    assert [each.conn_id for each in found] == ["airflow_db", "dw"]
+
+
 def test_variables_keep_their_spelling_and_descriptions():
     text = "country: no\nversion: 1.10\nday: 2024-01-02\nlimits: {n: 3, on: true}\nd: {value: x, description: why}\n"
     assert [tuple(each.values()) for each in exports.read_variables(text.encode())] == [
@@ -69,6 +74,7 @@ def test_awkward_values_survive_a_round_trip(file_format):
         (b"a=db://h\nb=db://u:hidden\xe9@h\n", "Line 2 is not UTF-8"),
         (b'{"a": {"password": "hidden", "port": "x"}}', "port"),
         (b'[{"conn_id": "a", "password": "***"}]', "masked"),
+        (b"AIRFLOW_UID=50000\nAIRFLOW_VAR_A=hidden\n", "none of them starts with AIOFLOW_CONN_"),
         (b"hidden", "no table"),
         (b"\r\n", "empty"),
     ],

@@ -132,7 +132,7 @@ async def test_a_branch_follows_the_querys_value(home, sqlite_url, monkeypatch, 
 
 @pytest.mark.parametrize("db", ["mariadb"], indirect=True)
 @pytest.mark.parametrize("runner", ["loop", "thread", "process"])
-async def test_cancelling_a_run_stops_its_query_on_every_runner(home, db, table, tmp_path, runner):
+async def test_cancelling_a_run_stops_its_queries_on_every_runner(home, db, table, tmp_path, runner):
     query = f"SELECT sleep(600) AS {table}"
     file = tmp_path / "slow.py"
     file.write_text(
@@ -141,11 +141,17 @@ async def test_cancelling_a_run_stops_its_query_on_every_runner(home, db, table,
         from aioflow.hooks.databases import MySqlHook
         from aioflow.operators import MySqlOperator
 
+        def with_an_engine():
+            with MySqlHook("db").get_sqlalchemy_engine().connect() as conn:
+                conn.exec_driver_sql({query!r})
+
         with DAG("slow", is_paused_upon_creation=False):
             if {runner == "loop"}:
                 MySqlOperator(task_id="query", conn_id="db", sql={query!r})
             else:
                 task(lambda: MySqlHook("db").run({query!r}), task_id="query", runner={runner!r})()
+                task(lambda: MySqlHook("db").get_cursor().execute({query!r}), task_id="own", runner={runner!r})()
+                task(with_an_engine, runner={runner!r})()
         """)
     )
 
@@ -156,7 +162,7 @@ async def test_cancelling_a_run_stops_its_query_on_every_runner(home, db, table,
 
     async with Engine(file, home=home) as engine:
         run = await engine.trigger("slow")
-        await until_running(1)
+        await until_running(1 if runner == "loop" else 3)
         await run.cancel()
         await until_running(0)
         assert await run.wait() == "failed"

@@ -105,3 +105,8 @@ def test_a_missing_client_names_its_extra(slack, monkeypatch):
     monkeypatch.setitem(sys.modules, "slack_sdk.webhook", None)
     with pytest.raises(MissingExtra, match="'slack' extra"):
         SlackWebhookHook().send(text="hi")
+
+
+def test_the_older_hook_takes_its_message_when_it_is_made(slack):
+    SlackWebhookHook(http_conn_id="slack_default", message="Failed", username="robot").execute()
+    assert slack.posts == [(f"/services/{TOKEN}", {"text": "Failed", "username": "robot"})]

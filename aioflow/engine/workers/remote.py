@@ -284,6 +284,9 @@ class RemoteHost:
     async def to_thread(self, function: Callable[..., T], /, *args: Any) -> T:
         return await asyncio.to_thread(function, *args)
 
+    def on_own_loop(self) -> bool:
+        return asyncio.get_running_loop() is self._services.loop
+
     def block_on(self, coroutine: Coroutine[Any, Any, T]) -> T:
         loop = self._services.loop
         result: Future[T] = Future()

@@ -161,7 +161,7 @@ class Worker:
             if ti is not None:
                 ti.stopping = cause.unpack()
                 running.set(ti)
-                drive(run_callbacks(ti, [ti.task.on_kill]))
+                drive(run_callbacks(ti, [ti.task.on_kill, *ti.stoppers]))
         if ti is not None:
             with contextlib.suppress(ProcessLookupError):
                 signal.pthread_kill(threading.main_thread().ident or 0, _STOP)
