@@ -47,24 +47,45 @@ def select(
 
 
 def with_setups(run: Run, tasks: list[Task]) -> list[Task]:
-    """Work that runs again needs its setups again, and their teardowns after it."""
-    nodes = {task.node for task in tasks}
-    setups = {setup for node in nodes if not node.operator.is_teardown for setup in node.setups}
-    setups |= {node for node in nodes if node.operator.is_setup}
-    teardowns = {child for setup in setups for child in setup.downstream if child.operator.is_teardown}
-    needed = {setup for setup in setups if not teardowns.isdisjoint(setup.downstream)} | teardowns
-    return tasks + select(run, sorted(node.task_id for node in needed - nodes), None)
+    """Work that runs again needs its setups again, and their teardowns after it: in a mapped group, its own lane's."""
+    brackets = {node: _bracket(node) for node in dict.fromkeys(task.node for task in tasks)}
+    found = dict.fromkeys(tasks)
+    whole: set[str] = set()
+    for task in tasks:
+        for node in brackets[task.node]:
+            if task.index >= 0 and node.mapping is task.node.mapping:
+                found[run.lane(node, task.index)] = None
+            else:
+                whole.add(node.task_id)
+    return list(found | dict.fromkeys(select(run, sorted(whole), None)))
+
+
+def _bracket(node: Node) -> list[Node]:
+    """The setups above a task that have teardowns, and those teardowns."""
+    setups = [] if node.operator.is_teardown else list(node.setups)
+    if node.operator.is_setup:
+        setups.append(node)
+    found: list[Node] = []
+    for setup in setups:
+        if teardowns := [child for child in setup.downstream if child.operator.is_teardown]:
+            found += [setup, *teardowns]
+    return found
 
 
 def clear(progress: Progress, run: Run, tasks: list[Task]) -> None:
     """Let tasks run again, with all their retries. The caller reopens the run first if it had ended."""
-    nodes = {task.node for task in tasks}
+    heads = {task.task_id for task in tasks if isinstance(task, Head)}
+    # A mapping that was dropped from the code for a time has left its finished instances among the strays.
+    for stray in run.strays:
+        if stray.task_id in heads and stray.state != "removed":
+            _reset(progress, stray)
     for task in tasks:
         if task.state != MAPPED:
             _reset(progress, task)
         _drop_verdict(progress, task.head or task)
-        if task.state == MAPPED:
-            _unmap(progress, task, nodes)
+    for mapping in run.plan.mappings:
+        if all(node.task_id in heads for node in mapping.nodes):
+            _unmap(progress, run, mapping)
     rebuild(progress, run, run.plan)
 
 
@@ -126,10 +147,9 @@ def _drop_verdict(progress: Progress, head: Task) -> None:
         progress.save(head)
 
 
-def _unmap(progress: Progress, head: Task, rerun: set[Node]) -> None:
-    """Have a mapping sized again if its input is about to be made anew."""
-    mapping = head.node.mapping
-    assert mapping is not None
-    if not rerun.isdisjoint(mapping.sources) and rerun.issuperset(mapping.nodes):
-        head.state, head.extra = "", None
-        progress.save(head)
+def _unmap(progress: Progress, run: Run, mapping: Mapping) -> None:
+    """A mapping that is cleared whole is sized again, since its input may have changed or be about to."""
+    for head in map(run.task, mapping.nodes):
+        if head.state == MAPPED:
+            head.state, head.extra = "", None
+            progress.save(head)

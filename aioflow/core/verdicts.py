@@ -65,7 +65,11 @@ def states_seen_by(task: Task, node: Node) -> list[str]:
 
 
 def _judge_setups(task: Task, rule: Rule) -> str | None:
-    states = Counter(state for setup in task.node.setups for state in states_seen_by(task, setup))
-    if not FINISHED.issuperset(states):
-        return None
+    states: Counter[str] = Counter()
+    # The last is the likeliest to be unfinished, so a task with many setups seldom looks at them all.
+    for setup in reversed(task.node.setups):
+        seen = states_seen_by(task, setup)
+        if not FINISHED.issuperset(seen):
+            return None
+        states.update(seen)
     return rule(0, states[SUCCESS], states[FAILED], states[UPSTREAM_FAILED], states[SKIPPED])

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from aioflow.connections.secrets import mask_value
+from aioflow.connections.secrets import any_known, holds_secret, mask_value
 from aioflow.core.admission import DEFAULT_POOL, UNLIMITED, Limit
 from aioflow.core.plan import Plan, date_windows
 from aioflow.engine.clock import Timer
@@ -81,7 +81,8 @@ class Catalog:
                 chosen = dag.is_paused_upon_creation
                 self._remember_pause(live, start_paused if chosen is None else chosen)
             leader.starts_early |= bool(dag.pipelined)
-            self._report_unknown_pools(live)
+            if not leader.alone:
+                self._report_unknown_pools(live)
             self._changed(live, reshaped=True)
 
     def remove(self, dag_id: str) -> None:
@@ -141,7 +142,10 @@ class Catalog:
 
 def dag_row(dag: DAG) -> Row:
     """The version's first word changes with the graph, and its second with anything else."""
-    text = json.dumps(mask_value(dag.describe()) | {"windows": date_windows(dag)}, default=str)
+    text = json.dumps(dag.describe() | {"windows": date_windows(dag)}, default=str)
+    # Without escapes, every string stands in the text as it is, so one search of it is enough.
+    if any_known() and ("\\" in text or holds_secret(text)):
+        text = json.dumps(mask_value(json.loads(text)))
     graph = [(task_id, task.trigger_rule, sorted(task.upstream_task_ids)) for task_id, task in dag.task_dict.items()]
     return dag.dag_id, f"{_digest(graph)} {_digest(text)}", text
 

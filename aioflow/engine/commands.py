@@ -6,6 +6,7 @@ That is what lets workers and other processes have the whole API. A handler take
 import asyncio
 import os
 from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -14,6 +15,7 @@ from aioflow.core import repair
 from aioflow.core.admission import DEFAULT_POOL
 from aioflow.core.records import MAPPED, Run, Task
 from aioflow.engine.catalog import OFFERED, LiveDag
+from aioflow.engine.markers import marked_elsewhere
 from aioflow.engine.runs import RESERVED_ID, check_name
 from aioflow.exceptions import AirflowNotFoundException, InvalidRequest, RunConflict
 from aioflow.model import codec
@@ -31,6 +33,11 @@ Handler = TypeVar("Handler", bound=Callable[..., Any])
 
 COMMANDS: dict[str, Callable[..., Any]] = {}
 QUERIES: dict[str, Callable[..., Any]] = {}
+CANCELLED = "The run was cancelled."
+_SET_VARIABLE = (
+    "INSERT INTO variables VALUES (?, ?, ?) ON CONFLICT (key) DO UPDATE SET value = excluded.value, "
+    "description = CASE WHEN ? = 1 THEN variables.description ELSE excluded.description END"
+)
 
 
 def command(handler: Handler) -> Handler:
@@ -49,6 +56,7 @@ async def known_dag(leader: "Leader", dag_id: str) -> LiveDag:
     live = leader.catalog.dags.get(dag_id)
     if live is not None and live.dag is not None:
         return live
+    check_name("DAG's id", dag_id)
     if await leader.history.structure(dag_id) is not None:
         return leader.catalog[dag_id]
     loaded = sorted(name for name, other in leader.catalog.dags.items() if other.dag is not None)
@@ -140,7 +148,9 @@ def _create(leader: "Leader", live: LiveDag, conf: str, run_id: str | None, logi
 
 @command
 async def cancel(leader: "Leader", dag_id: str, run_id: str, reason: str) -> None:
-    leader.runs.cancel(await leader.residents.find(dag_id, run_id), mask(reason))
+    # A run with no reason would be judged by its leaves, which are skipped, and so succeed.
+    reason = mask(str(reason or CANCELLED))
+    leader.runs.cancel(await leader.residents.find(dag_id, run_id), reason)
 
 
 @command
@@ -171,12 +181,24 @@ async def clear(
     **scope: bool,
 ) -> list[list[Any]]:
     run = await _repairable(leader, dag_id, run_id, task_ids, map_index)
-    tasks = repair.with_setups(run, repair.select(run, task_ids, map_index, **scope))
-    touched = _touched(tasks)
-    if tasks and not dry_run:
-        run.note(reason=None)
-        repair.clear(leader.rules(), run, tasks)
-        _go_on(leader, run)
+    only_failed = scope.get("only_failed", False)
+    with ExitStack() as held:
+        held.enter_context(leader.residents.holding(run))
+        marked = await marked_elsewhere(leader, repair.select(run, task_ids, map_index, **scope), only_failed, held)
+    # Chosen afresh, since the run may have moved on during those reads.
+    chosen = {run: repair.select(run, task_ids, map_index, **scope)}
+    for other, names in marked.items():
+        below = repair.select(other, names, None, downstream=True, only_failed=only_failed)
+        chosen[other] = list(dict.fromkeys([*chosen.get(other, ()), *below]))
+    touched = []
+    for each, selected in chosen.items():
+        tasks = repair.with_setups(each, selected)
+        notes = [] if each is run else [{"other_run": [each.dag_id, each.run_id]}]
+        touched += [[*row, *notes] for row in _touched(tasks)]
+        if tasks and not dry_run:
+            each.note(reason=None)
+            repair.clear(leader.rules(), each, tasks)
+            _go_on(leader, each)
     return touched
 
 
@@ -278,11 +300,8 @@ def set_variables(leader: "Leader", entries: list[list[Any]]) -> None:
     _secrets_changed(leader)
     for key, value, description in entries:
         leader.secrets.variables[key] = value
-        leader.commits.execute(
-            "INSERT INTO variables VALUES (?, ?, ?) ON CONFLICT (key) DO UPDATE SET value = excluded.value, "
-            "description = CASE WHEN ? = 1 THEN variables.description ELSE excluded.description END",
-            *(key, leader.rows.vault.encrypt(value), storable(description or ""), int(description is None)),
-        )
+        sealed = leader.rows.vault.encrypt(value)
+        leader.commits.execute(_SET_VARIABLE, key, sealed, storable(str(description or "")), int(description is None))
 
 
 @command
@@ -293,7 +312,8 @@ def set_variable(leader: "Leader", key: str, value: str, description: str | None
 @command
 async def delete_variable(leader: "Leader", key: str) -> bool:
     # Rows are written before statements, so a set that is still on its way must land first.
-    await leader.commits.committed()
+    while any(row[0] == key for row in leader.commits.batch.statements.get(_SET_VARIABLE, ())):
+        await leader.commits.committed()
     leader.commits.drop(VARIABLES, storable(key))
     return leader.secrets.variables.pop(key, None) is not None
 
@@ -324,7 +344,7 @@ def set_pools(leader: "Leader", entries: list[list[Any]]) -> None:
             raise InvalidRequest(f"The pool {name!r} needs a whole number of slots, or -1 for no limit, not {slots!r}.")
     for name, slots, description in entries:
         leader.set_pool(name, slots)
-        leader.commits.put(POOLS, (name, slots, storable(description)))
+        leader.commits.put(POOLS, (name, slots, storable(str(description or ""))))
 
 
 @command

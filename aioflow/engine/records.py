@@ -71,4 +71,9 @@ def timestamp(date: datetime | str, what: str = "logical_date") -> float:
         raise InvalidRequest(
             f"{what} cannot be {date!r}. Write it year first, as in 2030-01-31 or 2030-01-31T08:00:00+01:00."
         ) from None
-    return (parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)).timestamp()
+    seconds = (parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)).timestamp()
+    try:
+        moment(seconds)
+    except ValueError:
+        raise InvalidRequest(f"{what} cannot be {date!r}. In UTC, it must lie within the years 1 to 9999.") from None
+    return seconds

@@ -129,7 +129,8 @@ class Residents:
         rows, leaving = [], []
         of_run = self.leader.rows.of_run
         for run in runs:
-            wake_at = RESIDENT if run.pins else self._wake_time(run)
+            # A queued run keeps its place in the queue even while something holds it in memory.
+            wake_at = RESIDENT if run.pins and run.state != "queued" else self._wake_time(run)
             if wake_at != RESIDENT:
                 leaving.append(run)
             if run.dirty or wake_at != run.wake_at:
@@ -159,6 +160,7 @@ class Residents:
     def _wake_time(self, run: Run) -> float:
         leader = self.leader
         if run.state == "queued":
+            leader.queued_alarms.keep(run)
             return max(run.run_after, AT_ONCE)
         if run.plan.dag is None:
             return DONE if run.state in FINISHED and run.wake_at == DONE else AT_ONCE

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from aioflow.core.records import MAPPED
-from aioflow.engine.commands import suggest
+from aioflow.engine.commands import CANCELLED, suggest
 from aioflow.engine.records import RunInfo, TaskInfo
 from aioflow.engine.residents import no_such_run
 from aioflow.exceptions import AirflowNotFoundException
@@ -68,7 +68,10 @@ class Run:
         return await self._engine.history.tasks(self.key, self.dag_id)
 
     async def tries(self, task_id: str, map_index: int = -1) -> list[TaskInfo]:
-        return await self._engine.history.tries(self.key, task_id, map_index)
+        found = await self._engine.history.tries(self.key, task_id, map_index)
+        if not found:
+            await self._check_task(task_id)
+        return found
 
     async def xcom(self, task_id: str, key: str = RETURN_VALUE, map_index: int | None = None) -> Any:
         """What a task pushed, or None. For a mapped task and no index, the list of what its instances pushed."""
@@ -90,9 +93,9 @@ class Run:
             await self._check_task(task_id)
         return text
 
-    async def cancel(self, reason: str = "The run was cancelled.") -> None:
+    async def cancel(self, reason: str = CANCELLED) -> None:
         """Stop its tasks and end it as `failed`. Teardowns still run, unless it is cancelled again."""
-        await self._engine.command("cancel", dag_id=self.dag_id, run_id=self.run_id, reason=reason)
+        await self._engine.command("cancel", dag_id=self.dag_id, run_id=self.run_id, reason=str(reason or ""))
 
     async def clear(
         self,
@@ -104,7 +107,10 @@ class Run:
         only_failed: bool = False,
         dry_run: bool = False,
     ) -> list[TaskInfo]:
-        """Run tasks again, by default all. Gives those that it touches, as they were. Earlier tries are kept."""
+        """Run tasks again, by default all. Gives those that it touches, as they were. Earlier tries are kept.
+
+        One that an `ExternalTaskMarker` led to has its DAG's and run's ids in `notes["other_run"]`.
+        """
         scope = {"downstream": downstream, "upstream": upstream, "only_failed": only_failed}
         return await self._repair("clear", task_ids, map_index=map_index, dry_run=dry_run, **scope)
 
@@ -132,8 +138,8 @@ class Run:
         named = [task_ids] if isinstance(task_ids, str) else task_ids and list(task_ids)
         touched = await self._engine.command(name, dag_id=self.dag_id, run_id=self.run_id, task_ids=named, **arguments)
         return [
-            TaskInfo(task_id, index, TaskState(state) if state else None, tries)
-            for task_id, index, state, tries in touched
+            TaskInfo(task_id, index, TaskState(state) if state else None, tries, notes=notes[0] if notes else {})
+            for task_id, index, state, tries, *notes in touched
         ]
 
     async def _check_task(self, task_id: str) -> None:

@@ -29,6 +29,8 @@ RESERVED_ID = re.compile(r"manual__.*__\d+$|(scheduled|backfill|asset_triggered)
 class Runs:
     def __init__(self, leader: "Leader", last_key: int) -> None:
         self.leader = leader
+        self.on_accept: list[Callable[[Run], None]] = []
+        """These set the alarms that count whether or not the run has started."""
         self.on_start: list[Callable[[Run], None]] = []
         self.on_retire: list[Callable[[Run], None]] = []
         """Called once a run has ended and its attempts have stopped, so that another may take its place."""
@@ -105,6 +107,7 @@ class Runs:
         run.counted = True
         if run.extra is not None and not self._check_late(run, live):
             return
+        self._accept(run)
         if dag.dagrun_timeout:
             self.add_alarm(run, "timeout", progress.now + dag.dagrun_timeout.total_seconds())
         for observe in self.on_start:
@@ -141,6 +144,10 @@ class Runs:
                 if task.state not in FINISHED and task.state != "mapped":
                     progress.recall(task)
                     progress.record(task, "failed" if task.started_at else "skipped")
+        elif queued:
+            for task in run.strays:
+                if task.task_id not in run.plan.nodes and task.state not in FINISHED:
+                    progress.record(task, "removed")
         if live.paused or live.dag is None:
             # Its teardowns could not start, and would keep it from ending.
             run.note(reason=reason)
@@ -185,9 +192,9 @@ class Runs:
             run.timer.cancel()
         alarms = run.noted("alarms")
         if alarms or run.timer is not None:
-            run.timer = self.leader.timers.call_at(min(alarms.values()), self._ring, run) if alarms else None
+            run.timer = self.leader.timers.call_at(min(alarms.values()), self.ring, run) if alarms else None
 
-    def _ring(self, run: Run) -> None:
+    def ring(self, run: Run) -> None:
         progress = self.leader.rules()
         alarms = run.noted("alarms", {})
         run.note(alarms={name: when for name, when in alarms.items() if when > progress.now} or None)
@@ -208,6 +215,16 @@ class Runs:
         else:
             live.queued_runs += 1
             self.leader.progress.record_run(run, "queued")
+            if live.dag is not None:
+                self._accept(run)
+                if run.noted("alarms"):
+                    run.note(accepted=True)
+
+    def _accept(self, run: Run) -> None:
+        # A run that a repair starts again has had its deadlines.
+        if not run.started_at and not run.noted("accepted"):
+            for observe in self.on_accept:
+                observe(run)
 
     def _check_late(self, run: Run, live: LiveDag) -> bool:
         """A run that was accepted while its DAG was not loaded meets the DAG's params only now."""

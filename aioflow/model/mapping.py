@@ -79,6 +79,11 @@ class Expansion:
         for name, given in reversed(self._inputs.items()):
             index, position = divmod(index, given.length(run) or 1)
             found[name] = given.item(run, position)
+        if index > 0:
+            raise LookupError(
+                f"The input of task {ti.task_id!r} has shrunk since it expanded, and has no item {ti.map_index}. "
+                "Clear the whole mapped task or group, so that it is sized again."
+            )
         return found
 
     def is_pulled(self, name: str) -> bool:

@@ -4,28 +4,38 @@ import asyncio
 import os
 import random
 from collections import Counter
-from contextlib import nullcontext, suppress
+from contextlib import AsyncExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
 
 import pytest
+from support.faults import PowerCut, on_commit
 
 from aioflow import DAG, Engine, TriggerRule, task, task_group
-from aioflow.exceptions import AirflowNotFoundException, AirflowSkipException, InvalidRequest
+from aioflow.exceptions import AirflowNotFoundException, AirflowSkipException, EngineStopped, InvalidRequest
 from aioflow.operators import EmptyOperator
 from aioflow.sensors import SignalSensor
 
 RULES = ["all_success"] * 14 + [rule for rule in TriggerRule if rule not in ("all_done_setup_success", "always")]
 KINDS = ["plain"] * 4 + ["literal", "fed", "group", "group", "branch", "signal", "empty", "bracket"]
 ENDED = {"success", "failed", "skipped", "upstream_failed", "removed"}
-SEEDS = range(*map(int, os.environ.get("FUZZ_SEEDS", "0 40").split()))
+# These bring what happens only to large runs within reach of small ones.
+SMALL_LIMITS = {
+    "core.progress.FAN_AHEAD": 1,
+    "engine.commits.BURST": 1,
+    "engine.pager.PAGE": 1,
+    "engine.pager.BACKLOG": 2,
+    "engine.runs.BACKLOG": 2,
+    "engine.residents.HORIZON": 6,
+}
+# For a longer search, give the first seed and the end, as in FUZZ_SEEDS="0 2000".
+SEEDS = range(*map(int, os.environ.get("FUZZ_SEEDS", "0 30").split()))
 
 
 @dataclass
 class World:
-    engine: Engine | None = None
     healed: bool = False
+    commits_left: int = -1
     running: Counter = field(default_factory=Counter)
-    calls: Counter = field(default_factory=Counter)
     overlaps: list = field(default_factory=list)
 
 
@@ -33,7 +43,10 @@ def build(seed, world, without=()):
     rng = random.Random(seed)
     fail_fast = rng.random() < 0.1
 
-    def step(name, decorator=task, result=lambda ti: [1, 2, 3][: (seed + ti.try_number) % 4], **options):
+    def items(ti):
+        return [1, 2, 3][: (seed + (0 if world.healed else ti.try_number)) % 4]
+
+    def step(name, decorator=task, result=items, **options):
         failures, skips = rng.choice([0, 0, 0, 1, 9]), rng.random() < 0.08
         seconds, dying = rng.choice([0, 0, 5, 50]), rng.choice([0, 0, 3, 30])
 
@@ -41,7 +54,6 @@ def build(seed, world, without=()):
             key = (ti.run_id, ti.task_id, ti.map_index)
             world.overlaps += [key] * world.running[key]
             world.running[key] += 1
-            world.calls[key] += 1
             try:
                 await ti.host.sleep(seconds) if seconds else None
             except asyncio.CancelledError:
@@ -90,6 +102,7 @@ def build(seed, world, without=()):
         lanes.expand(item=step(f"{name}_items")() if rng.random() < 0.7 else [1, 2])
 
     limits = {"max_active_runs": rng.choice([None, 1]), "max_active_tasks": rng.choice([None, 2])}
+    limits["dagrun_timeout"] = rng.choice([None, None, 20_000])
     with DAG("random", fail_fast=fail_fast, pipelined=rng.random() < 0.2, **limits) as dag:
         for number in range(rng.randint(2, 6)):
             name, kind, earlier = f"t{number}", rng.choice(KINDS), list(dag.tasks)
@@ -123,7 +136,7 @@ async def random_command(rng, engine, seed, world, story):
     name = rng.choice(["trigger", "clear", "clear", "clear", "mark", "mark", "cancel", "pause", "send", "code"])
     arguments = {"dag_id": "random", "run_id": run_id}
     if name in ("clear", "mark"):
-        tasks = list(engine.leader.catalog["random"].plan.nodes)
+        tasks = list(build(seed, world).task_dict)
         arguments |= {
             "task_ids": rng.choice([None, *[[task_id] for task_id in tasks]]),
             "map_index": rng.choice([None, None, None, None, 0, 1]),
@@ -146,10 +159,10 @@ async def random_command(rng, engine, seed, world, story):
         await asyncio.sleep(0)
     story.append((name, arguments))
     with suppress(AirflowNotFoundException, InvalidRequest):
-        if name == "code":
-            await engine.leader.catalog.load([build(seed, world, **arguments)], False)
-        else:
+        if name != "code":
             await engine.command(name, **arguments)
+        elif engine.leader:
+            await engine.leader.catalog.load([build(seed, world, **arguments)], False)
 
 
 async def drain(engine, clock, runs):
@@ -172,24 +185,52 @@ async def drain(engine, clock, runs):
     return states
 
 
+async def check_nothing_finished_ran_again(engine):
+    states = {}
+    async with engine.events(since=0) as events:
+        for _ in range(engine.hub.last_seq):
+            event = await anext(events)
+            name = (event.run_id, event.task_id, event.map_index)
+            if event.task_id and event.state == "running":
+                assert states.get(name) not in ENDED - {"removed"}, event
+            states[name] = event.state
+
+
 @pytest.mark.parametrize("seed", SEEDS)
-async def test_random_commands_leave_every_run_able_to_end(seed, home, clock):
+async def test_random_commands_leave_every_run_able_to_end(seed, home, clock, monkeypatch):
     rng, world, story = random.Random(seed), World(), []
-    for last in (False, True):
-        dag = build(seed, world)
-        async with Engine([dag], home=home, clock=clock, parallelism=rng.choice([2, 100]), grace=0) as engine:
+    for name, small in SMALL_LIMITS.items():
+        if rng.random() < 0.5:
+            monkeypatch.setattr(f"aioflow.{name}", small)
+
+    async def fault(number, commit):
+        world.commits_left -= 1
+        if not world.commits_left:
+            raise PowerCut
+        await commit()
+
+    on_commit(monkeypatch, fault)
+    for last in (False, False, True):
+        dag = build(seed, world, without=() if last or rng.random() < 0.6 else (f"t{rng.randrange(4)}",))
+        engine = Engine([dag], home=home, clock=clock, parallelism=rng.choice([2, 100]), grace=0)
+        world.commits_left = -1 if last else rng.randint(4, 40)
+        async with AsyncExitStack() as stack:
+            stack.enter_context(nullcontext() if last else suppress(EngineStopped, PowerCut))
+            await stack.enter_async_context(engine)
             await engine.set_pool("small", 1)
             await engine.trigger("random", run_id="a")
             for _ in range(rng.randint(0, 7)):
-                await asyncio.gather(*[random_command(rng, engine, seed, world, story) for _ in range(rng.randint(1, 3))])
+                commands = [random_command(rng, engine, seed, world, story) for _ in range(rng.randint(1, 3))]
+                for error in filter(None, await asyncio.gather(*commands, return_exceptions=True)):
+                    raise error
                 if rng.random() < 0.7:
                     story.append(rng.choice([0, 6, 60, 300]))
                     await clock.advance(story[-1])
             story.append("restart")
             if not last:
                 continue
-            print(*story, sep="\n")
-            print({made.task_id: (str(made.trigger_rule), *made.upstream_task_ids) for made in dag.tasks})
+            # Shown only if the test fails.
+            print(*story, {made.task_id: made.upstream_task_ids for made in dag.tasks}, sep="\n")
             await engine.leader.catalog.load([dag], False)
             await engine.unpause("random")
             for name in ("go0", "go1"):
@@ -199,6 +240,10 @@ async def test_random_commands_leave_every_run_able_to_end(seed, home, clock):
             world.healed = True
             for run in runs:
                 await run.clear()
-            for states in (await drain(engine, clock, runs)).values():
-                assert "failed" not in states.values(), states
+            fresh = await engine.trigger("random", run_id="fresh")
+            outcomes = await drain(engine, clock, [*runs, fresh])
+            for run in runs:
+                kept = {name: state for name, state in outcomes[run].items() if state != "removed"}
+                assert kept == outcomes[fresh], run
+            await check_nothing_finished_ran_again(engine)
     assert not world.overlaps

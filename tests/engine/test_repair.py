@@ -168,3 +168,110 @@ async def test_a_repair_of_an_instance_that_does_not_exist_is_refused(home, inde
         await run.wait()
         with pytest.raises(InvalidRequest, match="map_index"):
             await run.clear("echo", map_index=index)
+
+
+@pytest.mark.parametrize(
+    ("reason", "shown"), [(ValueError("no"), "no"), (None, "The run was cancelled."), ("", "The run was cancelled.")]
+)
+async def test_a_cancelled_run_fails_whatever_is_given_as_the_reason(home, reason, shown):
+    with DAG("d") as dag:
+        echo.override(pool="never")(1)
+    async with Engine([dag], home=home) as engine:
+        run = await engine.trigger("d")
+        await run.cancel(reason)
+        assert await run.wait() == "failed"
+        assert (await run.info()).reason == shown
+
+
+async def test_a_back_off_too_large_for_a_float_stays_at_its_cap(home, clock):
+    @task(retries=50, retry_delay=1, retry_exponential_backoff=1e9, max_retry_delay=2)
+    async def hopeless():
+        raise ValueError("planned")
+
+    with DAG("d") as dag:
+        hopeless()
+    async with Engine([dag], home=home, clock=clock) as engine:
+        run = await engine.trigger("d")
+        await clock.advance(100)
+        assert [(found.state, found.try_number) for found in await run.tasks()] == [("failed", 51)]
+
+
+async def test_a_dag_in_place_of_its_id_and_a_date_that_cannot_be_read_back_are_refused(home):
+    with DAG("d") as dag:
+        echo(1)
+    async with Engine([dag], home=home) as engine:
+        with pytest.raises(InvalidRequest, match="DAG's id"):
+            await engine.trigger(dag)
+        with pytest.raises(InvalidRequest, match="years 1 to 9999"):
+            await engine.trigger("d", logical_date="0001-01-01T00:00+05:00")
+
+
+@pytest.mark.parametrize("turns", range(6))
+async def test_a_set_that_races_a_delete_leaves_memory_and_store_alike(home, turns):
+    async def set_later():
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        await engine.set_variable("key", "value")
+
+    async with Engine([], home=home) as engine:
+        await asyncio.gather(engine.delete_variable("key"), set_later())
+        stored = {variable.key: variable.value for variable in await engine.variables()}
+        assert engine.leader.secrets.variable("key") == stored.get("key")
+
+
+@task
+async def shrinks(ti):
+    return [1, 2, 3][: 4 - ti.try_number]
+
+
+async def test_a_mapping_that_is_cleared_after_its_producer_is_sized_again(home):
+    with DAG("d") as dag:
+        echo.expand(item=shrinks())
+    async with Engine([dag], home=home) as engine:
+        run = await engine.trigger("d")
+        for task_id in ("shrinks", "echo"):
+            await run.wait()
+            await run.clear(task_id)
+        assert await run.wait() == "success"
+        assert await run.xcom("echo") == [1, 2]
+
+
+async def test_an_instance_whose_item_is_gone_fails_and_takes_no_other(home):
+    with DAG("d") as dag:
+        echo.expand(item=shrinks())
+    async with Engine([dag], home=home) as engine:
+        run = await engine.trigger("d")
+        for task_id, index in (("shrinks", None), ("echo", 2)):
+            await run.wait()
+            await run.clear(task_id, map_index=index)
+        assert await run.wait() == "failed"
+        assert "Clear the whole" in (await run.tries("echo", 2))[-1].error
+
+
+async def test_clearing_one_lane_of_a_group_repeats_only_its_own_setup_and_teardown(home):
+    @task_group
+    def lanes(item):
+        up, work, down = (echo.override(task_id=name)(item) for name in ("up", "work", "down"))
+        up >> work >> down.as_teardown(setups=up)
+
+    with DAG("d") as dag:
+        lanes.expand(item=[1, 2])
+    async with Engine([dag], home=home) as engine:
+        run = await engine.trigger("d")
+        await run.wait()
+        await run.clear("lanes.work", map_index=1)
+        assert await run.wait() == "success"
+        assert [(found.map_index, found.try_number) for found in await run.tasks()] == [(0, 1), (1, 2)] * 3
+
+
+async def test_a_run_that_is_in_memory_as_its_dag_returns_still_times_out(home, clock):
+    with DAG("d", dagrun_timeout=100) as dag:
+        SignalSensor(task_id="wait", name="never")
+    async with Engine([dag], home=home, clock=clock) as engine:
+        run = await engine.trigger("d")
+        await clock.advance()
+        engine.leader.catalog.remove("d")
+        await engine.leader.residents.find("d", run.run_id)
+        await engine.leader.catalog.load([dag], False)
+        await clock.advance(100)
+        assert (await run.info()).state == "failed"
