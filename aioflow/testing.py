@@ -15,7 +15,8 @@ from aioflow.engine.sources import DagsArgument
 from aioflow.engine.virtual_clock import VirtualClock
 from aioflow.model.connection import Connection
 from aioflow.model.host import on_loop
-from aioflow.model.states import FINISHED, RunState
+from aioflow.model.states import RunState
+from aioflow.store.sqlite import SqliteDatabase
 
 __all__ = ["Fake", "ThrowawayEngine", "VirtualClock", "call", "in_turn"]
 
@@ -38,7 +39,7 @@ class ThrowawayEngine(Engine):
         """`start` sets the clock. A pool that is not in `pools` has no limit. Other options are `Engine`'s."""
         self._folder = tempfile.TemporaryDirectory(prefix="aioflow-")
         home = Path(self._folder.name)
-        options = {"clock": VirtualClock(start), "grace": 2, "lead": True} | options
+        options = {"clock": VirtualClock(start), "grace": 2, "lead": True, **options}
         super().__init__(dags, home=home, database=f"sqlite:///{home / 'aioflow.db'}", **options)
         self._variables, self._connections, self._pools = variables or {}, connections or {}, pools or {}
 
@@ -50,7 +51,7 @@ class ThrowawayEngine(Engine):
                 await client.set_connections(self._connections)
                 for name, slots in self._pools.items():
                     await client.set_pool(name, slots)
-        await super().__aenter__()
+        await self._start()
         used = {task.pool for dag in self.source.dags for task in dag.tasks}
         for name in used - {pool.name for pool in await self.pools()}:
             await self.set_pool(name, -1)
@@ -71,7 +72,7 @@ class ThrowawayEngine(Engine):
         clock = self.clock
         deadline = clock.now() + within.total_seconds()
         await clock.settle()
-        while (state := (await run.info()).state) not in FINISHED:
+        while (state := (await run.info()).state) not in (RunState.SUCCESS, RunState.FAILED):
             if self.leader is not None and any(not each.sleeping for each in self.leader.attempts.running):
                 # Work that takes real time must not be overtaken by its own timeouts.
                 await self.next_change(self.hub.last_seq, timeout=0.05)
@@ -87,7 +88,13 @@ class ThrowawayEngine(Engine):
         """Stop, let time pass with no engine, and start again on the same store."""
         await super().__aexit__(None, None, None)
         await self.clock.advance(downtime)
+        await self._start()
+
+    async def _start(self) -> None:
         await super().__aenter__()
+        database = self.history.store.database
+        assert isinstance(database, SqliteDatabase)
+        await database.forgo_syncs()
 
 
 class Fake:

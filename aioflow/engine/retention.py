@@ -80,12 +80,11 @@ class Pruning:
         for name, listed in await store.rows("SELECT name, value FROM meta WHERE name LIKE ?", f"{_LEFTOVERS}%"):
             keys = json.loads(listed)
             for table in BY_RUN:
-                chosen, columns = f"FROM {table.name} WHERE run IN ({marks(keys)})", ", ".join(table.key)
                 # A row of a log can be large.
                 most = PAGE if "text" in table.columns else ROWS
-                sql = f"DELETE FROM {table.name} WHERE ({columns}) IN (SELECT {columns} {chosen} LIMIT {most})"
-                while await store.rows(f"SELECT 1 {chosen} LIMIT 1", *keys):
-                    await store.write_patiently([Execute(sql, [keys])])
+                sql = f"SELECT {', '.join(table.key)} FROM {table.name} WHERE run IN ({marks(keys)}) LIMIT {most}"
+                while rows := await store.rows(sql, *keys):
+                    await store.write_patiently([delete(table, rows)])
             await store.write_patiently([delete(META, [(name,)])])
 
     async def _prune_events(self) -> None:

@@ -205,8 +205,9 @@ class Session:
         try:
             await self.seat.claims.release(STANDBY)
             if self._ready.done() and not briefly and self.source.path is not None:
-                # The files may have changed since this process loaded them.
-                await self.source.refresh(self.secrets)
+                # The files may have changed since this process loaded them. The reloader reports any trouble.
+                with suppress(Exception):
+                    await self.source.refresh(self.secrets)
             await self.follower.catch_up()
             self.follower.reads_events = False
             source = Source.none() if briefly else self.source

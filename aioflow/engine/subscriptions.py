@@ -151,10 +151,7 @@ class Subscriber:
             saver = asyncio.ensure_future(self._keep_saving())
             try:
                 async for self.event in events:
-                    if not owner.claims.holds(self._claim):
-                        return
-                    await self._handle(self.event)
-                    if self._stopping:
+                    if not await self._handle(self.event) or self._stopping:
                         return
                     self.event = None
                     owner.clock.nudge()
@@ -162,10 +159,10 @@ class Subscriber:
                 saver.cancel()
                 self._events = self.event = None
 
-    async def _handle(self, event: Event) -> None:
-        """Later events wait behind one that fails, so that none is missed or comes out of order."""
+    async def _handle(self, event: Event) -> bool:
+        """False if the claim is lost. Later events wait behind one that fails, so that none comes out of order."""
         failures, retries = 0, self.subscription.retries
-        while (error := await self._call(event)) is not None:
+        while (held := self.owner.claims.holds(self._claim)) and (error := await self._call(event)) is not None:
             failures += 1
             details = {"subscription": self.name, "seq": event.seq, "reason": format_error(error)}
             if retries is not None and failures > retries:
@@ -176,6 +173,7 @@ class Subscriber:
             await self.owner.timers.sleep(min(2 ** min(failures - 1, 10), LONGEST_PAUSE))
             self._resting = False
         self.error = ""
+        return held
 
     async def _call(self, event: Event) -> BaseException | None:
         handler = self.subscription.handler

@@ -45,7 +45,8 @@ class UpkeepMethods(EngineBase):
         try:
             async with asyncio.timeout(STORE_PATIENCE):
                 await session.history.store.last_seq()
-                led = leader is not None or await session.seat.is_taken()
+                # A process that may lead is about to, if nobody does.
+                led = session.settings.lead or await session.seat.is_taken()
         except (StoreError, TimeoutError, RuntimeError) as error:
             problems.append(str(error) or "The store does not answer.")
             led = True

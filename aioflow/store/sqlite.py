@@ -162,6 +162,10 @@ class SqliteDatabase:
     async def read(self, queries: Sequence[Query], urgent: bool = False) -> list[list[Row]]:
         return await self._threads[1 if urgent else 2].read(queries)
 
+    async def forgo_syncs(self) -> None:
+        """For a store that is thrown away, and so need not outlive a power cut."""
+        await self._threads[0].call(lambda connection: connection.execute("PRAGMA synchronous = OFF").fetchall())
+
     def seat(self) -> FileSeat:
         return FileSeat(self, self.path, partial(self._threads[0].call, lambda _: None))
 

@@ -2,6 +2,7 @@ import asyncio
 import threading
 from contextlib import AsyncExitStack
 
+import asyncpg
 import pytest
 from support.embedding import program, single, until
 
@@ -53,7 +54,8 @@ async def test_a_follower_streams_a_burst_without_a_gap(home):
         async with client.events() as events:
             await asyncio.gather(*(run.wait() for run in await leader.trigger_many("one", [None] * 3000)))
             _, last = await leader.event_range()
-            assert [(await anext(events)).seq for _ in range(last)] == list(range(1, last + 1))
+            seen = [(await anext(events)).seq for _ in range(last)]
+        assert seen == list(range(1, last + 1))
 
 
 @pytest.mark.parametrize(
@@ -207,3 +209,19 @@ async def test_unsubscribing_stops_the_handler_and_forgets_the_name(home, clock)
         await finish(engine, "b")
         assert await engine.subscriptions() == []
     assert seen == ["a"]
+
+
+async def test_a_handler_goes_on_after_postgres_drops_its_claim(tmp_path, postgres_url):
+    seen, url = [], f"{postgres_url}?schema=dropped_claims"
+    async with recording(Engine([single()], home=tmp_path, database=url), seen) as engine:
+        await finish(engine, "a")
+        await until(lambda: seen)
+        outside = await asyncpg.connect(postgres_url)
+        ended = await outside.fetchval(
+            "SELECT count(pg_terminate_backend(pid, 5000)) FROM pg_locks WHERE locktype = 'advisory' "
+            "AND objid::bigint = hashtextextended('dropped_claims subscription record', 0) & 4294967295"
+        )
+        await outside.close()
+        await finish(engine, "b", "c")
+        await until(lambda: "c" in seen)
+    assert ended == 1 and seen[-2:] == ["b", "c"]

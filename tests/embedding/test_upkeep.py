@@ -142,6 +142,7 @@ async def test_a_repair_that_races_a_pruning_gets_the_whole_run_or_none(home, cl
             assert (await run.wait(), len(await run.tries("only"))) == ("success", 2)
 
 
+@pytest.mark.sqlite
 async def test_a_large_run_goes_in_slices_and_an_interrupted_pruning_is_finished(home, clock, monkeypatch):
     monkeypatch.setattr("aioflow.engine.retention.ROWS", 10)
     left, pruning = [], None

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from aioflow.airflow.dag_file import Origin, load_file
 from aioflow.airflow.namespace import host_path
@@ -27,11 +28,15 @@ class ModuleOrigin:
     path: tuple[str, ...]
 
 
+# Kept apart from `dag.origin`, which tells the engine that a file can be loaded without running a program.
+_modules: WeakKeyDictionary[DAG, ModuleOrigin] = WeakKeyDictionary()
+
+
 def origin_of(dag: DAG) -> Origin | ModuleOrigin | None:
     """None if loading no file would make the DAG again, as for one that is built inside a function."""
-    if dag.origin is None:
-        dag.origin = _module_holding(dag)
-    found: Origin | ModuleOrigin | None = dag.origin
+    found: Origin | ModuleOrigin | None = dag.origin or _modules.get(dag)
+    if found is None and (found := _module_holding(dag)) is not None:
+        _modules[dag] = found
     return found
 
 
