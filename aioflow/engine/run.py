@@ -70,17 +70,19 @@ class Run:
     async def tries(self, task_id: str, map_index: int = -1) -> list[TaskInfo]:
         found = await self._engine.history.tries(self.key, task_id, map_index)
         if not found:
-            await self._check_task(task_id)
+            await self._declared(task_id)
         return found
 
     async def xcom(self, task_id: str, key: str = RETURN_VALUE, map_index: int | None = None) -> Any:
         """What a task pushed, or None. For a mapped task and no index, the list of what its instances pushed."""
         rows = await self._engine.history.xcoms(self.key, task_id, map_index)
         if not rows:
-            await self._check_task(task_id)
+            await self._declared(task_id)
         values = [codec.decode(xcom[key]) for *_, xcom in rows if key in xcom]
         if rows and rows[0][2] == MAPPED:
             return values
+        if rows and rows[0][2] == "skipped" and map_index is None and (await self._declared(task_id))["mapped"]:
+            return []
         return values[0] if values else None
 
     async def log(self, task_id: str, map_index: int = -1, try_number: int | None = None) -> str:
@@ -142,8 +144,10 @@ class Run:
             for task_id, index, state, tries, *notes in touched
         ]
 
-    async def _check_task(self, task_id: str) -> None:
-        structure = await self._engine.history.structure(self.dag_id)
-        known = [task["task_id"] for task in structure["tasks"]] if structure else [task_id]
-        if task_id not in known:
-            raise AirflowNotFoundException(f"DAG {self.dag_id!r} has no task {task_id!r}. {suggest(task_id, known)}")
+    async def _declared(self, task_id: str) -> dict[str, Any]:
+        structure = await self._engine.history.structure(self.dag_id) or {"tasks": []}
+        for task in structure["tasks"]:
+            if task["task_id"] == task_id:
+                return dict(task)
+        known = [task["task_id"] for task in structure["tasks"]]
+        raise AirflowNotFoundException(f"DAG {self.dag_id!r} has no task {task_id!r}. {suggest(task_id, known)}")

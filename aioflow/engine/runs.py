@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from aioflow.core.admission import UNLIMITED
 from aioflow.core.rebuild import rebuild
-from aioflow.core.records import Run
+from aioflow.core.records import MAPPED, Run
 from aioflow.engine.catalog import LiveDag
 from aioflow.engine.pager import BACKLOG
 from aioflow.exceptions import InvalidRequest
@@ -18,6 +18,8 @@ from aioflow.model.params import check_conf
 from aioflow.model.schedule import manual_interval
 from aioflow.model.states import FINISHED
 from aioflow.store.database import marks
+from aioflow.store.database import storable
+from aioflow.store.schema import CALLBACKS
 
 if TYPE_CHECKING:
     from aioflow.engine.leader import Leader
@@ -140,10 +142,7 @@ class Runs:
             # One that has only just been made has no counters yet.
             rebuild(progress, run, run.plan)
         if run.plan.dag is None:
-            for task in run.strays:
-                if task.state not in FINISHED and task.state != "mapped":
-                    progress.recall(task)
-                    progress.record(task, "failed" if task.started_at else "skipped")
+            self._fail_without_code(run, reason)
         elif queued:
             for task in run.strays:
                 if task.task_id not in run.plan.nodes and task.state not in FINISHED:
@@ -159,8 +158,6 @@ class Runs:
         if queued and not run.finished:
             # Its mappings still have instances to make, and skip.
             rebuild(progress, run, run.plan)
-        if run.plan.dag is None:
-            run.wake_at = -1.0
 
     def ended(self, run: Run) -> None:
         if run.extra is not None and "alarms" in run.extra:
@@ -203,6 +200,19 @@ class Runs:
         for name, when in alarms.items():
             if when <= progress.now:
                 self.alarms[name.split()[0]](run, name)
+
+    def _fail_without_code(self, run: Run, reason: str) -> None:
+        """Only the DAG's code knows its failure callbacks, so they are recorded as due for when it returns."""
+        progress, commits = self.leader.progress, self.leader.commits
+        commits.put(CALLBACKS, (run.key, "", -1, 0, "failed", storable(reason)))
+        for task in run.strays:
+            if task.state not in FINISHED and task.state != MAPPED:
+                progress.recall(task)
+                progress.record(task, "failed" if task.started_at else "skipped")
+                if task.started_at:
+                    commits.put(
+                        CALLBACKS, (run.key, task.task_id, task.index, task.try_number, "failed", storable(reason))
+                    )
 
     def _time_out(self, run: Run, name: str) -> None:
         limit = run.plan.dag and run.plan.dag.dagrun_timeout

@@ -320,3 +320,29 @@ def test_importing_aioflow_loads_nothing_heavy():
     code = "import sys; from aioflow import DAG, Engine, task; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"jinja2", "httpx", "pendulum", "fastapi", "asyncpg", "cryptography", "airflow"}.intersection(loaded)
+
+
+async def test_a_run_cancelled_while_its_dag_is_missing_calls_back_when_it_returns(home, clock):
+    called = []
+    with DAG("one", on_failure_callback=lambda context: called.append(context["reason"])) as dag:
+        SignalSensor(task_id="go", name="go", on_failure_callback=lambda context: called.append(context["ti"].task_id))
+    async with Engine([dag], home=home, clock=clock) as engine:
+        await engine.trigger("one", run_id="x")
+        await clock.advance()
+    async with Engine(home=home, lead=False) as client:
+        run = await client.get_run("one", "x")
+        await run.cancel("given up")
+        assert await run.wait() == "failed"
+    for _ in range(2):
+        async with Engine([dag], home=home, clock=clock):
+            await clock.advance()
+    assert sorted(called) == ["given up", "go"]
+
+
+async def test_a_mapping_over_nothing_gives_an_empty_list(home):
+    with DAG("one") as dag:
+        task(asyncio.sleep, task_id="nap").expand(delay=[])
+    async with Engine([dag], home=home) as engine:
+        run = await engine.trigger("one")
+        await run.wait()
+        assert await run.xcom("nap") == []
