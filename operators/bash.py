@@ -13,7 +13,7 @@ from typing import Any
 from aioflow.exceptions import AirflowException, AirflowFailException, AirflowSkipException
 from aioflow.model.attempt import call
 from aioflow.model.calling import CallsPython
-from aioflow.model.context import Context, context_variables
+from aioflow.model.context import Context, context_variables, instance_of
 from aioflow.model.host import Host, dual, is_async
 from aioflow.model.invoke import awaitable, then
 from aioflow.model.operator import BaseOperator
@@ -60,11 +60,11 @@ class BashOperator(BaseOperator):
         self.output_processor = output_processor
 
     def get_env(self, context: Context) -> dict[str, str]:
-        return command_environment(context["ti"], self.env, inherit=self.env is None or self.append_env)
+        return command_environment(instance_of(context), self.env, inherit=self.env is None or self.append_env)
 
     @dual
     async def execute(self, context: Context) -> Any:
-        ti: TaskInstance = context["ti"]
+        ti = instance_of(context)
         status, last_line = await run_bash(ti, self.bash_command, self.get_env(context), self.cwd, self.output_encoding)
         check_exit("The command", status, self.skip_on_exit_code, last_line)
         return last_line if self.output_processor is None else await call(ti, self.output_processor, last_line)
@@ -92,7 +92,7 @@ class DecoratedBashOperator(BashOperator, CallsPython):
     async def _run(self, context: Context, command: Any) -> Any:
         if not isinstance(command, str) or not command.strip():
             raise AirflowException(f"{self.signature.name} returned {command!r}. With @task.bash, return the command.")
-        ti: TaskInstance = context["ti"]
+        ti = instance_of(context)
         _refuse_template_from_conf(ti, command)
         self.template_ext = BashOperator.template_ext
         render = partial(render_value, command, ti, task=self, field="bash_command")

@@ -12,7 +12,7 @@ from aioflow.exceptions import AirflowSkipException, DagDefinitionError
 from aioflow.hooks.kubernetes import KubernetesHook
 from aioflow.hooks.plumbing import threaded
 from aioflow.model.attempt import call
-from aioflow.model.context import Context
+from aioflow.model.context import Context, instance_of
 from aioflow.model.host import dual
 from aioflow.model.operator import BaseOperator
 from aioflow.operators._pod_manifest import Secret, build_pod, plain, variables
@@ -197,11 +197,11 @@ class KubernetesPodOperator(BaseOperator):
     @threaded
     def build_pod_request_obj(self, context: Context) -> Any:
         """The `V1Pod` to create. A subclass may change it."""
-        return build_pod(self, context["ti"])
+        return build_pod(self, instance_of(context))
 
     @dual
     async def execute(self, context: Context) -> Any:
-        ti = context["ti"]
+        ti = instance_of(context)
         manifest = plain(await call(ti, self.build_pod_request_obj, context))
         try:
             with ti.host.idle(ti) if self.deferrable else nullcontext():

@@ -9,7 +9,7 @@ from typing import Any
 
 from aioflow.exceptions import AirflowException, DagDefinitionError, InvalidRequest
 from aioflow.hooks.s3 import S3Hook
-from aioflow.model.context import Context
+from aioflow.model.context import Context, instance_of
 from aioflow.model.host import dual
 from aioflow.model.operator import BaseOperator
 from aioflow.operators.bash import run_logged
@@ -294,7 +294,7 @@ class S3FileTransformOperator(BaseOperator):
             source = await reader.download_file(self.source_s3_key, local_path=folder)
             result = os.path.join(folder, "result")
             argv = [self.transform_script, source, result, *map(str, self.script_args or ())]
-            status, last_line = await run_logged(context["ti"], argv)
+            status, last_line = await run_logged(instance_of(context), argv)
             if status:
                 raise AirflowException(f"{self.transform_script} ended with status {status}: {last_line}")
             await writer.load_file(result, self.dest_s3_key, replace=self.replace)

@@ -7,7 +7,7 @@ from aioflow.connections import get_connection
 from aioflow.exceptions import AirflowException, DagDefinitionError
 from aioflow.hooks.databases import MsSqlHook, MySqlHook, PostgresHook, SqliteHook
 from aioflow.hooks.sql import DbApiHook, fetch_all_handler, hook_class_for
-from aioflow.model.context import Context
+from aioflow.model.context import Context, instance_of
 from aioflow.model.host import dual
 from aioflow.model.invoke import invoke
 from aioflow.model.operator import BaseOperator
@@ -173,7 +173,7 @@ class BranchSQLOperator(BaseSQLOperator, SkipMixin):
         if not row:
             raise AirflowException("The query gave no row. It must give one, with a true or false value.")
         follow = self.follow_task_ids_if_true if _truth(row[0]) else self.follow_task_ids_if_false
-        self.skip_all_except(context["ti"], follow)
+        self.skip_all_except(instance_of(context), follow)
 
 
 def _truth(value: Any) -> bool:

@@ -17,7 +17,7 @@ from aioflow.connections.services import require
 from aioflow.exceptions import AirflowException, AirflowFailException, AirflowSkipException, DagDefinitionError
 from aioflow.model.calling import CallsPython
 from aioflow.model.connection import get_connection
-from aioflow.model.context import STORE_KEYS
+from aioflow.model.context import STORE_KEYS, instance_of
 from aioflow.model.host import dual
 from aioflow.model.invoke import awaitable, then
 from aioflow.model.task_instance import MappedResults, TaskInstance
@@ -67,7 +67,7 @@ class _ForeignPython(CallsPython):
 
     @dual
     async def execute(self, context: Any) -> Any:
-        ti: TaskInstance = context["ti"]
+        ti = instance_of(context)
         await context.fetch(self.signature.keywords | (STORE_KEYS if self.signature.takes_any_keyword else set()))
         kwargs = self._portable(self.determine_kwargs(context), context)
         async with scratch_folder(ti.host) as folder:

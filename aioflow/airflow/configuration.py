@@ -1,15 +1,12 @@
-"""Airflow's `conf` and folder settings. Options come from `AIRFLOW__SECTION__KEY` variables."""
+"""The settings that depend on the folder that is being loaded."""
 
 import os
-from collections.abc import Callable
 from typing import Any
 
 from aioflow.airflow.namespace import latest_folder
-from aioflow.airflow.utils import AirflowConfigException
-from aioflow.model.host import current_host
+from aioflow.model.configuration import DEFAULTS, conf
 
-_NO_FALLBACK: Any = object()
-_BOOLEANS = {"t": True, "true": True, "1": True, "f": False, "false": False, "0": False}
+__all__ = ["conf"]
 
 
 def _home() -> str:
@@ -20,60 +17,11 @@ def _dags_folder() -> str:
     return latest_folder() or os.path.join(os.environ.get("AIRFLOW_HOME") or os.getcwd(), "dags")
 
 
-def _base_url() -> str:
-    host = current_host()
-    return "http://localhost:8080" if host is None else host.base_url
-
-
-_DEFAULTS: dict[tuple[str, str], Callable[[], str]] = {
-    ("core", "dags_folder"): _dags_folder,
-    ("core", "plugins_folder"): lambda: os.path.join(_home(), "plugins"),
-    ("core", "default_timezone"): lambda: "utc",
-    ("webserver", "base_url"): _base_url,
-    ("api", "base_url"): _base_url,
-    ("operators", "default_deferrable"): lambda: "False",
-    ("kubernetes_executor", "namespace"): lambda: "default",
-    ("kubernetes_executor", "worker_container_repository"): str,
-    ("kubernetes_executor", "worker_container_tag"): str,
-}
-
-
-class Configuration:
-    def get(self, section: str, key: str, fallback: Any = _NO_FALLBACK) -> Any:
-        return self._read(section, key, fallback, str)
-
-    def getint(self, section: str, key: str, fallback: Any = _NO_FALLBACK) -> Any:
-        return self._read(section, key, fallback, int)
-
-    def getfloat(self, section: str, key: str, fallback: Any = _NO_FALLBACK) -> Any:
-        return self._read(section, key, fallback, float)
-
-    def getboolean(self, section: str, key: str, fallback: Any = _NO_FALLBACK) -> Any:
-        return self._read(section, key, fallback, lambda text: _BOOLEANS[text.strip().lower()])
-
-    def has_option(self, section: str, option: str) -> bool:
-        return self.get(section, option, None) is not None
-
-    def _read(self, section: str, key: str, fallback: Any, convert: Callable[[str], Any]) -> Any:
-        variable = f"AIRFLOW__{section.replace('.', '_')}__{key}".upper()
-        text = os.environ.get(variable)
-        if text is None and (default := _DEFAULTS.get((section.lower(), key.lower()))):
-            text = default()
-        if text is None:
-            if fallback is _NO_FALLBACK:
-                raise AirflowConfigException(f"The option [{section}] {key} is not set. Set the variable {variable}.")
-            return fallback
-        try:
-            return convert(text)
-        except (KeyError, ValueError):
-            raise AirflowConfigException(f"{variable} is {text!r}, which is not of the type asked for.") from None
-
-
-conf = Configuration()
+DEFAULTS["core", "dags_folder"] = _dags_folder
+DEFAULTS["core", "plugins_folder"] = lambda: os.path.join(_home(), "plugins")
 
 
 def __getattr__(name: str) -> Any:
-    """These depend on the folder that is being loaded."""
     if name == "AIRFLOW_HOME":
         return _home()
     if name in ("DAGS_FOLDER", "PLUGINS_FOLDER"):

@@ -1,16 +1,25 @@
 """`airflow.DAG`: our DAG, in the dialect of the file that declares it."""
 
 import functools
+import os
 import sys
+from datetime import datetime, timedelta
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NoReturn
 
+from aioflow.airflow import configuration
 from aioflow.airflow.dag_file import stated_version
+from aioflow.airflow.missing import refuse
+from aioflow.model import arguments as check
 from aioflow.model import dag as native
+from aioflow.model.dag_run import PastRun, moment, run_before
 from aioflow.model.dialect import AIRFLOW_2, AIRFLOW_3
+from aioflow.model.host import current_host
+from aioflow.model.pending import Pending, settle
 from aioflow.operators.assets import AssetDecorator
 
 _AIRFLOW_3_MODULES = ("airflow.sdk", "airflow.providers.standard")
+_END_OF_TIME = 1e15
 _VERDICT = "__aioflow_airflow_3__"
 
 
@@ -21,6 +30,62 @@ class DAG(native.DAG):
         version = stated_version.get() or self._version or _version_of_file(sys._getframe(1))
         self.dialect = AIRFLOW_3 if version == 3 else AIRFLOW_2
         super().__init__(*args, **kwargs)
+
+    @property
+    def concurrency(self) -> int | None:
+        return self.max_active_tasks
+
+    @concurrency.setter
+    def concurrency(self, most: int | None) -> None:
+        self.max_active_tasks = most
+
+    @property
+    def full_filepath(self) -> str:
+        return self.fileloc
+
+    @property
+    def relative_fileloc(self) -> str:
+        return os.path.relpath(self.fileloc, configuration.DAGS_FOLDER)
+
+    @property
+    def safe_dag_id(self) -> str:
+        return self.dag_id.replace(".", "__dot__")
+
+    def following_schedule(self, dttm: datetime) -> datetime | None:
+        return self._neighbour(dttm, 1)
+
+    def previous_schedule(self, dttm: datetime) -> datetime | None:
+        return self._neighbour(dttm, -1)
+
+    def _neighbour(self, date: datetime, direction: int) -> datetime | None:
+        schedule, at = self.schedule_interval, check.moment("The date", date).timestamp()
+        if not self.timetable.can_be_scheduled or schedule == "@once":
+            return None
+        if isinstance(schedule, timedelta):
+            return moment(at + direction * schedule.total_seconds())
+        cron = getattr(self.timetable, "_cron", None)
+        if cron is None:
+            refuse(f"following_schedule and previous_schedule for {type(self.timetable).__name__}")
+        return moment(cron.after(at) if direction > 0 else cron.before(at))
+
+    def get_last_dagrun(self, session: None = None, include_externally_triggered: bool = False) -> Any:
+        """The run with the latest logical date, by default of the scheduled ones. Await it in async code."""
+        host = current_host()
+        if host is None:
+            refuse("get_last_dagrun outside a running task")
+
+        async def read() -> PastRun | None:
+            before = _END_OF_TIME
+            while found := await run_before(host, self.dag_id, before, None):
+                if include_externally_triggered or found.run_id.startswith(("scheduled__", "backfill__")):
+                    return found
+                before = found.logical_date.timestamp()
+            return None
+
+        return settle(Pending("The last run", host, read))
+
+    def cli(self) -> NoReturn:
+        raise SystemExit(f"To run this DAG, use `aioflow run {self.fileloc}`, or call dag.test().")
 
 
 class SdkDAG(DAG):

@@ -51,6 +51,8 @@ class Namespace:
         self.made_by_siblings: list[object] = []
         self._modules: dict[str, set[str]] = {}
         self._names: dict[str, str] = {}
+        self._portions: dict[str, list[str]] = {}
+        """Our parts of packages that have no `__init__.py`, and of which the host has a part too."""
         self._path_before: set[str] = set()
         self._builtins = {**vars(builtins), "__import__": self._import}
         parent = os.path.dirname(folder)
@@ -130,6 +132,7 @@ class Namespace:
     def notice_new_files(self) -> None:
         importlib.invalidate_caches()
         self._names.clear()
+        self._portions.clear()
         vars(self).pop("plugin_files", None)
 
     def drop(self, files: set[str]) -> None:
@@ -175,6 +178,10 @@ class Namespace:
             return import_airflow(name, fromlist)
         top, dot, rest = name.partition(".")
         own_top = top if level else self.name_for(top)
+        if not level and top in self._portions:
+            child = rest.partition(".")[0] or next(iter(fromlist or ()), "")
+            if child and PathFinder.find_spec(child, self._portions[top]) is not None:
+                own_top = f"{self.package}.{top}"
         name = own_top + dot + rest
         if not level and own_top == top and top not in _shared:
             return builtins.__import__(name, globals, locals, fromlist or ())
@@ -220,6 +227,12 @@ class Namespace:
             if _place(hosts) == _place(sibling):
                 if imported is None:
                     _shared[top] = self
+                return top
+            if hosts.origin is None and hosts.submodule_search_locations is not None:
+                # As in Python, a real package wins over a bare folder, and bare folders add up.
+                if sibling.origin is not None:
+                    return f"{self.package}.{top}"
+                self._portions[top] = [os.path.join(root, top) for root in self.roots()]
                 return top
             near = PathFinder.find_spec(top, added + self._near)
             if near is None or near.origin is None or _place(hosts).startswith(_libraries()):

@@ -156,18 +156,19 @@ ROWS: list[tuple[str, str]] = [
         " AirflowTaskTimeout AirflowNotFoundException ParamValidationError DagRunAlreadyExists=RunConflict"
         " DagNotFound=AirflowNotFoundException DagRunNotFound=AirflowNotFoundException"
         " AirflowDagCycleException=DagDefinitionError DuplicateTaskIdFound=DagDefinitionError"
-        " AirflowBadRequest=InvalidRequest",
+        " AirflowBadRequest=InvalidRequest TaskNotFound=AirflowNotFoundException",
     ),
     (
         "airflow.exceptions airflow.sdk.exceptions",
-        "aioflow.airflow.utils:AirflowConfigException AirflowProviderDeprecationWarning RemovedInAirflow3Warning",
+        "aioflow.airflow.utils:AirflowProviderDeprecationWarning RemovedInAirflow3Warning",
     ),
+    ("airflow.exceptions airflow.sdk.exceptions", "aioflow.model.configuration:AirflowConfigException"),
     ("airflow", "aioflow.exceptions:AirflowException"),
     ("airflow.utils.trigger_rule airflow.task.trigger_rule airflow.sdk", "aioflow.model.states:TriggerRule"),
     ("airflow.utils.weight_rule airflow.task.weight_rule airflow.sdk", "aioflow.model.states:WeightRule"),
     ("airflow.utils.state airflow.sdk", "aioflow.model.states:TaskInstanceState=TaskState DagRunState=RunState"),
     ("airflow.utils.state", "aioflow.airflow.utils:State"),
-    ("airflow.utils.types", "aioflow.airflow.utils:DagRunType"),
+    ("airflow.utils.types", "aioflow.airflow.utils:DagRunType ArgNotSet NOTSET"),
     # Helpers
     ("airflow.utils.dates", "aioflow.airflow.dates:days_ago"),
     (
@@ -196,6 +197,11 @@ ROWS: list[tuple[str, str]] = [
     (
         "airflow.models.baseoperator airflow.models.baseoperatorlink airflow.models airflow.sdk",
         "aioflow.airflow.utils:BaseOperatorLink",
+    ),
+    ("airflow.utils.operator_helpers", "aioflow.airflow.utils:context_to_airflow_vars determine_kwargs"),
+    (
+        "airflow.utils.dag_parsing_context airflow.sdk airflow.sdk.definitions.context",
+        "aioflow.airflow.utils:get_parsing_context",
     ),
     ("airflow.utils.helpers", "aioflow.airflow.utils:chunks"),
     ("airflow.compat.functools", "functools:cached_property cache"),

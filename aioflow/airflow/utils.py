@@ -2,14 +2,16 @@
 
 import functools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import StrEnum
 from importlib.util import find_spec
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from aioflow.airflow.missing import refuse
-from aioflow.exceptions import AirflowException
+from aioflow.model.context import context_variables, instance_of
 from aioflow.model.dag import DAG
+from aioflow.model.signature import signature_of
 from aioflow.model.states import FINISHED, RunState, RunType, TaskState
 from aioflow.model.task_log import operator_logger
 
@@ -17,10 +19,6 @@ T = TypeVar("T")
 
 VERSION = "2.11.2"
 NEW_SESSION = None
-
-
-class AirflowConfigException(AirflowException):
-    """An option is not set, or has the wrong type."""
 
 
 class AirflowProviderDeprecationWarning(DeprecationWarning):
@@ -104,3 +102,31 @@ def chunks(items: Sequence[T], chunk_size: int) -> Iterator[Sequence[T]]:
     if chunk_size < 1:
         raise ValueError(f"chunk_size is {chunk_size}. Give 1 or more.")
     return (items[at : at + chunk_size] for at in range(0, len(items), chunk_size))
+
+
+def context_to_airflow_vars(context: Any, in_env_var_format: bool = False) -> dict[str, str]:
+    found = context_variables(instance_of(context))
+    if in_env_var_format:
+        return found
+    return {f"airflow.ctx.{name.removeprefix('AIRFLOW_CTX_').lower()}": value for name, value in found.items()}
+
+
+def determine_kwargs(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    signature = signature_of(func)
+    return {
+        name: kwargs[name]
+        for name in kwargs
+        if signature.accepts(name) and name not in signature.positional[: len(args)]
+    }
+
+
+def get_parsing_context() -> SimpleNamespace:
+    """A file is never loaded for one DAG alone."""
+    return SimpleNamespace(dag_id=None, task_id=None)
+
+
+class ArgNotSet:
+    """Stands for an argument that was not given, where None has a meaning."""
+
+
+NOTSET = ArgNotSet()

@@ -372,6 +372,18 @@ async def callbacks_done(leader: "Leader") -> None:
         await asyncio.wait(running)
 
 
+@query
+async def task_row(leader: "Leader", instance: list[Any]) -> list[Any] | None:
+    """The state, try number, start and end of the instance with this DAG id, run id, task id and index."""
+    rows = await leader.store.rows(
+        "SELECT state, try_number, started_at, ended_at FROM tasks "
+        "WHERE run = (SELECT key FROM runs WHERE dag_id = ? AND run_id = ?) AND task_id = ? AND map_index = ?",
+        *instance,
+        urgent=True,
+    )
+    return list(rows[0]) if rows else None
+
+
 def _from_history(method: str) -> Callable[..., Any]:
     return lambda leader, **arguments: getattr(leader.history, method)(**arguments)
 

@@ -76,6 +76,9 @@ def aware(name: str, value: Any) -> datetime:
 
 def moment(name: str, value: Any) -> datetime:
     given = aware(name, value)
+    if hasattr(given, "in_timezone"):
+        # Pendulum's arithmetic drops a zone that is not its own.
+        return given.in_timezone("UTC")  # type: ignore[no-any-return]
     return given if given.tzinfo is UTC else given.astimezone(UTC)
 
 

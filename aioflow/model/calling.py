@@ -132,7 +132,7 @@ class CallsPython(BaseOperator):
         return self._call_now(context)
 
     def _call_now(self, context: Mapping[str, Any]) -> Any:
-        args, kwargs = self.op_args, self.determine_kwargs(context)
+        args, kwargs = self.op_args, self.determine_kwargs({} if context is None else context)
         signature = self._signature
         if signature.validators:
             args = _validate(signature, args, kwargs)

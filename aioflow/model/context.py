@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from aioflow.exceptions import AirflowException
 from aioflow.model import asset_events
+from aioflow.model.configuration import conf
 from aioflow.model.connection import get_connection
 from aioflow.model.dag_run import moment, note_conf_read, previous_run, read_conf
 from aioflow.model.host import running
@@ -63,19 +64,6 @@ def _variable(name: str, as_json: bool = False) -> Any:
 _VALUES = Lookup("variable", _variable)
 _JSON = Lookup("JSON variable", lambda name: _variable(name, True))
 _CONNECTIONS = Lookup("connection", get_connection)
-
-
-class _Settings:
-    """Airflow 2's `conf`: its configuration, which here is the `AIRFLOW__SECTION__KEY` environment variables."""
-
-    def get(self, section: str, key: str, fallback: Any = _DELETED) -> Any:
-        import os
-
-        name = f"AIRFLOW__{section}__{key}".upper()
-        value = os.environ.get(name, fallback)
-        if value is _DELETED:
-            raise AirflowException(f"There is no airflow.cfg. Set {name}, or read a run's conf as dag_run.conf.")
-        return value
 
 
 def _macros(ti: "TaskInstance") -> Any:
@@ -184,7 +172,7 @@ _WITH_LEGACY: dict[str, Source] = {
     "execution_date": _CURRENT["logical_date"],
     "prev_execution_date": lambda ti: moment(_previous_date(ti)),
     "next_execution_date": lambda ti: moment(_next_date(ti)),
-    "conf": lambda ti: _Settings(),
+    "conf": lambda ti: conf,
     "triggering_dataset_events": lambda ti: asset_events.triggering_events(ti, by_uri=True),
 }
 
@@ -272,6 +260,14 @@ def get_current_context() -> Context:
             "and pass what you need to any thread that you start."
         )
     return ti.context
+
+
+def instance_of(context: Any) -> "TaskInstance":
+    """An operator that a task's code runs by hand is often given `{}` or None as its context."""
+    ti = running.get() or (context or {}).get("ti")
+    if ti is None:
+        raise AirflowException("This operator works only inside a running task. To try it out, call dag.test().")
+    return ti
 
 
 def context_variables(ti: "TaskInstance") -> dict[str, str]:

@@ -8,8 +8,9 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
+from aioflow.exceptions import AirflowException
 from aioflow.model import codec
-from aioflow.model.host import Host, RunData
+from aioflow.model.host import Host, RunData, running
 from aioflow.model.pending import Pending, settle
 from aioflow.model.states import RunType
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     import pendulum
 
     from aioflow.model.dag import DAG
+    from aioflow.model.task_instance import TaskInstance
 
 # The guard compares this before and after a call, to learn whether the result may hold text from `conf`.
 conf_reads: ContextVar[int] = ContextVar("aioflow_conf_reads", default=0)
@@ -42,7 +44,7 @@ def run_url(host: Host, dag_id: str, run_id: str) -> str:
     return f"{host.base_url.rstrip('/')}/#/dags/{quote(dag_id, safe='')}/runs/{quote(run_id, safe='')}"
 
 
-def task_url(host: Host, run: RunData, task_id: str, map_index: int) -> str:
+def task_url(host: Host, run: "RunData | PastRun", task_id: str, map_index: int) -> str:
     return f"{run_url(host, run.dag_id, run.run_id)}/tasks/{quote(task_id, safe='')}?map_index={map_index}"
 
 
@@ -57,6 +59,7 @@ class PastRun:
     data_interval_end: datetime
     start_date: datetime | None
     end_date: datetime | None
+    state: str
 
     @property
     def execution_date(self) -> datetime:
@@ -64,21 +67,26 @@ class PastRun:
 
 
 async def previous_run(host: Host, run: RunData, state: str | None) -> PastRun | None:
-    found = await host.request("previous_run", dag_id=run.dag_id, before=run.logical_date, state=state)
+    return await run_before(host, run.dag_id, run.logical_date, state)
+
+
+async def run_before(host: Host, dag_id: str, date: float, state: str | None) -> PastRun | None:
+    found = await host.request("previous_run", dag_id=dag_id, before=date, state=state)
     return found and PastRun(
-        run.dag_id,
+        dag_id,
         found["run_id"],
         moment(found["logical_date"]),
         moment(found["interval_start"]),
         moment(found["interval_end"]),
         moment_if_set(found["started_at"]),
         moment_if_set(found["ended_at"]),
+        found["state"],
     )
 
 
 @dataclass(frozen=True, slots=True)
 class TaskSummary:
-    """Another task instance of the same run, as it was when it was asked for."""
+    """Another task instance, as it was when it was asked for."""
 
     dag_id: str
     run_id: str
@@ -89,6 +97,24 @@ class TaskSummary:
     start_date: datetime | None
     end_date: datetime | None
     log_url: str
+    logical_date: datetime
+    task: Any
+    """Its operator, or None if the DAG no longer has it."""
+
+    @property
+    def execution_date(self) -> datetime:
+        return self.logical_date
+
+    @property
+    def operator(self) -> str | None:
+        return None if self.task is None else str(self.task.task_type)
+
+    def xcom_pull(self, task_ids: Any = None, **options: Any) -> Any:
+        """From its own run."""
+        ti = running.get()
+        if ti is None:
+            raise AirflowException("xcom_pull works only while a task or a callback runs.")
+        return ti.xcom_pull(task_ids, **{"run_id": self.run_id, **options})
 
     @property
     def duration(self) -> float | None:
@@ -96,6 +122,22 @@ class TaskSummary:
 
     def current_state(self) -> str | None:
         return self.state
+
+
+async def previous_instance(ti: "TaskInstance", run_state: str | None) -> TaskSummary | None:
+    run = await previous_run(ti.host, ti.run, run_state)
+    if run is None:
+        return None
+    which = run.dag_id, run.run_id, ti.task_id, ti.map_index
+    if (row := await ti.host.request("task_row", instance=which)) is None:
+        return None
+    state, try_number, started_at, ended_at = row
+    start, end, url = (
+        moment_if_set(started_at),
+        moment_if_set(ended_at),
+        task_url(ti.host, run, ti.task_id, ti.map_index),
+    )
+    return TaskSummary(*which, state or None, try_number, start, end, url, run.logical_date, ti.task)
 
 
 class DagRun:
@@ -151,6 +193,8 @@ class DagRun:
     def run_after(self) -> "pendulum.DateTime":
         return moment(self._run.run_after)
 
+    queued_at = run_after
+
     @property
     def start_date(self) -> "pendulum.DateTime | None":
         return moment_if_set(self._run.started_at)
@@ -189,7 +233,8 @@ class DagRun:
     ) -> TaskSummary:
         start, end = moment_if_set(started_at), moment_if_set(ended_at)
         url = task_url(self._host, self._run, task_id, map_index)
-        return TaskSummary(self.dag_id, self.run_id, task_id, map_index, state, try_number, start, end, url)
+        date, task = self.logical_date, self.dag.task_dict.get(task_id)
+        return TaskSummary(self.dag_id, self.run_id, task_id, map_index, state, try_number, start, end, url, date, task)
 
 
 def has_conf(run: RunData) -> bool:

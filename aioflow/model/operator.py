@@ -2,15 +2,17 @@
 
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from copy import copy
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 from aioflow.exceptions import AirflowException, DagDefinitionError
 from aioflow.model import graph, scope
 from aioflow.model.arguments import OLD_TASK_ARGUMENTS, TASK_ARGUMENTS, as_list, function
+from aioflow.model.context import Context, instance_of
 from aioflow.model.defaults import defaults_for, unknown_argument, unmapping, with_defaults
 from aioflow.model.edges import add_edge
-from aioflow.model.host import is_async, running
+from aioflow.model.host import is_async
 from aioflow.model.invoke import awaitable, invoke
 from aioflow.model.names import check_id
 from aioflow.model.params import ParamsDict
@@ -370,15 +372,15 @@ class BaseOperator(TaskNode):
 
     def prepare(self, ti: TaskInstance) -> "BaseOperator":
         """A copy for one attempt, with its template fields rendered."""
-        copy = ti.task = object.__new__(type(self))
-        attributes = copy.__dict__ = self.__dict__.copy()
+        prepared = ti.task = object.__new__(type(self))
+        attributes = prepared.__dict__ = self.__dict__.copy()
         if self._may_keep_state:
             # A subclass that appends to `self.rows` must not see what another attempt appended.
             for name, value in attributes.items():
                 if type(value) in (list, dict, set) and name not in _GRAPH:
                     attributes[name] = value.copy()
-        render_fields(copy, ti)
-        return copy
+        render_fields(prepared, ti)
+        return prepared
 
     def name_map_index(self, ti: TaskInstance) -> None:
         if ti.map_index < 0:
@@ -416,12 +418,31 @@ class BaseOperator(TaskNode):
         """Give up the slot until the trigger fires, and then go on in `method_name(context, event, **kwargs)`."""
         raise TaskDeferred(trigger=trigger, method_name=method_name, kwargs=kwargs, timeout=timeout)
 
-    def render_template(self, content: Any, context: Any = None) -> Any:
-        """Render a value that is not a template field, during an attempt."""
-        ti = running.get() if context is None else context["ti"]
-        if ti is None:
-            raise AirflowException("render_template works only while a task runs, or with its context.")
-        return render_value(content, ti, task=self, field="render_template")
+    def render_template(self, content: Any, context: Any = None, jinja_env: Any = None) -> Any:
+        """Render a value that is not a template field, during an attempt. `context` may be a dict of more names."""
+        return self._render(content, context, jinja_env, "render_template")
+
+    def render_template_fields(self, context: Any, jinja_env: Any = None) -> None:
+        """For an operator that a task's code makes and runs by hand. A task's own fields are rendered already."""
+        for name in self.template_fields:
+            setattr(self, name, self._render(getattr(self, name), context, jinja_env, name))
+
+    def get_template_env(self) -> Any:
+        return self.dag.get_template_env()
+
+    def _render(self, value: Any, context: Any, jinja_env: Any, field: str) -> Any:
+        ti = instance_of(context)
+        if jinja_env is not None and jinja_env is not ti.task.get_template_env():
+            raise AirflowException("Templates use their DAG's Jinja environment. Set it up in DAG(...).")
+        task = self
+        if self._dag is None:
+            task = copy(self)
+            task._dag = ti.task.dag
+        # What the attempt's context has too is read from there, where the guard on `conf` can see it.
+        own = ti.context
+        given = {} if context is None or type(context) is Context else context
+        names = {name: item for name, item in given.items() if name not in own or item is not own.peek(name)}
+        return render_value(value, ti, task=task, field=field, names=names or None)
 
     @staticmethod
     def xcom_push(context: Any, key: str, value: Any) -> None:

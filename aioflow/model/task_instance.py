@@ -9,7 +9,7 @@ from uuid import UUID, uuid5
 from aioflow.exceptions import UnstorableValue
 from aioflow.model import codec
 from aioflow.model.context import Context
-from aioflow.model.dag_run import DagRun, moment, moment_if_set, task_url
+from aioflow.model.dag_run import DagRun, TaskSummary, moment, moment_if_set, previous_instance, task_url
 from aioflow.model.host import Host, RunData
 from aioflow.model.pending import Pending, settle
 from aioflow.model.task_log import try_logger
@@ -48,12 +48,15 @@ class TaskInstance:
     stoppers: tuple[Callable[[], Any], ...] = ()
     """What runs after the operator's `on_kill`."""
     finishers: tuple[Callable[[], Any], ...] = ()
+    calls: list[Any] | None = None
+    """Calls of hooks on the loop that may not have been awaited."""
     handle: Any = None
     """The runner's own record of the attempt."""
     context_values: dict[str, Any] | None = None
     """What the context has worked out or been given. It lives here so that `ti` and its context form no cycle."""
     unfinished_line = ""
     """Printed text that still waits for its newline."""
+    runs_triggered = 0
     test_mode = False
     _dag_run: DagRun | None = None
 
@@ -111,6 +114,14 @@ class TaskInstance:
         return int(self.task.retries or 0) + self.free_tries
 
     @property
+    def prev_attempted_tries(self) -> int:
+        return self.try_number
+
+    @property
+    def next_try_number(self) -> int:
+        return self.try_number + 1
+
+    @property
     def logical_date(self) -> datetime:
         return moment(self.run.logical_date)
 
@@ -163,6 +174,23 @@ class TaskInstance:
 
     def get_previous_dagrun(self, state: str | None = None) -> Any:
         return self.dag_run.get_previous_dagrun(state)
+
+    def get_previous_ti(self, state: str | None = None) -> Any:
+        """This task in the latest earlier run, or in the latest that has `state`. Await it in async code."""
+        return self._of_previous(state, lambda found: found)
+
+    def get_previous_start_date(self, state: str | None = None) -> Any:
+        return self._of_previous(state, lambda found: found.start_date)
+
+    def get_previous_execution_date(self, state: str | None = None) -> Any:
+        return self._of_previous(state, lambda found: found.logical_date)
+
+    def _of_previous(self, state: str | None, part: Callable[[TaskSummary], Any]) -> Any:
+        async def read() -> Any:
+            found = await previous_instance(self, state)
+            return found and part(found)
+
+        return settle(Pending("The previous task instance", self.host, read))
 
     def current_state(self) -> str:
         return self.state
