@@ -14,6 +14,7 @@ from aioflow.exceptions import (
 )
 from aioflow.model import arguments as check
 from aioflow.model import codec
+from aioflow.model.context import instance_of
 from aioflow.model.host import dual
 from aioflow.model.operator import BaseOperator
 from aioflow.model.states import FINISHED, RunState
@@ -78,34 +79,45 @@ class TriggerDagRunOperator(BaseOperator):
 
     @dual
     async def execute(self, context: Any) -> None:
-        ti: TaskInstance = context["ti"]
-        run_id = await self._trigger(ti) if ti.wait is None else ti.wait.data
-        if not _is_true(self.wait_for_completion):
-            return
+        ti = instance_of(context)
+        number = ti.runs_triggered
+        ti.runs_triggered += 1
+        # Parking runs the whole task again, so it is not for a call from another operator's code, or from a loop.
+        parks = number == 0 and ti.task is self
+        run_id = ti.wait.data if parks and ti.wait is not None else await self._trigger(ti, number)
         name = f"run {run_id} of DAG {self.trigger_dag_id!r}"
+        while _is_true(self.wait_for_completion) and not await self._has_arrived(ti, run_id, name):
+            check_execution_timeout(ti, ti.host.now())
+            if parks:
+                key, deadline = run_key(self.trigger_dag_id, run_id), try_deadline(ti)
+                raise Park(Wait(name, "external", deadline=deadline, key=key, data=run_id, deferred=self.deferrable))
+            with ti.host.idle(ti):
+                await ti.host.sleep(check.duration("poke_interval", self.poke_interval).total_seconds())
+
+    async def _has_arrived(self, ti: TaskInstance, run_id: str, name: str) -> bool:
         found = await ti.host.request("external_state", dag_id=self.trigger_dag_id, run_id=run_id, task_ids=[])
         state = found["state"] if found else "deleted"
         if state in self.allowed_states and state not in self.failed_states:
-            return
+            return True
         if state in self.failed_states or state in FINISHED or found is None:
             raise AirflowException(
                 f"The {name} is {state}, and this task needs it to be {' or '.join(self.allowed_states)}."
             )
-        check_execution_timeout(ti, ti.host.now())
-        key = run_key(self.trigger_dag_id, run_id)
-        raise Park(Wait(name, "external", deadline=try_deadline(ti), key=key, data=run_id, deferred=self.deferrable))
+        return False
 
-    async def _trigger(self, ti: TaskInstance) -> str:
+    async def _trigger(self, ti: TaskInstance, number: int) -> str:
         date = seconds(check.moment("logical_date", self.logical_date)) if self.logical_date else None
         run_id, is_own = await ti.host.request(
             "trigger_from_task",
             source=[ti.dag_id, ti.run_id, ti.task_id, ti.map_index, ti.try_number],
+            number=number,
             dag_id=self.trigger_dag_id,
             run_id=str(self.trigger_run_id) if self.trigger_run_id else None,
             logical_date=date,
             conf=codec.encode(self._conf()),
             reset=self.reset_dag_run,
             refuse_paused=self.fail_when_dag_is_paused,
+            awaited=_is_true(self.wait_for_completion),
         )
         if not is_own:
             problem = f"DAG {self.trigger_dag_id!r} already has the run {run_id}."

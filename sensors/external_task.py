@@ -1,11 +1,11 @@
 """Waiting for a run, tasks or a group of another DAG."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from aioflow.exceptions import AirflowException, AirflowSkipException
-from aioflow.model.arguments import aware
+from aioflow.model.arguments import aware, moment
 from aioflow.model.calling import invoke_with_context
 from aioflow.model.checks import NotYet
 from aioflow.model.host import dual
@@ -182,7 +182,7 @@ def _tasks_in(structure: dict[str, Any] | None, group_id: str) -> list[str]:
 
 
 class ExternalTaskMarker(EmptyOperator):
-    """Shows that a task of another DAG depends on this point. It runs as an empty task."""
+    """An empty task that a task of another DAG depends on. Clearing it clears that task, and all below that."""
 
     template_fields = ("external_dag_id", "external_task_id", "logical_date")
     ui_color = "#4db7db"
@@ -203,6 +203,7 @@ class ExternalTaskMarker(EmptyOperator):
         self.logical_date = self.execution_date = logical_date or execution_date
         self.recursion_depth = recursion_depth
 
-    def definition_warnings(self) -> Iterator[str]:
-        yield from super().definition_warnings()
-        yield f"Clearing it does not clear {self.external_task_id!r} of DAG {self.external_dag_id!r}. Clear both."
+    def marked_task(self, own_date: float) -> tuple[str, str, float, int]:
+        """The DAG, task and logical date that a clear goes on to, and how many markers in a row it may follow."""
+        date = moment("logical_date", self.logical_date).timestamp() if self.logical_date else own_date
+        return str(self.external_dag_id), str(self.external_task_id), date, self.recursion_depth

@@ -59,6 +59,13 @@ def client(home: Path | None) -> "Engine":
 
 
 def load_dag(file: Path, dag_id: str | None, secrets: "Secrets | None", airflow_version: str | None = None) -> "DAG":
+    return load_dags(file, dag_id, secrets, airflow_version)[0]
+
+
+def load_dags(
+    file: Path, dag_id: str | None, secrets: "Secrets | None", airflow_version: str | None = None
+) -> tuple["DAG", dict[str, "DAG"]]:
+    """The chosen DAG, and by id all that the file or folder defines."""
     from aioflow import airflow
     from aioflow.airflow.loader import load_path
     from aioflow.model.host import ambient
@@ -71,7 +78,7 @@ def load_dag(file: Path, dag_id: str | None, secrets: "Secrets | None", airflow_
     loaded = load_path(file, airflow_version=airflow_version, trial=trial)
     dags = {dag.dag_id: dag for dag in loaded.dags}
     if loaded.errors and dag_id not in dags:
-        raise DagDefinitionError("\n".join(f"{error.file}:{error.line}: {error.message}" for error in loaded.errors))
+        raise DagDefinitionError("\n".join(map(str, loaded.errors)))
     if not dags:
         raise InvalidRequest(f"{file} defines no DAG. If it has a @dag function, call that at the end of the file.")
     outermost = [name for name, dag in dags.items() if not dag.is_subdag]
@@ -79,7 +86,7 @@ def load_dag(file: Path, dag_id: str | None, secrets: "Secrets | None", airflow_
         raise InvalidRequest(f"{file} defines several DAGs: {', '.join(dags)}. Choose one with --dag.")
     if dag_id is not None and dag_id not in dags:
         raise AirflowNotFoundException(f"{file} has no DAG {dag_id!r}. Give --dag one of: {', '.join(dags)}.")
-    return dags[dag_id or outermost[0]]
+    return dags[dag_id or outermost[0]], dags
 
 
 def parse_conf(text: str | None) -> Any:

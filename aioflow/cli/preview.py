@@ -48,7 +48,7 @@ def preview(
         dag = common.load_dag(file, dag_id, stored_secrets(home), airflow_version)
         cursor, paused = asyncio.run(_stored(home, dag.dag_id))
         if since is not None:
-            cursor.cut_over = timestamp(since, "--from")
+            cursor.cut_over = moment if since == "now" else timestamp(since, "--from")
         if paused:
             cursor.adopt(dag.timetable, bounds_of(dag), moment, paused=True)
         bounds = cursor.adopt(dag.timetable, bounds_of(dag), moment, paused=False)

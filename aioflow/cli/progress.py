@@ -34,10 +34,10 @@ class Progress:
         prefix = click.style(f"{task_name(task_id, map_index)} | ", dim=True)
         self.say("\n".join(prefix + line for line in text.splitlines()))
 
-    def event(self, event: Event) -> None:
+    def event(self, event: Event, prefix: str = "") -> None:
         if event.task_id is None:
             return
-        name, state = task_name(event.task_id, event.map_index), str(event.state)
+        name, state = prefix + task_name(event.task_id, event.map_index), str(event.state)
         self._counts[self._unfinished.pop(name, "")] -= 1
         self._counts[state] += 1
         if state not in FINISHED:

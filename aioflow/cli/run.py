@@ -13,6 +13,7 @@ import click
 
 from aioflow.cli import common
 from aioflow.cli.progress import Progress, task_name
+from aioflow.core.admission import DEFAULT_POOL
 from aioflow.engine.launch import head_start
 from aioflow.model import codec
 from aioflow.model.task_log import capture_output
@@ -20,6 +21,7 @@ from aioflow.model.task_log import capture_output
 if TYPE_CHECKING:
     from aioflow.engine.engine import Engine
     from aioflow.engine.run import Run
+    from aioflow.model.dag import DAG
 
 # The failing tasks whose logs are repeated at the end, and how much of each.
 FAILURES_SHOWN = 3
@@ -63,27 +65,36 @@ def run(
         # Changes of state are shown as progress.
         logging.getLogger("aioflow").addFilter(lambda record: not record.getMessage().startswith(("task ", "run ")))
         secrets = stored_secrets(home_of(home))
-        dag = common.load_dag(file, dag_id, secrets, settings["airflow_version"])
+        dag, others = common.load_dags(file, dag_id, secrets, settings["airflow_version"])
         if home is None:
             home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="aioflow-")))
             settings |= {"database": f"sqlite:///{home / 'aioflow.db'}", "inherit": secrets}
         stack.enter_context(capture_output())
         engine = Engine([dag], home=home, alone=True, echo=progress.output, **settings)
-        report = asyncio.run(_run(engine, dag.dag_id, given, progress, as_json))
+        report = asyncio.run(_run(engine, dag, others, given, progress, as_json))
         if as_json:
             common.print_json(report, stdout)
     sys.exit(0 if report["state"] == "success" else 1)
 
 
-async def _run(engine: "Engine", dag_id: str, given: dict[str, Any], progress: Progress, full: bool) -> dict[str, Any]:
-    loop = asyncio.get_running_loop()
+async def _run(
+    engine: "Engine", dag: "DAG", others: dict[str, "DAG"], given: dict[str, Any], progress: Progress, full: bool
+) -> dict[str, Any]:
+    loop, dag_id = asyncio.get_running_loop(), dag.dag_id
     async with engine, engine.events() as events:
-        # No schedule stands behind this run, so a pool that nobody has defined must not hold it for ever.
-        known = {pool.name for pool in await engine.pools()}
-        for name in {task.pool for task in engine.source.dags[0].task_dict.values()} - known:
-            progress.say(f"The pool {name!r} does not exist, so this run does not limit it.")
-            assert engine.leader is not None
-            engine.leader.set_pool(name, -1)
+        leader = engine.leader
+        assert leader is not None
+
+        async def take_in(name: str) -> "DAG | None":
+            # No schedule stands behind this run, so a pool that nobody has defined must not hold it for ever.
+            pools = {task.pool for task in others[name].tasks} if name in others else set()
+            for pool in pools - {DEFAULT_POOL, *leader.pools}:
+                progress.say(f"The pool {pool!r} does not exist, so this run does not limit it.")
+                leader.set_pool(pool, -1)
+            return others.get(name)
+
+        await take_in(dag_id)
+        leader.guests.find = take_in
         run = await engine.trigger(dag_id, **given)
         cancelling: list[asyncio.Task[None]] = []
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -91,8 +102,9 @@ async def _run(engine: "Engine", dag_id: str, given: dict[str, Any], progress: P
         drawing = loop.create_task(_keep_drawing(progress))
         try:
             async for event in events:
-                progress.event(event)
-                if event.task_id is None and event.run_id == run.run_id and event.state in ("success", "failed"):
+                own = (event.dag_id, event.run_id) == (dag_id, run.run_id)
+                progress.event(event, "" if own else f"{event.dag_id}: ")
+                if own and event.task_id is None and event.state in ("success", "failed"):
                     break
             await engine.command("callbacks_done")
         finally:

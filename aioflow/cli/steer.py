@@ -15,6 +15,7 @@ from aioflow.engine.engine import Engine
 from aioflow.engine.records import TaskInfo
 from aioflow.engine.scheduling import Backfill, BackfillProgress
 from aioflow.exceptions import HomeInUse, InvalidRequest
+from aioflow.model.dag import DAG
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -50,15 +51,22 @@ async def _with_code(home: Path | None, dag_id: str, runs_tasks: bool = False) -
 
 
 async def _load(engine: Engine, dag_id: str, runs_tasks: bool) -> None:
-    leader, structure = engine.leader, await engine.history.structure(dag_id)
-    # A DAG that was passed as an object may be declared in a program that must not be run.
-    if leader is None or structure is None or not (file := structure.get("loaded_from")) or not Path(file).exists():
-        return
-    with common.stdout_reserved():
-        dag = common.load_dag(Path(file), dag_id, leader.secrets, _VERSIONS.get(structure["dialect"]))
+    leader = engine.leader
+    assert leader is not None
+
+    async def from_its_file(name: str) -> DAG | None:
+        structure = await engine.history.structure(name)
+        # A DAG that was passed as an object may be declared in a program that must not be run.
+        if structure is None or not (file := structure.get("loaded_from")) or not Path(file).exists():
+            return None
+        with common.stdout_reserved():
+            return common.load_dag(Path(file), name, leader.secrets, _VERSIONS.get(structure["dialect"]))
+
+    leader.guests.find = from_its_file
     if not runs_tasks:
         leader.admission.parallelism = 0
-    await leader.catalog.load([dag], start_paused=True)
+    if dag := await from_its_file(dag_id):
+        await leader.catalog.load([dag, *dag.subdags], start_paused=True)
 
 
 @click.command()
@@ -206,13 +214,17 @@ async def mark(
     _report(touched, f"marked {state}", choice["dry_run"], as_json)
 
 
+def _label(task: TaskInfo) -> str:
+    return f"{task.task_id} of {' '.join(task.notes['other_run'])}" if task.notes else task.task_id
+
+
 def _report(touched: list[TaskInfo], verb: str, dry_run: bool, as_json: bool) -> None:
     if as_json:
-        tasks = [{"task_id": task.task_id, "map_index": task.map_index, "state": task.state} for task in touched]
+        tasks = [{"task_id": t.task_id, "map_index": t.map_index, "state": t.state, **t.notes} for t in touched]
         common.print_json({"tasks": tasks})
         return
     if touched:
-        rows = [[task.task_id, task.map_index if task.map_index >= 0 else None, task.state] for task in touched]
+        rows = [[_label(task), task.map_index if task.map_index >= 0 else None, task.state] for task in touched]
         common.print_table(["task", "index", "state before"], rows)
     click.echo(f"{len(touched):,} task{'' if len(touched) == 1 else 's'} {'would be ' if dry_run else ''}{verb}.")
 

@@ -14,14 +14,13 @@ if TYPE_CHECKING:
 class Deadlines:
     def __init__(self, leader: "Leader") -> None:
         self.leader = leader
-        leader.runs.on_start.append(self._set_alarms)
+        leader.runs.on_accept.append(self._set_alarms)
         leader.runs.alarms["deadline"] = self._ring
         leader.callbacks.kinds["deadline"] = self._call_back
 
     def _set_alarms(self, run: Run) -> None:
         dag = run.plan.dag
-        # A run that is started again by a repair has had its deadlines.
-        if dag is not None and dag.deadline and not run.started_at:
+        if dag is not None and dag.deadline:
             for number, alert in enumerate(dag.deadline, 1):
                 due = alert.due(run, self.leader.now())
                 self.leader.runs.add_alarm(run, f"deadline {number} {due}", due)

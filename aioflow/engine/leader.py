@@ -12,6 +12,7 @@ from aioflow.core.admission import Admission
 from aioflow.core.progress import Progress
 from aioflow.core.records import Run, Task
 from aioflow.engine import schedule_commands, state_stores, subdags  # noqa: F401 (they register their commands)
+from aioflow.engine.alarms import QueuedAlarms
 from aioflow.engine.attempts import Attempts
 from aioflow.engine.callbacks import Callbacks
 from aioflow.engine.catalog import Catalog
@@ -22,6 +23,7 @@ from aioflow.engine.deadlines import Deadlines
 from aioflow.engine.directory import Directory
 from aioflow.engine.events import EventHub
 from aioflow.engine.gates import Gates
+from aioflow.engine.guests import Guests
 from aioflow.engine.history import History
 from aioflow.engine.host import LocalHost
 from aioflow.engine.inbox import Inbox
@@ -101,6 +103,8 @@ class Leader:
         self.logs = Logs(self, last_log)
         self.waits = Waits(self, watched)
         self.gates = Gates(self)
+        self.guests = Guests(self)
+        self.queued_alarms = QueuedAlarms(self)
         self.slas = Slas(self)
         self.deadlines = Deadlines(self)
         self.scheduler = Scheduler(self)
@@ -116,6 +120,7 @@ class Leader:
         await self.catalog.load(dags, source.start_paused and not source.unpause)
         self.runners.warm(dags)
         self.pager.report_missing()
+        self.queued_alarms.start()
         if self.reloader is not None and not self.alone:
             self.serve(self.reloader.watch())
         self.serve(Inbox(self, on_reply).serve())

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import logging
 from itertools import islice, takewhile
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,8 @@ from aioflow.core.rebuild import INTERRUPTED
 from aioflow.engine import explain as sentences
 from aioflow.engine.backfills import REPROCESS, Job
 from aioflow.engine.commands import clear, command, known_dag, query, suggest, trigger
+from aioflow.engine.journal import log
+from aioflow.engine.runs import check_name
 from aioflow.engine.scheduler import DEFAULT_ACTIVE_RUNS, Schedule
 from aioflow.exceptions import AirflowNotFoundException, EngineStopped, InvalidRequest
 from aioflow.model import codec
@@ -152,24 +155,45 @@ async def trigger_from_task(
     conf: str,
     reset: bool,
     refuse_paused: bool,
+    awaited: bool,
+    number: int = 0,
 ) -> list[Any]:
     """`source` is the calling try. The reply is the run's id, and whether the run is that try's own."""
+    if leader.alone:
+        await _invite(leader, dag_id, awaited)
     live = await known_dag(leader, dag_id)
     if refuse_paused and live.paused:
         raise InvalidRequest(f"DAG {dag_id!r} is paused, and the task has fail_when_dag_is_paused. Unpause it.")
-    token = await _token(leader, *source)
+    # `number` counts the runs that the try has triggered before this one.
+    token = await _token(leader, *source) + (f"_{number}" if number else "")
     run_id = run_id or (f"triggered__{token}" if logical_date is None else f"manual__{iso(logical_date)}")
     if (dag_id, run_id) not in leader.residents.by_id and not await leader.store.find_run(dag_id, run_id, urgent=True):
         await trigger(leader, dag_id, conf, run_id, logical_date)
         run = await leader.residents.find(dag_id, run_id)
     else:
         run = await leader.residents.find(dag_id, run_id)
-        if run.noted("triggered_by") == token or not reset:
-            return [run_id, run.noted("triggered_by") == token]
-        await clear(leader, dag_id, run_id)
+        if run.noted("triggered_by") != token:
+            if not reset:
+                return [run_id, False]
+            await clear(leader, dag_id, run_id)
     run.note(triggered_by=token)
     leader.rules().touch(run)
+    if awaited:
+        leader.guests.run_here(run)
+    elif leader.alone and run.state == "queued":
+        log(logging.WARNING, "no task waits for a triggered run, so it is not run here", dag_id=dag_id, run_id=run_id)
     return [run_id, True]
+
+
+async def _invite(leader: "Leader", dag_id: str, awaited: bool) -> None:
+    """With no other engine, a run that cannot start here would be waited for in vain."""
+    check_name("DAG's id", dag_id)
+    live = await leader.guests.invite(dag_id)
+    if live.dag is None and (awaited or await leader.history.structure(dag_id) is None):
+        raise AirflowNotFoundException(
+            f"DAG {dag_id!r} is not among those that were loaded for this run. Give `aioflow run` a folder that "
+            "holds both DAGs, with --dag, or run them under `aioflow serve` or an Engine."
+        )
 
 
 async def _token(leader: "Leader", dag_id: str, run_id: str, task_id: str, map_index: int, try_number: int) -> str:

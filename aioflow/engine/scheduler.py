@@ -1,6 +1,7 @@
 """Makes each run when it is due and there is room for it. An idle schedule is one timer."""
 
 import logging
+from math import inf
 from typing import TYPE_CHECKING
 
 from aioflow.core.cursor import Cursor
@@ -12,7 +13,7 @@ from aioflow.engine.clock import Timer
 from aioflow.engine.journal import log
 from aioflow.model.attempt import summarise
 from aioflow.model.schedule import bounds_of
-from aioflow.model.timetable import Bounds, iso
+from aioflow.model.timetable import Bounds, Slot, iso
 from aioflow.store.schema import SCHEDULES
 
 if TYPE_CHECKING:
@@ -23,6 +24,8 @@ DEFAULT_ACTIVE_RUNS = 16
 # How many steps of schedules go into one turn of the loop.
 STEPS = 256
 RETRY_BROKEN_AFTER = 60.0
+# An SLA that passed longer ago than this belongs to a catchup, whose runs are made only as there is room.
+LONG_OVERDUE = 60.0
 _AUTOMATIC = ("scheduled", "asset_triggered")
 
 
@@ -119,7 +122,7 @@ class Scheduler:
             if slot.run_after > now:
                 schedule.timer = leader.timers.call_at(slot.run_after, self.poke, schedule)
                 break
-            if not self.has_room(schedule):
+            if not self.has_room(schedule) and not self._is_late_now(schedule, slot, now):
                 schedule.held = True
                 break
             if taken == most:
@@ -136,6 +139,16 @@ class Scheduler:
             self.save(schedule)
         self.assets.start_run_if_met(schedule)
         return taken
+
+    def _is_late_now(self, schedule: Schedule, slot: Slot, now: float) -> bool:
+        """A run with no room is made all the same, as queued, at its first SLA, so that the miss is told on time."""
+        leader, live = self.leader, schedule.live
+        deadline = slot.run_after + leader.slas.shortest(live.plan)
+        if deadline == inf or leader.runs.room(live) > 0 or (live.queued_runs and not schedule.bounds.catchup):
+            return False
+        if deadline > now:
+            schedule.timer = leader.timers.call_at(deadline, self.poke, schedule)
+        return now - LONG_OVERDUE < deadline <= now
 
     def _report(self, schedule: Schedule, error: str) -> None:
         if error != schedule.error:

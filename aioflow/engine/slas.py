@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from datetime import datetime
+from math import inf
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
@@ -35,9 +36,12 @@ class Slas:
     def __init__(self, leader: "Leader") -> None:
         self.leader = leader
         self._by_plan: WeakKeyDictionary[Plan, dict[float, list[Node]]] = WeakKeyDictionary()
-        leader.runs.on_start.append(self._set_alarms)
+        leader.runs.on_accept.append(self._set_alarms)
         leader.runs.alarms["sla"] = self._ring
         leader.callbacks.kinds["sla_miss"] = self._call_back
+
+    def shortest(self, plan: Plan) -> float:
+        return min(self._slas(plan), default=inf)
 
     def _slas(self, plan: Plan) -> dict[float, list[Node]]:
         slas = self._by_plan.get(plan)
@@ -49,22 +53,23 @@ class Slas:
         return slas
 
     def _set_alarms(self, run: Run) -> None:
-        # A run that is started again by a repair has had its deadlines.
-        if not run.started_at:
-            for seconds in self._slas(run.plan):
-                self.leader.runs.add_alarm(run, f"sla {seconds}", run.run_after + seconds)
+        for seconds in self._slas(run.plan):
+            self.leader.runs.add_alarm(run, f"sla {seconds}", run.run_after + seconds)
 
     def _ring(self, run: Run, name: str) -> None:
         late = [node for node in self._slas(run.plan).get(float(name.split()[1]), ()) if not _has_met(run, node)]
         if not late or run.plan.dag is None:
             return
-        changes = self.leader.rules().changes
+        progress = self.leader.rules()
+        changes = progress.changes
         for task in map(run.task, late):
             reason = f"The task has not succeeded within its sla of {task.node.operator.sla}."
             changes.events.append(
                 (run.dag_id, run.run_id, task.task_id, -1, task.try_number, Notice.SLA_MISSED.value, reason)
             )
-        if run.plan.dag.callbacks("sla_miss"):
+        if run.plan.dag.callbacks("sla_miss") or any(node.operator.email for node in late):
+            # The callback belongs to this task, which may have no row yet.
+            progress.save(run.task(late[0]))
             changes.callbacks.append((run, run.task(late[0]), "sla_miss", 0, json.dumps([n.task_id for n in late])))
 
     async def _call_back(self, callback: Callback) -> None:
@@ -78,7 +83,11 @@ class Slas:
             if task.task_id in holding and task.state not in ("success", "skipped")
         ]
         misses = [SlaMiss(run.dag_id, run.run_id, node.task_id, date, moment(self.leader.now())) for node in late]
-        lists = ("\n".join(f"{each.task_id} on {date.isoformat()}" for each in tasks) for tasks in (misses, blocking))
+        lists = ["\n".join(f"{each.task_id} on {date.isoformat()}" for each in tasks) for tasks in (misses, blocking)]
+        if emails := [node.operator.email for node in late if node.operator.email]:
+            from aioflow.hooks.smtp import send_sla_alert
+
+            await run_callbacks(ti, [send_sla_alert], ti, emails, *lists)
         await run_callbacks(ti, dag.callbacks("sla_miss"), dag, *lists, misses, blocking)
 
 

@@ -1,5 +1,6 @@
 """Email over SMTP, on aiosmtplib."""
 
+import html
 import os
 import ssl
 from collections.abc import Mapping
@@ -25,6 +26,12 @@ _ALERT_BODY = """\
 try {{ try_number }} of {{ max_tries + 1 }}.</p>
 <pre>{{ exception }}</pre>
 <p><a href="{{ ti.log_url }}">Log</a></p>
+"""
+_SLA_BODY = """\
+<p>These tasks of DAG <b>{}</b> have missed their SLA in run {}:</p>
+<pre>{}</pre>
+<p>These have yet to succeed:</p>
+<pre>{}</pre>
 """
 
 
@@ -262,14 +269,29 @@ async def send_email(
 async def send_alert(context: Mapping[str, Any]) -> None:
     """Tell a task's `email` that it has failed or will be retried."""
     ti = context["ti"]
+    if hook := _alerting_hook(ti, ti.task.email):
+        subject, body = await render_alert(context)
+        await hook.send_email_smtp(to=ti.task.email, subject=subject, html_content=body)
+
+
+async def send_sla_alert(ti: Any, emails: list[Any], late: str, blocking: str) -> None:
+    """Tell the `email` of each late task, in one message."""
+    listed = (text for email in emails for text in ([email] if isinstance(email, str) else email))
+    to = list(dict.fromkeys(listed))
+    if hook := _alerting_hook(ti, ", ".join(to)):
+        body = _SLA_BODY.format(*(html.escape(secrets.mask(text)) for text in (ti.dag_id, ti.run_id, late, blocking)))
+        subject = secrets.mask(f"aioflow alert: {ti.dag_id} missed an SLA in run {ti.run_id}")
+        await hook.send_email_smtp(to=to, subject=subject, html_content=body)
+
+
+def _alerting_hook(ti: Any, to: Addresses) -> SmtpHook | None:
     hook = SmtpHook()
     try:
         hook.settings()
     except SmtpNotConfigured as reason:
-        ti.log.warning("No alert was sent to %s. %s", ti.task.email, reason)
-        return
-    subject, body = await render_alert(context)
-    await hook.send_email_smtp(to=ti.task.email, subject=subject, html_content=body)
+        ti.log.warning("No alert was sent to %s. %s", to, reason)
+        return None
+    return hook
 
 
 @threaded

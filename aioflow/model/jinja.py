@@ -14,6 +14,7 @@ from jinja2.nativetypes import NativeEnvironment
 from jinja2.sandbox import SandboxedEnvironment, is_internal_attribute
 
 from aioflow.exceptions import DagDefinitionError
+from aioflow.model.assets import Asset
 from aioflow.model.dag_run import conf_reads, has_conf
 from aioflow.model.guarded_jinja import GuardedEnvironment, TemplateGuard, active
 from aioflow.model.host import block_on, on_loop
@@ -145,6 +146,7 @@ def _environment(
     kind = (_GuardedNative if native else _Guarded) if guarded else (_Native if native else _Sandbox)
     environment = kind(**options | dict((custom and custom.dag.jinja_environment_kwargs) or {}))
     environment.filters |= {**DATE_FILTERS, "quote": language.quote}
+    environment.globals.update(Asset=Asset, Dataset=Asset)
     if custom:
         environment.globals.update(custom.dag.user_defined_macros or {})
         environment.filters.update(custom.dag.user_defined_filters or {})

@@ -38,7 +38,7 @@ MIGRATIONS: list[str] = [
     );
     CREATE UNIQUE INDEX runs_by_id ON runs (dag_id, run_id);
     CREATE INDEX runs_by_date ON runs (dag_id, logical_date);
-    CREATE INDEX runs_live ON runs (dag_id, state, wake_at) WHERE wake_at >= 0;
+    CREATE INDEX runs_live ON runs (dag_id, state, wake_at, key) WHERE wake_at >= 0;
     CREATE TABLE tasks (
         run BIGINT NOT NULL, task_id TEXT NOT NULL, map_index BIGINT NOT NULL, state TEXT NOT NULL,
         try_number BIGINT NOT NULL, started_at DOUBLE PRECISION NOT NULL, ended_at DOUBLE PRECISION NOT NULL,
@@ -54,15 +54,17 @@ MIGRATIONS: list[str] = [
     CREATE TABLE waits (
         run BIGINT NOT NULL, task_id TEXT NOT NULL, map_index BIGINT NOT NULL, key TEXT NOT NULL,
         kind TEXT NOT NULL, what TEXT NOT NULL, since DOUBLE PRECISION NOT NULL, due DOUBLE PRECISION NOT NULL,
-        deadline DOUBLE PRECISION NOT NULL, durable BIGINT NOT NULL, data TEXT NOT NULL,
+        deadline DOUBLE PRECISION NOT NULL, answer TEXT NOT NULL, data TEXT NOT NULL,
         PRIMARY KEY (run, task_id, map_index)
     ) {clustered};
-    CREATE INDEX waits_by_key ON waits (key) WHERE key > '';
+    CREATE INDEX waits_by_key ON waits (key, run) WHERE key > '';
     CREATE TABLE callbacks (
         run BIGINT NOT NULL, task_id TEXT NOT NULL, map_index BIGINT NOT NULL, try_number BIGINT NOT NULL,
         state TEXT NOT NULL, error TEXT NOT NULL,
         PRIMARY KEY (run, task_id, map_index, try_number, state)
     ) {clustered};
+    CREATE TABLE queued_alarms (run {id}, at DOUBLE PRECISION NOT NULL);
+    CREATE INDEX queued_alarms_by_time ON queued_alarms (at);
     CREATE TABLE logs (
         seq {id}, run BIGINT NOT NULL, task_id TEXT NOT NULL, map_index BIGINT NOT NULL,
         try_number BIGINT NOT NULL, text TEXT NOT NULL
@@ -103,8 +105,9 @@ RUNS = Table(
 _INSTANCE = ("run", "task_id", "map_index")
 TASKS = Table("tasks", _INSTANCE, ("state", "try_number", "started_at", "ended_at", "extra", "result", "xcom"))
 TRIES = Table("tries", (*_INSTANCE, "try_number"), ("state", "started_at", "ended_at", "error"))
-WAITS = Table("waits", _INSTANCE, ("key", "kind", "what", "since", "due", "deadline", "durable", "data"))
+WAITS = Table("waits", _INSTANCE, ("key", "kind", "what", "since", "due", "deadline", "answer", "data"))
 CALLBACKS = Table("callbacks", (*_INSTANCE, "try_number", "state"), ("error",))
+QUEUED_ALARMS = Table("queued_alarms", ("run",), ("at",))
 LOGS = Table("logs", ("seq",), fixed=(*_INSTANCE, "try_number", "text"))
 EVENTS = Table("events", ("last_seq",), fixed=("at", "events"))
 SUBSCRIPTIONS = Table("subscriptions", ("name",), ("seq",))

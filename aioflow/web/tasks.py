@@ -4,6 +4,7 @@ import json
 import re
 import uuid
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Response
@@ -16,7 +17,7 @@ from aioflow.engine.records import TaskInfo
 from aioflow.engine.run import Run
 from aioflow.exceptions import AirflowNotFoundException, InvalidRequest
 from aioflow.model.codec import plain
-from aioflow.model.states import TaskState
+from aioflow.model.states import FINISHED, TaskState
 from aioflow.web import shapes
 from aioflow.web.wire import (
     MAX_PAGE,
@@ -135,7 +136,7 @@ async def get_log(
     text, last = "".join(piece.text for piece in pieces), pieces[-1]
     if asked.format == "text":
         return Response(text, media_type="text/plain")
-    may_grow = try_number >= task.try_number and task.ended_at is None
+    may_grow = try_number >= task.try_number and task.state not in FINISHED
     return reply(
         {
             "content": [_log_line(line) for line in text.removesuffix("\n").split("\n")] if text else [],
@@ -217,7 +218,11 @@ async def post_clear_task_instances(engine: TheEngine, dag_id: Id, asked: Clear)
 
 
 async def instances_of(engine: Engine, run: Run, tasks: Sequence[TaskInfo]) -> Response:
-    return listing("task_instances", await _shown(engine, await _in_run(run, tasks[:MAX_PAGE])), len(tasks))
+    instances: list[Instance] = []
+    # A clear may have followed a marker into other runs.
+    for other, some in groupby(tasks[:MAX_PAGE], lambda task: task.notes.get("other_run")):
+        instances += await _in_run(await engine.get_run(*other) if other else run, list(some))
+    return listing("task_instances", await _shown(engine, instances), len(tasks))
 
 
 async def _mark(run: Run, task_id: str, map_index: int | None, asked: Mark, dry_run: bool) -> list[TaskInfo]:

@@ -186,3 +186,12 @@ async def test_a_trigger_that_goes_wrong_fails_with_the_cause(home, clock, argum
         run = await engine.trigger("parent")
         await clock.advance(10)
         assert complaint in (await run.tasks())[0].error
+
+
+async def test_a_template_can_name_an_inlet(home, clock):
+    with DAG("d") as dag:
+        BashOperator(task_id="t", inlets=[C], bash_command="echo {{ inlet_events[Dataset('c')][-1].extra.n }}")
+    async with Engine([dag], home=home, clock=clock) as engine:
+        await engine.update_asset(C, {"n": 7})
+        run = await engine.trigger("d")
+        assert (await run.wait(), await run.xcom("t")) == ("success", "7")

@@ -6,7 +6,8 @@ import pytest
 from support.dag_files import write
 from support.scheduling import HOUR, dates_of, states_of
 
-from aioflow import Engine
+from aioflow import DAG, Engine
+from aioflow.operators import TriggerDagRunOperator
 
 FILE = """
     from aioflow import DAG, task
@@ -76,3 +77,41 @@ async def test_a_home_with_no_engine_is_steered_too(file, home, aioflow):
         await engine.unpause("d", since="now")
         assert await (await engine.get_run("d", "r")).wait() == "success"
         assert await states_of(engine) == ["success", "failed", "success", "success"]
+
+
+PAIR = """
+    from aioflow import DAG, task
+    from aioflow.operators import TriggerDagRunOperator
+    from aioflow.sensors import ExternalTaskMarker
+    with DAG("target", schedule="@daily", start_date="2020-01-01", end_date="2019-01-01", max_active_runs=1):
+        @task(pool="undefined")
+        async def work(): ...
+        work()
+    with DAG("d", default_args={"trigger_dag_id": "target"}):
+        TriggerDagRunOperator(task_id="unawaited", trigger_run_id="unawaited") >> [
+            TriggerDagRunOperator(task_id=n, trigger_run_id=n, logical_date="2020-01-01", wait_for_completion=True)
+            for n in ("one", "two")
+        ]
+    with DAG("marks"):
+        ExternalTaskMarker(task_id="m", external_dag_id="target", external_task_id="work", logical_date="2020-01-01")
+"""
+
+
+async def test_with_no_engine_only_the_runs_that_are_waited_for_are_run(tmp_path, home, aioflow):
+    file = write(tmp_path / "pair.py", PAIR)
+    assert (await aioflow("run", file, "--dag", "d", "--json"))["state"] == "success"
+    async with Engine(home=home, lead=False) as engine:
+        assert await states_of(engine, "target") == ["queued", "success", "success"]
+    await aioflow("run", file, "--dag", "marks")
+    assert "work of target " in await aioflow("clear", "marks", "latest")
+    # The home knows the target, but this file does not define it.
+    alone = write(tmp_path / "alone.py", PAIR.replace('DAG("target"', 'DAG("renamed"').replace("unawaited", "again"))
+    report = await aioflow("run", alone, "--dag", "d", "--json", status=1)
+    assert report["state"] == "failed"
+
+
+async def test_a_wait_for_a_dag_that_cannot_run_here_fails_with_the_remedy():
+    with DAG("d") as dag:
+        TriggerDagRunOperator(task_id="t", trigger_dag_id="elsewhere", wait_for_completion=True)
+    trial = await dag.test()
+    assert "a folder that holds both DAGs" in trial.tasks[0].error
