@@ -32,7 +32,7 @@ async def copy_store(source: SqliteDatabase, target: PostgresDatabase) -> dict[s
 async def _copy_tables(source: Store, connection: Any, target: PostgresDatabase) -> dict[str, int]:
     found = await source.rows("SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite%'")
     counts = {table: 0 for (table,) in found}
-    if await connection.fetchval("SELECT expires > clock_timestamp() FROM lease FOR UPDATE"):
+    if await connection.fetchval("SELECT expires > clock_timestamp() FROM lease, fence FOR UPDATE OF fence"):
         raise HomeInUse(f"An engine is running on {target.where}. Stop it first.")
     for table in counts:
         if await connection.fetchval(f"SELECT 1 FROM {table} LIMIT 1"):

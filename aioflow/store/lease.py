@@ -23,14 +23,18 @@ RENEW, TRUST, EXPIRE = 0.1, 0.7, 0.95
 AUDIENCE = 3.0
 
 _TAKE = """
-    UPDATE lease SET epoch = epoch + 1, commits = 0, holder = ?, expires = clock_timestamp() + make_interval(secs => ?)
-    WHERE epoch = (SELECT epoch FROM lease WHERE epoch = ? FOR UPDATE SKIP LOCKED)
-    AND (? OR expires < clock_timestamp()) RETURNING epoch
+    WITH taken AS (
+        UPDATE lease SET epoch = epoch + 1, holder = ?, expires = clock_timestamp() + make_interval(secs => ?)
+        WHERE epoch = (SELECT epoch FROM fence WHERE epoch = ? FOR UPDATE SKIP LOCKED)
+        AND (? OR expires < clock_timestamp()) RETURNING epoch
+    )
+    UPDATE fence SET epoch = taken.epoch, commits = 0 FROM taken RETURNING fence.epoch
 """
-# A leader that vanished in mid-statement keeps the lease's row locked, and no timeout of the server's covers that.
+# A leader that vanished in mid-statement keeps a row locked, and no timeout of the server's covers that.
 _END_STUCK_COMMIT = """
-    SELECT pg_terminate_backend(pid) FROM pg_stat_activity JOIN lease ON backend_xid = lease.xmax
-    WHERE epoch = ? AND usename = session_user AND xact_start < clock_timestamp() - interval '0.25 s'
+    SELECT pg_terminate_backend(pid) FROM pg_stat_activity, lease, fence
+    WHERE (backend_xid = lease.xmax OR backend_xid = fence.xmax) AND lease.epoch = ? AND usename = session_user
+    AND xact_start < clock_timestamp() - interval '0.25 s'
 """
 
 
@@ -211,7 +215,8 @@ class LeaseSeat:
 def _machine() -> str:
     """Equal for two processes only if each can see the other's process id."""
     try:
-        return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}/{os.readlink('/proc/self/ns/pid')}/{os.getuid()}"
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot}/{os.readlink('/proc/self/ns/pid')}/{os.getuid()}"
     except OSError:
         return os.urandom(8).hex()
 

@@ -27,18 +27,19 @@ CALL_TIMEOUT = 120.0
 CONNECT_TIMEOUT = 10.0
 
 # What only this dialect has: the schema's version, the leader's lease, and the check on it inside each commit.
+# The check has a row of its own, so that a long commit does not hold up the lease's renewal.
 _FOUNDATION = """
     CREATE TABLE schema_version (version BIGINT NOT NULL);
     INSERT INTO schema_version VALUES (0);
-    CREATE TABLE lease (
-        epoch BIGINT NOT NULL, commits BIGINT NOT NULL, holder TEXT NOT NULL, expires TIMESTAMPTZ NOT NULL
-    ) WITH (fillfactor = 10);
-    INSERT INTO lease VALUES (0, 0, '', '-infinity');
+    CREATE TABLE lease (epoch BIGINT NOT NULL, holder TEXT NOT NULL, expires TIMESTAMPTZ NOT NULL);
+    INSERT INTO lease VALUES (0, '', '-infinity');
+    CREATE TABLE fence (epoch BIGINT NOT NULL, commits BIGINT NOT NULL) WITH (fillfactor = 10);
+    INSERT INTO fence VALUES (0, 0);
     CREATE FUNCTION fence(my_epoch BIGINT, number BIGINT) RETURNS VOID LANGUAGE plpgsql AS $$
     BEGIN
-        UPDATE lease SET commits = number WHERE epoch = my_epoch AND commits < number;
+        UPDATE fence SET commits = number WHERE epoch = my_epoch AND commits < number;
         IF FOUND THEN RETURN; END IF;
-        IF EXISTS (SELECT 1 FROM lease WHERE epoch = my_epoch) THEN RAISE 'landed'; END IF;
+        IF EXISTS (SELECT 1 FROM fence WHERE epoch = my_epoch) THEN RAISE 'landed'; END IF;
         RAISE 'deposed';
     END $$;
 """
@@ -75,8 +76,10 @@ class PostgresDatabase:
                 "search_path": f'"{self.schema}"',
                 "application_name": "aioflow",
                 "jit": "off",
+                # These tables go from empty to large in a second, so statistics mislead. Each query has its index.
+                "enable_seqscan": "off",
                 "default_transaction_isolation": "read committed",
-                # A frozen leader must not keep the lease's row locked against its successor.
+                # A frozen leader must not keep the fence locked against its successor.
                 "idle_in_transaction_session_timeout": str(int(lease * 500)),
             },
         }
@@ -100,7 +103,9 @@ class PostgresDatabase:
                 connection.terminate()
             self._types = {(table, column): kind for table, column, kind in columns}
             self._pools = [
-                await asyncpg.create_pool(min_size=0, max_size=size, reset=_keep, connect=self.connect)
+                await asyncpg.create_pool(
+                    min_size=0, max_size=size, init=_plan_afresh, reset=_keep, connect=self.connect
+                )
                 for size in (4, 3, 1)
             ]
         return self
@@ -167,8 +172,9 @@ class PostgresDatabase:
 
     async def aclose(self) -> None:
         self._closed = True
-        for pool in self._pools:
-            pool.terminate()
+        # A pool that is cut off while it takes back a cancelled caller's connection reports that to the host's loop.
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*(pool.close() for pool in self._pools), return_exceptions=True), 1)
         if self._unwanted:
             await asyncio.wait(self._unwanted, timeout=1)
 
@@ -239,9 +245,22 @@ def numbered(sql: str) -> str:
 
 
 async def _fetch(connection: Any, query: Query) -> list[Row]:
+    """A list of parameters becomes one array, so that lists of all lengths share one prepared statement."""
     # Text that the server would refuse is stored escaped, so that is what can match.
-    parameters = [storable(value) if type(value) is str else value for value in query[1]]
-    return list(map(tuple, await connection.fetch(numbered(query[0]), *parameters)))
+    given = (storable(value) if type(value) is str else value for value in query[1])
+    parameters: list[Any] = []
+
+    def take(found: re.Match[str]) -> str:
+        if found[0].startswith("'"):
+            return found[0]
+        if found[0] == "?":
+            parameters.append(next(given))
+            return f"${len(parameters)}"
+        parameters.append(list(itertools.islice(given, found[0].count("?"))))
+        return f"{'<> ALL' if found[1] else '= ANY'}(${len(parameters)})"
+
+    sql = re.sub(r"'[^']*'|\?|\b(NOT )?IN \([?,]*\)", take, query[0])
+    return list(map(tuple, await connection.fetch(sql, *parameters)))
 
 
 @contextmanager
@@ -253,6 +272,11 @@ def _dropped_on_error(connection: Any) -> Iterator[None]:
         with suppress(asyncpg.InterfaceError):
             connection.terminate()
         raise
+
+
+async def _plan_afresh(connection: Any) -> None:
+    """A plan that was kept from when a table was small may choose an index that now matches all of it."""
+    await connection.execute("SET plan_cache_mode = force_custom_plan")
 
 
 async def _keep(connection: Any) -> None:

@@ -65,7 +65,7 @@ AUDIT = """
     CREATE FUNCTION public.term() RETURNS trigger LANGUAGE plpgsql AS
         'BEGIN INSERT INTO public.terms VALUES (NEW.epoch, session_user); RETURN NULL; END';
     CREATE FUNCTION public.wrote() RETURNS trigger LANGUAGE plpgsql AS
-        'BEGIN INSERT INTO public.writes SELECT epoch, session_user FROM lease; RETURN NULL; END';
+        'BEGIN INSERT INTO public.writes SELECT epoch, session_user FROM fence; RETURN NULL; END';
     CREATE FUNCTION public.undid() RETURNS trigger LANGUAGE plpgsql AS
         'BEGIN INSERT INTO public.undone VALUES (OLD.run, OLD.task_id); RETURN NULL; END';
     CREATE TRIGGER audit AFTER UPDATE OF epoch ON lease FOR EACH ROW EXECUTE FUNCTION public.term();

@@ -2,6 +2,7 @@ import asyncio
 import os
 import signal
 import sqlite3
+import subprocess
 import time
 import uuid
 from contextlib import AsyncExitStack, asynccontextmanager, closing
@@ -10,10 +11,11 @@ from itertools import pairwise
 import asyncpg
 import psycopg
 import pytest
+import trustme
 from support.dag_files import until, write
 from support.node import start_node
 from support.proxy import Proxy
-from support.servers import PASSWORD
+from support.servers import PASSWORD, Postgres, find_program
 
 from aioflow import DAG, Engine, task
 from aioflow.exceptions import AirflowNotFoundException, HomeInUse, InvalidRequest, RunConflict, StoreError
@@ -126,6 +128,7 @@ async def test_a_deposed_leader_that_does_not_know_it_yet_cannot_write(host, dat
     async with host(lease=3600) as engine:
         with psycopg.connect(postgres_url, autocommit=True) as connection:
             connection.execute(f"UPDATE {schema}.lease SET epoch = epoch + 1, holder = 'elsewhere 1 1'")
+            connection.execute(f"UPDATE {schema}.fence SET epoch = epoch + 1")
             trigger = asyncio.create_task(engine.trigger("echo"))
             await until(lambda: not engine.is_leader)
             assert connection.execute(f"SELECT count(*) FROM {schema}.runs").fetchone() == (0,)
@@ -304,3 +307,49 @@ async def test_a_bad_address_or_database_says_why_and_shows_no_password(host, po
         with pytest.raises(kind, match=words) as caught:
             await host(database=url).__aenter__()
         assert "wrong-4c1e" not in str(caught.value) and PASSWORD not in str(caught.value)
+
+
+async def test_a_plain_role_over_tls_and_a_restored_dump(host, tmp_path):
+    authority, ca = trustme.CA(), tmp_path / "ca.pem"
+    authority.cert_pem.write_to_path(ca)
+    with Postgres() as server, psycopg.connect(server.url, autocommit=True) as admin:
+        key = server.data / "server.pem"
+        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(key)
+        key.chmod(0o600)
+        os.chown(key, server.data.stat().st_uid, -1)
+        for statement in (
+            *(f"ALTER SYSTEM SET {name} = 'server.pem'" for name in ("ssl_cert_file", "ssl_key_file")),
+            "ALTER SYSTEM SET ssl = on",
+            f"CREATE ROLE flows LOGIN PASSWORD '{PASSWORD}'",
+            "CREATE SCHEMA aioflow AUTHORIZATION flows",
+            "CREATE DATABASE restored OWNER flows",
+        ):
+            admin.execute(statement)
+        server.stop()
+        server.start()
+        url = f"{server.url.replace('//postgres:', '//flows:')}?sslmode=verify-full&sslrootcert={ca}"
+        restored = url.replace("/postgres?", "/restored?")
+        async with host(database=url) as engine:
+            await engine.trigger("waits", run_id="parked")
+        dump = subprocess.check_output([find_program("pg_dump", "postgresql"), "-Fc", "--schema=aioflow", url])
+        subprocess.run([find_program("pg_restore", "postgresql"), "--no-owner", "-d", restored], input=dump, check=True)
+        async with host(database=restored) as engine:
+            await engine.send("go")
+            assert await (await engine.get_run("waits", "parked")).wait() == "success"
+
+
+async def test_work_grows_with_the_job_though_the_tables_were_empty_when_first_used(host, database, postgres_url):
+    with DAG("own") as dag:
+        SignalSensor(task_id="go", name="{{ run_id }}")
+    schema = database.rpartition("=")[2]
+    count = f"SELECT sum(seq_tup_read + idx_tup_fetch) FROM pg_stat_user_tables WHERE schemaname = '{schema}'"
+    with psycopg.connect(postgres_url, autocommit=True) as admin:
+        async with host([dag]) as engine:
+            for names in [f"a{n}" for n in range(20)], [f"b{n}" for n in range(500)]:
+                runs = await asyncio.gather(*(engine.trigger("own", run_id=name) for name in names))
+                await asyncio.gather(*map(engine.send, names))
+                await asyncio.gather(*(run.wait() for run in runs))
+        # A connection reports what it has read when it ends.
+        left = "SELECT 1 FROM pg_stat_activity WHERE application_name = 'aioflow'"
+        await until(lambda: not admin.execute(left).fetchall())
+        assert 0 < admin.execute(count).fetchone()[0] < 200 * 500
