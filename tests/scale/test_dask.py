@@ -5,8 +5,10 @@ import signal
 import subprocess
 import sys
 
+import dask
 import pytest
 import trustme
+from distributed import LocalCluster
 from support.dag_files import alive, pids_in, until, write
 from support.dask_cluster import DaskCluster
 
@@ -94,6 +96,7 @@ async def test_queues_choose_workers_and_the_rest_stays_local(home, cluster, dag
 
 async def test_task_code_has_its_usual_interface_and_secrets_are_masked(home, cluster, dags, monkeypatch):
     monkeypatch.setenv("AIOFLOW_QUEUES", f"far={cluster.address}")
+    monkeypatch.setenv("AIRFLOW_VAR_COLOUR", "teal")
     flow = dags("""
         @task
         async def near(): return {"pair": (1, 2), "big": "x" * 300_000}
@@ -110,7 +113,6 @@ async def test_task_code_has_its_usual_interface_and_secrets_are_masked(home, cl
             far(near()) >> broken()
     """)
     async with Engine(flow, home=home) as engine:
-        await engine.set_variable("colour", "teal")
         await engine.set_connection("db", "postgres://me:hunter-7c1d@db/x")
         run = await engine.trigger("flow", conf={"n": 7})
         assert await run.wait() == "failed"
@@ -308,9 +310,25 @@ async def test_a_frozen_leader_s_attempt_is_stopped_on_the_worker(cluster, dags,
             leader.kill()
 
 
-async def test_a_cluster_behind_tls(home, dags, tmp_path):
-    import dask
+async def test_a_worker_that_falls_silent_is_taken_as_lost(cluster, dags, tmp_path, database):
+    flow = dags("""
+        with DAG("flow") as dag:
+            task(hang, queue="gpu", on_interrupt="fail")()
+    """)
+    queues, worker = {"gpu": f"{cluster.address}?GPU=1"}, cluster.workers[1]
+    async with Engine(flow, home=tmp_path / "home", database=database, lease=3, queues=queues) as engine:
+        run = await engine.trigger("flow")
+        pids = await pids_in(tmp_path / "pids")
+        worker.send_signal(signal.SIGSTOP)
+        try:
+            assert await run.wait() == "failed"
+        finally:
+            worker.send_signal(signal.SIGCONT)
+        assert "it was silent for" in await run.log("hang")
+        await until(lambda: not any(map(alive, pids)))
 
+
+async def test_a_cluster_behind_tls(home, dags, tmp_path):
     authority, ca, cert = trustme.CA(), str(tmp_path / "ca.pem"), str(tmp_path / "cert.pem")
     authority.cert_pem.write_to_path(ca)
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(cert)
@@ -334,3 +352,20 @@ async def test_a_cluster_behind_tls(home, dags, tmp_path):
 def test_a_bad_setting_is_refused(queues):
     with pytest.raises(InvalidRequest, match="The setting queues cannot be"):
         Engine(queues=queues)
+
+
+async def test_a_cluster_inside_this_process(home, dags, tmp_path, monkeypatch):
+    # Dask would otherwise look up the route to a public address, to learn its own.
+    monkeypatch.setattr("distributed.comm.inproc.get_ip", lambda: "127.0.0.1")
+    flow = dags("""
+        with DAG("flow") as dag:
+            task(lambda: 1, task_id="far", queue="far")()
+    """)
+    dashboards = dict.fromkeys(["dashboard_address", "worker_dashboard_address"], "127.0.0.1:0")
+    async with (
+        LocalCluster(
+            processes=False, n_workers=1, asynchronous=True, local_directory=tmp_path, **dashboards
+        ) as cluster,
+        Engine(flow, home=home, queues={"far": cluster.scheduler_address}) as engine,
+    ):
+        assert await (await engine.trigger("flow")).wait() == "success"

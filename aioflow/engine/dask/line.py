@@ -1,24 +1,33 @@
 """A line between the engine and a pilot. Both ends call the scheduler, which joins them."""
 
 import asyncio
-import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from distributed.comm import connect
 from distributed.core import Status
+
+from aioflow.engine.workers.channel import READ_SIZE, Inbox, frame
 
 # Named for the version of the messages, since a scheduler keeps the handler for as long as it runs.
 OPERATION = "aioflow_line_1"
 BEATS = 10
 
 
-@dataclass(eq=False)
 class _End:
-    comm: Any
-    peer: "_End | None" = None
+    """A Dask connection as a stream of bytes. Dask's own framing would cost more than all the rest of a short task."""
+
+    def __init__(self, comm: Any) -> None:
+        self.close: Callable[[], None] = comm.abort
+        self.peer: _End | None = None
+        # A cluster inside this process has no socket.
+        stream = getattr(comm, "stream", None)
+        self.read: Callable[[], Awaitable[bytes]] = (
+            comm.read if stream is None else partial(stream.read_bytes, READ_SIZE, partial=True)
+        )
+        self.write: Callable[[bytes], Awaitable[object]] = (comm if stream is None else stream).write
 
 
 def install_exchange(dask_scheduler: Any) -> None:
@@ -31,17 +40,17 @@ def install_exchange(dask_scheduler: Any) -> None:
             if others := queued.get((name, not is_engine)):
                 other = others.pop(0)
                 end.peer, other.peer = other, end
-                await (end if is_engine else other).comm.write(b"")
+                await (end if is_engine else other).write(frame(()))
             else:
                 queued.setdefault((name, is_engine), []).append(end)
-            while (data := await comm.read()) and end.peer is not None:
-                await end.peer.comm.write(data)
+            while (data := await end.read()) and end.peer is not None:
+                await end.peer.write(data)
         except OSError:
             pass
         finally:
-            comm.abort()
+            end.close()
             if end.peer is not None:
-                end.peer.comm.abort()
+                end.peer.close()
             else:
                 queued[name, is_engine].remove(end)
             for key in (name, True), (name, False):
@@ -54,8 +63,9 @@ def install_exchange(dask_scheduler: Any) -> None:
 
 class Line:
     def __init__(self, comm: Any) -> None:
-        self._comm = comm
-        self._outbox: list[tuple[Any, ...]] = []
+        self._end = _End(comm)
+        self._inbox = Inbox()
+        self._outbox: list[bytes] = []
         self._to_write = asyncio.Event()
         self._silent_beats = 0
         self._why = "its connection closed"
@@ -64,33 +74,36 @@ class Line:
     async def call(cls, scheduler: str, arguments: Mapping[str, Any], name: str, is_engine: bool) -> "Line":
         """The engine waits here until a pilot has called too, and then speaks first."""
         comm = await connect(scheduler, **arguments)
+        line = cls(comm)
         try:
             await comm.write({"op": OPERATION, "name": name, "is_engine": is_engine, "reply": False})
             if is_engine:
-                await comm.read()
+                await line.receive()
         except BaseException:
             comm.abort()
             raise
-        return cls(comm)
+        return line
 
     def send(self, *message: Any) -> None:
-        self._outbox.append(message)
+        self._outbox.append(frame(message))
         self._to_write.set()
 
     def close(self) -> None:
-        self._comm.abort()
+        self._end.close()
 
-    async def receive(self) -> list[tuple[Any, ...]]:
-        messages: list[tuple[Any, ...]] = pickle.loads(await self._comm.read())
-        self._silent_beats = 0
-        return messages
+    async def receive(self) -> tuple[Any, ...]:
+        """An empty message is a beat."""
+        while not self._inbox.messages:
+            self._inbox.feed(await self._end.read())
+            self._silent_beats = 0
+        return self._inbox.messages.popleft()
 
     async def serve(self, on_message: Callable[..., None], beat: float, most_silent: int) -> str:
         """Pass messages until the line ends, and say why it did."""
         helpers = [asyncio.create_task(self._write()), asyncio.create_task(self._beat(beat, most_silent))]
         try:
             while True:
-                for message in await self.receive():
+                if message := await self.receive():
                     on_message(*message)
         except OSError:
             return self._why
@@ -105,7 +118,7 @@ class Line:
                 while await self._to_write.wait():
                     self._to_write.clear()
                     messages, self._outbox = self._outbox, []
-                    await self._comm.write(pickle.dumps(messages))
+                    await self._end.write(b"".join(messages))
         finally:
             self.close()
 
@@ -114,6 +127,6 @@ class Line:
         while self._silent_beats < most_silent:
             await asyncio.sleep(seconds)
             self._silent_beats += 1
-            self._to_write.set()
+            self.send()
         self._why = f"it was silent for {seconds * most_silent:g} s"
         self.close()

@@ -53,7 +53,7 @@ class DaskQueue:
         self._fault = ""
         self._served_at = self._loop.time()
         self._reported: set[TaskInstance] = set()
-        self._spawn(self._stay_connected())
+        self._connection = self._spawn(self._stay_connected())
         self._spawn(self._watch())
 
     async def run(self, ti: TaskInstance, code: Code, on_start: Callable[[], object] | None) -> Outcome:
@@ -118,8 +118,10 @@ class DaskQueue:
 
     async def _send_pilot(self, client: Any) -> None:
         key = f"aioflow_{self._name}-{uuid.uuid4().hex}"
+        future = None
         try:
-            await client.submit(pilot, self._line_name, self._beat, key=key, resources=self._cluster.resources or None)
+            resources = self._cluster.resources or None
+            await (future := client.submit(pilot, self._line_name, self._beat, key=key, resources=resources))
         except (KilledWorker, OSError, asyncio.CancelledError):
             # Dask also cancels its futures when it loses the scheduler.
             pass
@@ -128,6 +130,8 @@ class DaskQueue:
                 self._next_turn(self._unfit("worker", error))
         finally:
             self._pilots.discard(asyncio.current_task())
+            if future is not None:
+                future.release()
         if client.status == "running":
             self._send_pilots()
 
@@ -172,6 +176,8 @@ class DaskQueue:
             self._client = None
             for task in self._pilots:
                 task.cancel()
+            # A future that is released while the client closes makes Dask log a traceback.
+            await asyncio.sleep(0.02)
             with suppress(OSError):
                 await client.close(timeout=2)
 
@@ -189,6 +195,11 @@ class DaskQueue:
                 self._reported.clear()
             elif self._fault or (not self._slots and self._loop.time() - self._served_at > REPORT_WAIT):
                 self._report_wait()
+            if self._client is not None and self._client.status == "closed":
+                # It has given up on the scheduler by itself.
+                self._connection.cancel()
+                await asyncio.wait([self._connection])
+                self._connection = self._spawn(self._stay_connected())
             self._send_pilots()
 
     def _waiting(self) -> list[TaskInstance]:

@@ -11,12 +11,14 @@ from aioflow.engine.dask.line import BEATS, Line
 from aioflow.engine.workers.attend import Calls, attend, no_attempt, wait_out
 from aioflow.engine.workers.remote import Job, PackedError
 from aioflow.exceptions import WorkerLost
+from aioflow.model import connection, variable
 from aioflow.model.attempt import Outcome
 from aioflow.model.task_instance import RETURN_VALUE, TaskInstance
 
 # So many upstream results, of up to so many characters, go along with a job and save it a round trip each.
 _RESULTS_SENT = 8
 _RESULT_SIZE = 4096
+_ENV_PREFIXES = {"variable": variable.ENV_PREFIXES, "connection": connection.ENV_PREFIXES}
 
 
 class Slot:
@@ -102,7 +104,13 @@ class Slot:
             self.on_idle(waiting)
 
     def _on_call(self, number: int, name: str, args: tuple[Any, ...]) -> None:
-        self._calls.take(self.on_call, number, name, args)
+        self._calls.take(self._answer, number, name, args)
+
+    def _answer(self, name: str, args: tuple[Any, ...]) -> Any:
+        """A local worker inherits the variables and connections in the engine's environment. This one must ask."""
+        stored = self.on_call(name, args)
+        given = connection.from_environment(_ENV_PREFIXES[name], *args) if name in _ENV_PREFIXES else None
+        return stored if given is None else given
 
     def _on_done(self, packed: bytes | None, error: PackedError | None) -> None:
         self._finish(packed, None if error is None else error.unpack())
