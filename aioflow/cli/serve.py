@@ -76,7 +76,7 @@ def serve(
         register(token)
         common.log_to_stderr(logging.INFO)
         airflow.install()
-        with capture_output():
+        with common.masked_output(), capture_output():
             asyncio.run(_serve(engine, app, listener, f"{engine.settings.base_url}/{query}"))
 
 
@@ -126,7 +126,8 @@ async def _announce(engine: "Engine", link: str) -> None:
     verb = "Serving" if engine.is_leader else "Standing by, behind another engine on this home, with"
     in_brackets = f" ({', '.join(notes)})" if notes else ""
     click.echo(f"{verb} {found:,} DAG{'s' * (found != 1)}{in_brackets} from {engine.source.path}", err=True)
-    click.echo(f"Open {link}")
+    # Past the masking, which would hide the token.
+    click.echo(f"Open {link}", sys.__stdout__)
 
 
 def _listen(host: str, port: int) -> socket.socket:

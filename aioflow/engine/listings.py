@@ -155,6 +155,13 @@ class ListingMethods(EngineBase):
             raise await self._no_such_dag(dag_id)
         return structure
 
+    async def dag_version(self, dag_id: str) -> str | None:
+        """Changes whenever its structure does."""
+        version: str | None = await self.history.store.value(
+            "SELECT version FROM dags WHERE dag_id = ?", storable(dag_id)
+        )
+        return version
+
     async def dag_source(self, dag_id: str) -> str | None:
         """The text of its file as it was loaded. None if it has no file, or one over 1 MB."""
         file = storable((await self.get_dag(dag_id)).file)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from aioflow.connections.secrets import mask
 from aioflow.core.records import MAPPED
+from aioflow.engine.commands import suggest
 from aioflow.engine.events import Event, Events
 from aioflow.engine.listings import ListingMethods
 from aioflow.engine.records import RunInfo, TaskInfo
@@ -76,8 +77,9 @@ class OverviewMethods(ListingMethods):
             return found.task
         page = await self.task_instances(run.dag_id, run.run_id, task_id=task_id, limit=1)
         if not page.items:
-            await run._check_task(task_id)
-            raise AirflowNotFoundException(f"Task {task_id!r} is not part of run {run.run_id!r}.")
+            others = [task["task_id"] for task in (await self.dag_structure(run.dag_id))["tasks"]]
+            advice = "The DAG has it, but not for this run." if task_id in others else suggest(task_id, others)
+            raise AirflowNotFoundException(f"Run {run.run_id!r} has no task {task_id!r}. {advice}")
         indexes = "no map index" if page.items[0].task.map_index < 0 else f"a map index from 0 to {page.total - 1}"
         raise AirflowNotFoundException(f"Task {task_id!r} of run {run.run_id!r} takes {indexes}, not {map_index}.")
 

@@ -104,13 +104,13 @@ async def unpause_dag(engine: TheEngine, dag_id: Id, asked: Unpause) -> Response
 @router.get("/dags/{dag_id}/details", response_model=shapes.DagDetails)
 async def get_dag_details(engine: TheEngine, dag_id: Id) -> Response:
     (dag,) = await _shown(engine, [await engine.get_dag(dag_id)])
-    structure = await engine.dag_structure(dag_id)
+    structure, digest = await engine.dag_structure(dag_id), await engine.dag_version(dag_id)
     return reply(
         dag
         | {name: structure[name] for name in ("timezone", "params", "doc_md", "default_view")}
         | {name: moment_if(structure[name]) for name in ("start_date", "end_date")}
         | {name: bool(structure[name]) for name in ("catchup", "render_template_as_native_obj")}
-        | {"concurrency": dag["max_active_tasks"], "doc_html": markdown_html(structure["doc_md"])}
+        | {"concurrency": dag["max_active_tasks"], "doc_html": markdown_html(structure["doc_md"]), "digest": digest}
     )
 
 
@@ -145,7 +145,7 @@ async def get_task(engine: TheEngine, dag_id: Id, task_id: Id) -> Response:
     tasks = {task["task_id"]: task for task in (await engine.dag_structure(dag_id))["tasks"]}
     if task_id not in tasks:
         raise AirflowNotFoundException(f"DAG {dag_id!r} has no task {task_id!r}. {suggest(task_id, list(tasks))}")
-    return reply(_task(tasks[task_id]) | {"doc_html": markdown_html(tasks[task_id]["doc_md"])})
+    return reply(_task(tasks[task_id]))
 
 
 @router.get("/dagSources/{dag_id}", response_model=shapes.Source)
@@ -206,6 +206,7 @@ def _task(task: dict[str, Any]) -> dict[str, Any]:
         "depends_on_past": task["depends_on_past"],
         "wait_for_downstream": task["wait_for_downstream"],
         "retry_exponential_backoff": task["retry_exponential_backoff"],
+        "doc_html": markdown_html(task["doc_md"]),
         "extra_links": [],
         "downstream_task_ids": task["downstream"],
     }

@@ -91,6 +91,7 @@ class DagDetails(Dag):
     doc_md: str | None
     doc_html: str | None
     default_view: str | None
+    digest: str
 
 
 class Tags(Listing):
@@ -138,7 +139,7 @@ class Task(TypedDict):
     extra_links: list[str]
     downstream_task_ids: list[str]
     doc_md: str | None
-    doc_html: NotRequired[str | None]
+    doc_html: str | None
 
 
 class Tasks(Listing):

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from functools import cache
+from functools import cache, lru_cache
 from inspect import cleandoc
 from typing import Annotated, Any, TypeVar
 
@@ -79,9 +79,12 @@ def seconds_between(start: datetime | None, end: datetime | None) -> float | Non
 
 def markdown_html(text: str | None) -> str | None:
     """HTML in the text stays text, a link cannot be a script, and an image is a link, so that nothing is fetched."""
-    if not text:
-        return None
-    return str(_markdown().render(mask(cleandoc(text))))
+    return _rendered(mask(text)) if text else None
+
+
+@lru_cache(256)
+def _rendered(text: str) -> str:
+    return str(_markdown().render(cleandoc(text)))
 
 
 @cache

@@ -126,6 +126,7 @@ async def test_every_view_works_under_a_prefix_and_the_hosts_login(engine, parke
             "Gantt": ".track .bar",
             "Duration": ".chart .point",
             "Landing times": ".chart .point",
+            "Details": ".task-doc strong",
             "Graph": ".group",
         }
         for name, drawn in views.items():

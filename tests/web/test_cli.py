@@ -58,6 +58,7 @@ async def test_dags_runs_and_tasks_are_listed_and_shown(cli, finished):
     assert "Did you mean 'extract'?" in await cli("logs", "orders", "one", "extrct", status=2)
 
 
+@pytest.mark.sqlite
 async def test_a_missing_home_is_not_made(cli, home):
     assert "There is no home" in await cli("dags", status=2)
     assert not home.exists()

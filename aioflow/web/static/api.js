@@ -34,16 +34,19 @@ export const get = (address, query, signal) => call("GET", withQuery(address, qu
 const KEPT_MS = 3000;
 const kept = new Map();
 
-/** For what changes only with the code. An answer that has not changed stays the same object. */
-export async function getSeldom(address, query) {
+/**
+ * For what seldom changes. It is read again after a while, or, if a DAG's `digest` is given, once that differs.
+ * An answer that has not changed stays the same object.
+ */
+export async function getSeldom(address, query, digest) {
   const key = withQuery(address, query);
   const known = kept.get(key);
-  if (known && performance.now() - known.at < KEPT_MS) return known.data;
+  if (known && (digest ? known.digest === digest : performance.now() - known.at < KEPT_MS)) return known.data;
   const fresh = await get(key);
   const text = JSON.stringify(fresh);
   const data = known?.text === text ? known.data : fresh;
   if (kept.size > 20) kept.clear();
-  kept.set(key, { at: performance.now(), text, data });
+  kept.set(key, { at: performance.now(), digest, text, data });
   return data;
 }
 

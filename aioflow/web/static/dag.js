@@ -21,28 +21,29 @@ const VIEWS = {
   duration: { title: "Duration", history: true, show: duration },
   landing_times: { title: "Landing times", history: true, show: landing },
   runs: { title: "Runs", load: runs.load, show: ({ extra, route }) => runs.view(extra, route) },
-  details: { title: "Details", load: (route) => get(path`dags/${route.dag}/why`), show: details },
+  details: { title: "Details", load: loadDetails, show: details },
   code: { title: "Code", load: (route) => getSeldom(path`dagSources/${route.dag}`), show: code },
 };
 
 export async function load(route) {
   const address = path`dags/${route.dag}`;
-  const [dag, outline] = await Promise.all([getSeldom(`${address}/details`), getSeldom(`${address}/outline`)]);
+  const dag = await getSeldom(`${address}/details`);
   const name = [route.query.view, dag.default_view, "grid"].find((one) => Object.hasOwn(VIEWS, one ?? ""));
-  const kind = VIEWS[name], tree = treeOf(outline), { all, toggled } = folding(dag);
+  const kind = VIEWS[name], { all, toggled } = folding(dag);
   const limit = innerWidth > 1500 ? 40 : 25;
-  const [history, chosen, recent, drawing, extra, task] = await Promise.all([
+  const [outline, history, chosen, recent, drawing, extra, task] = await Promise.all([
+    getSeldom(`${address}/outline`, {}, dag.digest),
     kind.history && get(`${address}/grid`, { limit, offset: offsetOf(route) }),
     (route.run || kind.single) && get(`${address}/grid`, { limit: 1, dag_run_id: route.run }),
     kind.single && getSeldom(`${address}/dagRuns`, { limit: 25 }),
-    name === "graph" && getSeldom(`${address}/graph`, { fold_all: all, toggled: [...toggled] }),
-    kind.load?.(route),
+    name === "graph" && getSeldom(`${address}/graph`, { fold_all: all, toggled: [...toggled] }, dag.digest),
+    kind.load?.(route, dag),
     route.task && panel.load(route),
   ]);
   const run = chosen ? chosen.dag_runs[0] : null;
   const held = run && (run.state === "queued" || (dag.is_paused || dag.is_stale) && !isFinished(run.state));
   const why = held && (await get(`${address}/why`, { dag_run_id: run.dag_run_id })).why;
-  return { dag, tree, name, history, run, recent, drawing, extra, task, why };
+  return { dag, tree: treeOf(outline), name, history, run, recent, drawing, extra, task, why };
 }
 
 export function view(data, route) {
@@ -84,12 +85,19 @@ function runBar({ dag, run, recent, name }, route) {
     !isFinished(run.state) && h("button", { onclick: () => cancel(dag.dag_id, run.dag_run_id) }, "Cancel run"));
 }
 
-function details({ dag, extra }) {
+function loadDetails(route, dag) {
+  return Promise.all([get(path`dags/${route.dag}/why`), getSeldom(path`dags/${route.dag}/tasks`, {}, dag.digest)]);
+}
+
+function details({ dag, extra: [{ why }, { tasks }] }) {
+  const documented = tasks.filter((task) => task.doc_html);
   const params = Object.entries(dag.params).map(([name, param]) => [name, param.required ? "Required" : h("code", JSON.stringify(param.value))]);
   return h(".page.columns",
-    h("section.card", dag.doc_html ? markdown(dag.doc_html)
-      : empty("No documentation", "Give the DAG ", h("code", "doc_md"), ", or its ", h("code", "@dag"), " function a docstring.")),
-    h("section.card", h("p.notice", extra.why), facts([
+    h("section.card",
+      dag.doc_html && markdown(dag.doc_html),
+      documented.map((task) => h(".task-doc", h("h3", h("code", task.task_id)), markdown(task.doc_html))),
+      !dag.doc_html && !documented.length && empty("No documentation", "Give the DAG ", h("code", "doc_md"), ", or its ", h("code", "@dag"), " function a docstring.")),
+    h("section.card", h("p.notice", why), facts([
       ["Id", dag.dag_id],
       ["File", h("code.wraps", dag.fileloc)],
       ["Owners", dag.owners.join(", ") || none()],

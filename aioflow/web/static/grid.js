@@ -40,7 +40,7 @@ export function grid({ dag, tree, history, route, link }) {
   const heads = runs.map((run, at) => {
     const label = `${run.dag_run_id}: ${run.state}${run.duration == null ? "" : `, ${span(run.duration)}`}`;
     return h("th", { scope: "col", class: chosen(run) },
-      (runs.length - 1 - at) % 5 === 0 && h("span.date", stamp(run.logical_date).slice(5, 16)),
+      (at > 1 || runs.length < 3) && (runs.length - 1 - at) % 5 === 0 && h("span.date", { class: at > 1 ? "" : "early" }, stamp(run.logical_date).slice(5, 16)),
       h("a.run-bar-link", { href: link(run.dag_run_id), title: label, "aria-label": label, tabindex: at === runs.length - 1 ? 0 : -1, class: `s-${run.state}` },
         h("span.bar", { style: `height:${3 + Math.round((49 * seconds(run)) / longest)}px` }), mark(run.state)));
   });
@@ -65,10 +65,10 @@ export function grid({ dag, tree, history, route, link }) {
 
   return [
     h(".toolbar",
-      h(".legend.grow", runs.length ? [...seen].map((state) => h("span", mark(state), inWords({ state }))) : "No runs yet. Trigger one, or unpause the DAG."),
+      h(".legend.grow", runs.length ? [...seen].map((state) => h("span", mark(state), inWords({ state }))) : `No runs yet. Trigger one${dag.is_paused ? ", or unpause the DAG" : ""}.`),
       foldButton(dag, tree), historyPager(history, route)),
     h(".scrolls", { drawn }, h("table.grid", { onkeydown },
-      h("thead", h("tr", h("th.corner", { scope: "col" }, runs.length > 0 && h("span.faint", `Longest run: ${span(longest)}`)), heads, h("td.rest"))),
+      runs.length > 0 && h("thead", h("tr", h("th.corner", { scope: "col" }, h("span.faint", `Longest run: ${span(longest)}`)), heads, h("td.rest"))),
       h("tbody", rows))),
   ];
 }

@@ -73,7 +73,7 @@ function log({ instance }, route) {
   const address = `${taskPath(route.dag, route.run, route.task)}/logs/${chosen}`, query = { map_index: instance.map_index };
   const numbers = Array.from({ length: Math.min(latest, 8) }, (_, back) => latest - back).toReversed();
   const drawn = (box, isNew) => {
-    box.mayGrow = chosen === latest && !instance.end_date;
+    box.mayGrow = chosen === latest && !isFinished(instance.state);
     if (isNew || !box.following) follow(box, address, query);
   };
   return [
