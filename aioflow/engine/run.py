@@ -92,7 +92,7 @@ class Run:
             try_number = tries[-1].try_number if tries else 0
         text, _ = await self._engine.history.log(self.key, task_id, map_index, try_number)
         if not text:
-            await self._check_task(task_id)
+            await self._declared(task_id)
         return text
 
     async def cancel(self, reason: str = CANCELLED) -> None:
