@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 import stat
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from fnmatch import fnmatch
@@ -11,6 +12,7 @@ NAME = "{name}"
 _FEW = 16
 # A pattern's later matches are looked at once these have gone.
 _MOST_MATCHES = 1000
+_WILDCARD = re.compile(r"[*?\[\]]")
 
 # Each path that matches, with a value that changes whenever its content does.
 Matches = dict[str, Hashable]
@@ -24,24 +26,24 @@ class Patterns:
     """Finds the keys whose first part matches a name, by their literal ends and without trying each."""
 
     def __init__(self, keys: Iterable[str] = ()) -> None:
-        self._by_shape: dict[tuple[int, int], dict[tuple[str, str], set[str]]] = {}
+        self._by_shape: dict[tuple[int, int], dict[str, list[str]]] = {}
         for key in keys:
             self.add(key)
 
     def add(self, key: str) -> None:
         head, tail = _ends(key)
-        self._by_shape.setdefault((len(head), len(tail)), {}).setdefault((head, tail), set()).add(key)
+        self._by_shape.setdefault((len(head), len(tail)), {}).setdefault(head + tail, []).append(key)
 
     def discard(self, key: str) -> None:
         head, tail = _ends(key)
         by_ends = self._by_shape[len(head), len(tail)]
-        by_ends[head, tail].discard(key)
-        if not by_ends[head, tail]:
-            del by_ends[head, tail]
+        by_ends[head + tail].remove(key)
+        if not by_ends[head + tail]:
+            del by_ends[head + tail]
 
     def matching(self, name: str) -> Iterator[str]:
         for (head, tail), by_ends in self._by_shape.items():
-            for key in by_ends.get((name[:head], name[len(name) - tail :]), ()):
+            for key in by_ends.get(name[:head] + name[len(name) - tail :], ()):
                 # As in a shell, a wildcard passes over the hidden names under which many tools upload.
                 if (name[0] != "." or key[0] == ".") and fnmatch(name, key.partition(os.sep)[0]):
                     yield key
@@ -63,7 +65,7 @@ def nearest_folder(path: str) -> tuple[str, int, int]:
 
 def look(folder: str, keys: Sequence[str], marker: str | None, recursive: bool) -> dict[str, Matches | str]:
     """The matches of each key that has some, or the reason why those that it has do not count."""
-    patterns = [key for key in keys if is_pattern(key)]
+    patterns = list(filter(is_pattern, keys)) if is_pattern("".join(keys)) else []
     flat = [key for key in patterns if os.sep not in key and not (recursive and key == "**")]
     names = _names(folder) if flat or len(keys) > _FEW else None
     # Folded, since the file system may ignore case: `stat` has the last word.
@@ -137,6 +139,6 @@ def _folder_version(path: str) -> Hashable:
 
 
 def _ends(key: str) -> tuple[str, str]:
-    first = key.partition(os.sep)[0]
-    marks = [at for at, character in enumerate(first) if character in "*?[]"]
-    return first[: marks[0]], first[marks[-1] + 1 :]
+    """What the pattern's first part has before its first wildcard, and after its last."""
+    parts = _WILDCARD.split(key.partition(os.sep)[0])
+    return parts[0], parts[-1]

@@ -49,6 +49,8 @@ class Notifications:
         self._inotify: Any = None
         self._folders: dict[int, Folder] = {}
         self._warned = False
+        # The last file that was renamed: the kernel's cookie, its opens, and whether it had a writer.
+        self._moved = 0, 0, False
 
     def attach(self, path: str, entry: str | None, listener: Listener) -> Folder | None:
         if sys.platform != "linux":
@@ -120,7 +122,7 @@ class Notifications:
         if folder is None:
             return
         if event.name is not None:
-            self._handle_entry(folder, str(event.name), mask)
+            self._handle_entry(folder, str(event.name), mask, event.cookie)
         elif bits.IGNORED in mask:
             folder.live = False
             del self._folders[folder.watch.wd]
@@ -128,12 +130,17 @@ class Notifications:
         elif bits.MOVE_SELF in mask:
             folder.tell(None)
 
-    def _handle_entry(self, folder: Folder, name: str, mask: Any) -> None:
+    def _handle_entry(self, folder: Folder, name: str, mask: Any, cookie: int) -> None:
         bits = self._bits
         if bits.CREATE in mask or bits.MOVED_TO in mask:
             folder.forget(name)
             if bits.CREATE in mask:
                 folder.created = name, time.monotonic()
+            elif cookie == self._moved[0] and self._moved[1]:
+                # It is still open, and its close will come under the new name.
+                folder.opens[name] = self._moved[1]
+                if self._moved[2]:
+                    folder.writers.add(name)
             folder.tell(name)
         elif bits.ISDIR in mask:
             return
@@ -151,6 +158,8 @@ class Notifications:
         elif bits.CLOSE_NOWRITE in mask and folder.opens.get(name, 0) > 1:
             folder.opens[name] -= 1
         else:
+            if bits.MOVED_FROM in mask:
+                self._moved = cookie, folder.opens.get(name, 0), name in folder.writers
             was_written = name in folder.writers or bits.CLOSE_WRITE in mask
             folder.forget(name)
             if was_written:

@@ -1,4 +1,4 @@
-"""Repeated checks enter the queue a few at a time, so that more than the loop can make still leave room for other work."""
+"""Repeated checks enter the queue a few at a time, so that an excess of them leaves room for other work."""
 
 from collections import deque
 from collections.abc import Callable

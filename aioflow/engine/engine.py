@@ -179,17 +179,17 @@ class Engine(SchedulingMethods, OverviewMethods, SettingsMethods, BulkMethods, H
         chosen = {"dag_id": dag_id, "run_id": run_id, "task_id": task_id, "map_index": map_index, "kind": kind}
         chosen = {column: value for column, value in chosen.items() if value is not None}
         rows = await self.history.store.rows(
-            "SELECT run, task_id, map_index, dag_id, run_id, kind, what, since, due, deadline, waits.key "
+            "SELECT run, task_id, map_index, dag_id, run_id, kind, what, since, due, deadline, waits.key, answer "
             f"FROM {'runs CROSS JOIN waits' if run_id else 'waits CROSS JOIN runs'} WHERE runs.key = waits.run "
             f"{''.join(f'AND {column} = ? ' for column in chosen)}ORDER BY run, task_id, map_index LIMIT ? OFFSET ?",
             *(*chosen.values(), limit, offset),
         )
         statuses = await self.command("wait_status", waits=[list(row[:3]) for row in rows]) if rows else []
         found = []
-        for (_, task, index, dag, run, its_kind, what, since, due, deadline, key), status in zip(
+        for (_, task, index, dag, run, its_kind, what, since, due, deadline, key, stored), status in zip(
             rows, statuses, strict=True
         ):
-            answer, due, checks = status or ("", due, 0)
+            answer, due, checks = status or (stored, due, 0)
             signal = key.removeprefix(signal_key("")) if key.startswith(signal_key("")) else None
             times = moment(since), moment_if(due), moment_if(deadline)
             found.append(WaitInfo(dag, run, task, index, its_kind, what, *times, answer, checks, signal))

@@ -85,7 +85,8 @@ class Rows:
             wait.since,
             float(wait.due or 0),
             float(wait.deadline or 0),
-            int(wait.durable),
+            # A polled wait's answer stays in memory, since its checks write nothing.
+            storable(secrets.mask(wait.last_answer)) if wait.durable else "",
             # Wrapped, since stored text that begins with "!" is taken for ciphertext.
             self.seal(_to_json(wait.data)) if wait.data else "",
         )
@@ -102,7 +103,12 @@ class Rows:
         _, task_id, index, state, try_number, started_at, ended_at, extra, result, others = row
         task_id = sys.intern(task_id)
         task = Head(run, task_id) if state == MAPPED else Task(run, task_id, index)
-        task.state, task.try_number, task.started_at, task.ended_at = sys.intern(state), try_number, started_at, ended_at
+        task.state, task.try_number, task.started_at, task.ended_at = (
+            sys.intern(state),
+            try_number,
+            started_at,
+            ended_at,
+        )
         task.extra = self.notes(extra)
         task.xcom = self.xcoms(result, others) or None
         return task
@@ -114,7 +120,7 @@ class Rows:
         return found
 
     def wait(self, row: Row, deferred: bool) -> Wait:
-        key, kind, what, since, due, deadline, _, data = row[3:]
+        key, kind, what, since, due, deadline, answer, data = row[3:]
         return Wait(
             what=what,
             kind=sys.intern(kind),
@@ -123,5 +129,6 @@ class Rows:
             key=key or None,
             data=json.loads(self.unseal(data)) if data else "",
             deferred=deferred,
+            last_answer=sys.intern(answer),
             since=since,
         )

@@ -78,11 +78,10 @@ class Waits:
         self._arm(task, wait)
         if task in self._again:
             self.resume(task, self._again.pop(task))
-        elif wait.key is not None and (old is None or old.key != wait.key):
-            if not looked or self._may_have_fired(wait.key, began):
-                # What it waits for may have come while it was parking, and be in this very commit.
-                task.run.pins += 1
-                leader.commits.then(partial(self._first_look, task))
+        elif (key := wait.key) and (old is None or old.key != key) and (not looked or self._may_have_fired(key, began)):
+            # What it waits for may have come while it was parking, and be in this very commit.
+            task.run.pins += 1
+            leader.commits.then(partial(self._first_look, task))
 
     def hold(self, task: Task, wait: Wait) -> None:
         """Let a task that has not started wait for a key."""
@@ -334,4 +333,4 @@ class Waits:
 
 
 def _stored_part(wait: Wait) -> tuple[Any, ...]:
-    return wait.key, wait.kind, wait.deadline, wait.data, wait.due if wait.durable else None
+    return wait.key, wait.kind, wait.deadline, wait.data, (wait.due, wait.last_answer) if wait.durable else None

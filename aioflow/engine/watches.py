@@ -6,14 +6,15 @@ import functools
 import logging
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Hashable
-from contextlib import ExitStack
+from contextlib import AsyncExitStack, ExitStack
 from typing import Any
+from weakref import WeakSet
 
 from aioflow.engine.watch_groups import Group, Timer, Timers
 from aioflow.model.attempt import format_error
 from aioflow.model.checks import Answer, Check, Watch
 from aioflow.model.host import Host, ambient
-from aioflow.model.triggers import TaskDeferralError, TriggerEvent, TriggerSpec
+from aioflow.model.triggers import BaseTrigger, TaskDeferralError, TriggerEvent, TriggerSpec
 from aioflow.model.waits import Wait
 
 # An empty group is kept this long, since its waits may only be away to judge an answer.
@@ -54,6 +55,7 @@ class Watches:
         self._lanes: dict[Hashable, _Lane] = {}
         self._triggers: dict[int, tuple[asyncio.Task[None], Timer | None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
+        self._ending: WeakSet[asyncio.Task[None]] = WeakSet()
         self._closed = False
 
     def add(self, token: Any, wait: Wait) -> None:
@@ -77,8 +79,10 @@ class Watches:
             task, timer = self._triggers.pop(id(wait), (None, None))
             if timer is not None:
                 timer.cancel()
-            if task is not None and task is not asyncio.current_task():
-                task.cancel()
+            if task is not None:
+                self._ending.add(task)
+                if task is not asyncio.current_task():
+                    task.cancel()
         elif (group := self._group_of(wait)) is not None:
             group.remove(watch)
             # Without the cycle, the pair is freed at once and not by the collector.
@@ -108,10 +112,13 @@ class Watches:
             group.close()
         self._groups.clear()
         self._triggers.clear()
-        for task in self._tasks:
+        # Triggers that have ended are cleaning up, and are left to it.
+        for task in self._tasks.difference(self._ending):
             task.cancel()
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=CLEANUP_TIME)
+        for task in self._tasks:
+            task.cancel()
 
     def deliver(self, watch: Watch, answer: Answer) -> None:
         token = watch.token
@@ -170,15 +177,17 @@ class Watches:
         return task
 
     async def _run_trigger(self, token: Any, wait: Wait) -> None:
-        try:
-            event = await _first_event(wait.watch)
-        except BaseException as error:
-            if id(wait) in self._triggers:
-                # As text, since the task may go on in another process.
-                failure = TaskDeferralError(f"The {wait.what} failed:\n{format_error(error)}")
-                self._end_trigger(token, wait, None, failure)
-        else:
-            self._end_trigger(token, wait, event, None)
+        # The task goes on before the trigger has cleaned up, which may be slow.
+        async with AsyncExitStack() as afterwards:
+            try:
+                event = await _first_event(wait.watch, afterwards)
+            except BaseException as error:
+                if id(wait) in self._triggers:
+                    # As text, since the task may go on in another process.
+                    failure = TaskDeferralError(f"The {wait.what} failed:\n{format_error(error)}")
+                    self._end_trigger(token, wait, None, failure)
+            else:
+                self._end_trigger(token, wait, event, None)
 
     def _end_trigger(self, token: Any, wait: Wait, event: str | None, error: Exception | None) -> None:
         if id(wait) in self._triggers:
@@ -186,20 +195,22 @@ class Watches:
             self._wake(token, Answer(event, self.clock.now(), error=error))
 
 
-async def _first_event(spec: TriggerSpec) -> str:
+async def _first_event(spec: TriggerSpec, afterwards: AsyncExitStack) -> str:
     trigger = spec.build()
     events: Any = trigger.run()
     if asyncio.iscoroutine(events):
         events.close()
         raise TaskDeferralError("Its run() must yield a TriggerEvent, not return one.")
+    afterwards.push_async_callback(_clean_up, trigger, events)
+    event = await anext(events, None)
+    if not isinstance(event, TriggerEvent):
+        raise TaskDeferralError(f"Its run() must yield a TriggerEvent, but gave {event!r}.")
+    return event.encode()
+
+
+async def _clean_up(trigger: BaseTrigger, events: Any) -> None:
     try:
-        event = await anext(events, None)
-        if not isinstance(event, TriggerEvent):
-            raise TaskDeferralError(f"Its run() must yield a TriggerEvent, but gave {event!r}.")
-        return event.encode()
-    finally:
-        try:
-            await events.aclose()
-            await trigger.cleanup()
-        except Exception:
-            _log.exception("%s failed to clean up", type(trigger).__name__)
+        await events.aclose()
+        await trigger.cleanup()
+    except (Exception, SystemExit):
+        _log.exception("%s failed to clean up", type(trigger).__name__)

@@ -17,7 +17,7 @@ from aioflow.model.host import running
 from aioflow.model.waits import DEFERRAL, Park, Wait
 
 if TYPE_CHECKING:
-    from aioflow.model.task_instance import TaskInstance
+    from aioflow.model.task_instance import TaskInstance, TaskInstanceKey
 
 # A DAG file's module cannot be imported by name, so its triggers are found here.
 _classes: WeakValueDictionary[str, type["BaseTrigger"]] = WeakValueDictionary()
@@ -74,6 +74,8 @@ class BaseTrigger:
     """Waits on the engine's loop. It is rebuilt from `serialize()`, at first and after each restart."""
 
     log = logging.getLogger("aioflow.trigger")
+    task_instance: "TaskInstanceKey | None" = None
+    """While it runs: the `dag_id`, `task_id`, `run_id`, `try_number` and `map_index` of the task that waits."""
 
     def __init__(self, **kwargs: Any) -> None:
         pass
@@ -104,12 +106,15 @@ class TriggerSpec:
 
     paths: list[str]
     arguments: dict[str, Any]
+    owner: "TaskInstanceKey"
 
     def build(self) -> BaseTrigger:
         for path in self.paths:
             kind = _classes.get(path) or _import_class(path)
             if kind is not None:
-                return kind(**self.arguments)
+                trigger = kind(**self.arguments)
+                trigger.task_instance = self.owner
+                return trigger
         raise TaskDeferralError(
             f"No trigger class {self.paths[-1]!r} is loaded or can be imported. "
             "Define it at the top level of a module, and return that path from serialize()."
@@ -223,7 +228,7 @@ def _wait_for(ti: "TaskInstance", plan: dict[str, Any]) -> Wait:
         wait.kind, wait.due = "time", plan["foreseen"][0]
     else:
         # Decoded afresh, so that the trigger gets the same arguments now as after a restart.
-        wait.watch = TriggerSpec(plan["paths"], codec.decode(codec.encode(plan["arguments"])))
+        wait.watch = TriggerSpec(plan["paths"], codec.decode(codec.encode(plan["arguments"])), ti.key)
     return wait
 
 

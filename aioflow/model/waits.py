@@ -11,7 +11,8 @@ DEFERRAL = "defer "
 class Wait:
     """What a parked task waits for. The task is run again at `due`, at `deadline`, or when `key` or `watch` says so.
 
-    Running it again writes nothing unless it ends, or parks with another `key`, `deadline` or `data`.
+    Running it again writes nothing unless it ends, or parks with another `key`, `deadline` or `data`. A `durable`
+    wait also stores its `due` and `last_answer`.
     """
 
     what: str
@@ -21,7 +22,7 @@ class Wait:
     due: float | None = None
     deadline: float | None = None
     key: str | None = None
-    """One of the engine's own events: see `signal_key` and `run_key`. One that fires while the task parks is not lost."""
+    """One of the engine's own events: see `signal_key` and `run_key`. It is not missed while the task parks."""
     watch: Any = None
     """A shared check or a trigger that the engine tends. It is not stored: after a restart the task is run again."""
     data: str = ""

@@ -107,6 +107,29 @@ async def test_time_limits_stop_the_trigger(home, clock, limit):
         await eventually(lambda: story == ["execute", "run", "cleanup"])
 
 
+async def test_a_trigger_knows_its_task_and_a_slow_cleanup_holds_up_nothing(home):
+    may_end = asyncio.Event()
+
+    class Slow(Gate):
+        def serialize(self):
+            return "somewhere.Slow", {"name": self.name}
+
+        async def run(self):
+            yield TriggerEvent([self.task_instance.run_id, self.task_instance.task_id])
+
+        async def cleanup(self):
+            await may_end.wait()
+            await asyncio.sleep(0.05)
+            story.append("cleanup")
+
+    async with Engine([deferring(lambda: Slow("a"))], home=home) as engine:
+        run = await engine.trigger("d", run_id="r")
+        assert await ended(run) == "success"
+        assert await run.xcom("t") == [(7,), ["r", "t"]]
+        may_end.set()
+    assert story == ["execute", "cleanup"]
+
+
 async def test_cancelling_the_run_stops_the_trigger(home):
     async with Engine([deferring()], home=home) as engine:
         run = await engine.trigger("d")

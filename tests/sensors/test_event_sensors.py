@@ -47,6 +47,20 @@ async def test_a_signal_wait_survives_a_restart_and_so_does_its_deadline(home, c
         assert await state(unsent) == "failed"
 
 
+async def test_a_run_outside_memory_still_shows_its_last_answer(home, clock):
+    with DAG("up") as up:
+        SignalSensor(task_id="gate", signal="go")
+    with DAG("d") as dag:
+        ExternalTaskSensor(task_id="s", external_dag_id="up", external_run_id="r")
+    async with Engine([up, dag], home=home, clock=clock) as engine:
+        await engine.trigger("d")
+        await clock.advance(100)
+        assert [wait.last_answer for wait in await engine.waits()] == ["the run r of DAG up is missing"]
+        await engine.trigger("up", run_id="r")
+        await clock.advance(100)
+        assert [wait.last_answer for wait in await engine.waits()] == ["the run r of DAG up is running", "not sent"]
+
+
 def upstream():
     with DAG("up") as dag:
 

@@ -105,6 +105,19 @@ async def test_a_file_with_a_writer_does_not_count_but_readers_and_touches_are_n
 
 
 @inotify
+async def test_a_file_that_is_renamed_in_mid_upload_keeps_its_writer(home, clock, inbox):
+    async with Engine([waiting_for(inbox / "*.csv")], home=home, clock=clock) as engine:
+        run = await parked(engine, clock)
+        with open(inbox / "a.part", "wb", buffering=0) as upload:
+            upload.write(b"half")
+            (inbox / "a.part").rename(inbox / "a.csv")
+            await clock.advance(60)
+            assert await state(run) == "up_for_reschedule"
+        await clock.advance(60)
+        assert await ended(run) == "success"
+
+
+@inotify
 async def test_an_overflow_loses_no_arrival_and_clears_the_marks(home, clock, inbox):
     room = int(Path("/proc/sys/fs/inotify/max_queued_events").read_text())
     if room > 100_000:

@@ -1,0 +1,232 @@
+"""Races, overload and large runs: where a wake could be lost, or one wait could cost all the others."""
+
+import asyncio
+import os
+import random
+import signal
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import pytest
+from support.sensing import ended, eventually, states
+
+from aioflow import DAG, Engine, task
+from aioflow.engine import recent
+from aioflow.sensors import Check, FileSensor, PythonSensor, SharedSensor, SignalSensor, WaitSensor, Watch
+
+
+class CountedSignal(SignalSensor):
+    mode = "reschedule"
+    looks = 0
+
+    async def poke(self, context):
+        CountedSignal.looks += 1
+        return await super().poke(context)
+
+    plan_wait = SignalSensor.plan_wait
+
+
+@pytest.fixture
+def counted():
+    CountedSignal.looks = 0
+    return CountedSignal
+
+
+@pytest.mark.parametrize("remembered", [1, recent.GENERATION])
+async def test_no_signal_is_lost_while_its_waiter_parks_leaves_or_loads(home, monkeypatch, remembered):
+    monkeypatch.setattr(recent, "GENERATION", remembered)
+    finished = []
+
+    @task
+    async def join(first, second, run_id):
+        finished.append((run_id, first, second))
+
+    with DAG("d") as dag:
+        join(*(SignalSensor(task_id=name, signal=name + "{{ run_id }}").output for name in "ab"))
+
+    async def send_soon(name):
+        await asyncio.sleep(random.choice([0, 0.001, 0.004, 0.02]) * random.random())
+        await engine.send(name, name)
+
+    async def race(numbers):
+        for number in map(str, numbers):
+            run, *_ = await asyncio.gather(
+                engine.trigger("d", run_id=number), send_soon(f"a{number}"), send_soon(f"b{number}")
+            )
+            assert await ended(run) == "success"
+
+    async with Engine([dag], home=home) as engine:
+        await asyncio.gather(*(race(range(start, 300, 10)) for start in range(10)))
+    assert sorted(finished) == sorted((str(number), f"a{number}", f"b{number}") for number in range(300))
+
+
+async def test_rows_that_go_stale_under_a_signals_read_are_not_restored(home, clock, monkeypatch):
+    with DAG("d") as dag:
+        SignalSensor(task_id="s", signal="go")
+    async with Engine([dag], home=home, clock=clock) as engine:
+        run = await engine.trigger("d")
+        await clock.advance(0)
+        store = engine.history.store
+        read = store.runs_waiting_on
+
+        async def overtaken(*arguments):
+            found = await read(*arguments)
+            await run.cancel()
+            return found
+
+        monkeypatch.setattr(store, "runs_waiting_on", overtaken)
+        await engine.send("go")
+        await clock.advance(0)
+        assert await states(run) == {"s": "failed"}
+
+
+async def test_a_signal_to_a_large_run_checks_only_its_own_sensor(home, clock, counted):
+    with DAG("d") as dag:
+        counted.partial(task_id="s", timeout=None).expand(signal=[f"go-{number}" for number in range(2500)])
+    async with Engine([dag], home=home, clock=clock) as engine:
+        run = await engine.trigger("d", run_id="r")
+        await clock.advance(86400)
+        assert counted.looks == 2500
+    async with Engine([dag], home=home, clock=clock) as engine:
+        await engine.send("go-2499")
+        await clock.advance(0)
+        assert counted.looks == 2501
+        await asyncio.gather(*(engine.send(f"go-{number}") for number in range(2499)))
+        run = await engine.get_run("d", "r")
+        assert await ended(run) == "success"
+
+
+async def test_a_run_cannot_leave_memory_before_its_turn_to_wake(home, clock, monkeypatch):
+    monkeypatch.setattr("aioflow.engine.waits.SLICE", 1)
+    release = asyncio.Event()
+    with DAG("d") as dag:
+        SignalSensor(task_id="s", signal="go")
+        PythonSensor(task_id="busy", python_callable=release.wait, mode="poke")
+    async with Engine([dag], home=home) as engine:
+        runs = await engine.trigger_many("d", [None] * 300)
+        await eventually(lambda: engine.waits(offset=299))
+        await engine.send("go")
+        release.set()
+        assert {await ended(run) for run in runs} == {"success"}
+
+
+async def test_more_checks_than_the_loop_can_make_leave_room_for_other_work(home):
+    checks, checks_at_start = 0, {}
+
+    async def never(number):
+        nonlocal checks
+        checks += 1
+        checks_at_start.setdefault(number, checks)
+
+    with DAG("d") as dag:
+        sensor = PythonSensor.partial(task_id="s", python_callable=never, poke_interval=0)
+        sensor.expand(op_args=[[number] for number in range(5000)])
+    async with Engine([dag], home=home) as engine:
+        await engine.trigger("d")
+        await eventually(lambda: len(checks_at_start) == 5000)
+    assert max(checks_at_start.values()) < 5000 * 4
+
+
+async def test_a_hint_goes_ahead_of_routine_rounds(home, clock):
+    asked, nudges, hint_at = [], {}, None
+
+    @dataclass(frozen=True)
+    class Shelf(Check):
+        concurrency = 1
+        min_gap = 0
+        number: int
+
+        def subscribe(self, host, nudge):
+            nudges[self.number] = nudge
+
+        async def ask(self, host, keys):
+            asked.append(self.number)
+            if len(asked) == hint_at:
+                nudges[max(set(nudges) - set(asked))](None)
+            return {}
+
+    class ShelfSensor(SharedSensor):
+        def watch(self, context):
+            return Watch(Shelf(context["ti"].map_index))
+
+    with DAG("d") as dag:
+        ShelfSensor.partial(task_id="s").expand(poke_interval=[30] * 50)
+    async with Engine([dag], home=home, clock=clock) as engine:
+        await engine.trigger("d")
+        await clock.advance(0)
+        asked.clear()
+        hint_at = 5
+        await clock.advance(30)
+    assert asked[5] == 49 and sorted(asked) == list(range(50))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="inotify is Linux's")
+async def test_a_new_folder_is_news_only_to_those_who_wait_under_it(home, clock, tmp_path, monkeypatch):
+    from aioflow.sensors.filesystem import _Hints
+
+    told, changed = [], _Hints.changed
+    monkeypatch.setattr(_Hints, "changed", lambda hints, name: (told.append(name), changed(hints, name)))
+    with DAG("d") as dag:
+        FileSensor(task_id="s", filepath=f"{tmp_path}/{{{{ params.id }}}}/data.csv", settle=0)
+    async with Engine([dag], home=home, clock=clock) as engine:
+        runs = await engine.trigger_many("d", [{"id": number} for number in range(100)])
+        await clock.advance(0)
+        for number in range(100):
+            (tmp_path / str(number)).mkdir()
+            (tmp_path / str(number) / "data.csv").touch()
+        assert {await ended(run) for run in runs} == {"success"}
+    assert len(told) <= 300
+
+
+async def test_a_name_that_no_signal_can_have_fails_at_once(home, clock):
+    with DAG("d") as dag:
+        SignalSensor(task_id="s", signal="x" * 251)
+    async with Engine([dag], home=home, clock=clock) as engine:
+        run = await engine.trigger("d")
+        assert await ended(run) == "failed"
+        assert "at most 250" in await run.log("s")
+
+
+SERVICE = """
+import asyncio, sys
+from aioflow import Engine
+from test_at_scale import mixed
+
+async def main():
+    async with Engine([mixed(sys.argv[2])], home=sys.argv[1]) as engine:
+        await engine.trigger_many("d", [None] * 100, run_ids=map(str, range(100)))
+        for number in range(100):
+            await engine.send(f"go-{number}", number)
+            print(number, flush=True)
+        await asyncio.Event().wait()
+
+asyncio.run(main())
+"""
+
+
+def mixed(folder):
+    with DAG("d") as dag:
+        SignalSensor(task_id="own", signal="go-{{ run_id }}") >> WaitSensor(task_id="pause", time_to_wait=0.001)
+        SignalSensor(task_id="shared", signal="go-20")
+        FileSensor(task_id="file", filepath=folder + "/{{ run_id }}.csv", settle=0, timeout=3600)
+    return dag
+
+
+async def test_after_a_kill_every_acknowledged_signal_and_every_arrival_is_found(home, tmp_path, request):
+    command = [sys.executable, "-c", SERVICE, str(home), str(tmp_path)]
+    path = f"{request.path.parent}:{request.path.parent.parent}"
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"PYTHONPATH": path}) as service:
+        try:
+            acknowledged = [int(service.stdout.readline()) for _ in range(random.randint(15, 40))]
+        finally:
+            service.send_signal(signal.SIGKILL)
+    for number in range(100):
+        (tmp_path / f"{number}.csv").touch()
+    async with Engine([mixed(str(tmp_path))], home=home) as engine:
+        for number in range(len(acknowledged), 100):
+            await engine.send(f"go-{number}", number)
+        for number in range(100):
+            run = await engine.get_run("d", str(number))
+            assert await ended(run) == "success"
+            assert await run.xcom("own") == number
