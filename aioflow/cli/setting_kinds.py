@@ -9,13 +9,13 @@ import click
 
 from aioflow.cli import common
 from aioflow.connections import environment, exports, secrets
-from aioflow.core.admission import DEFAULT_POOL
 from aioflow.engine.engine import Engine
 from aioflow.engine.settings import PoolInfo, VariableInfo
 from aioflow.exceptions import InvalidRequest
 from aioflow.model import connection, variable
 from aioflow.model.connection import Connection
 from aioflow.model.masking import is_too_plain
+from aioflow.model.operator import BaseOperator
 
 T = TypeVar("T")
 
@@ -161,5 +161,5 @@ class Pools(Kind[PoolInfo]):
         return asdict(entry)
 
     def clash(self, stored: PoolInfo | None, new: PoolInfo) -> bool:
-        untouched = stored is not None and (stored.name, stored.slots) == (DEFAULT_POOL, -1)
+        untouched = stored is not None and (stored.name, stored.slots) == (BaseOperator.pool, -1)
         return not untouched and super().clash(stored, new)

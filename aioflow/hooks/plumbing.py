@@ -8,7 +8,7 @@ from typing import Any, ParamSpec
 
 from aioflow.exceptions import InvalidRequest
 from aioflow.model.connection import Connection, find_connection, get_connection
-from aioflow.model.host import current_host, in_turn, on_host_loop
+from aioflow.model.host import current_host, in_turn, on_host_loop, to_await
 
 P = ParamSpec("P")
 
@@ -24,7 +24,7 @@ def threaded(function: Callable[P, Any]) -> Callable[P, Any]:
         if not on_host_loop():
             return in_turn(work)
         host = current_host()
-        return asyncio.to_thread(work) if host is None else host.to_thread(work)
+        return asyncio.to_thread(work) if host is None else to_await(function, host.to_thread(work))
 
     call.awaitable = True  # type: ignore[attr-defined]
     return call

@@ -15,7 +15,7 @@ from aioflow.exceptions import (
     AirflowSkipException,
 )
 from aioflow.model import asset_events, codec
-from aioflow.model.host import is_async, on_loop, running
+from aioflow.model.host import check_awaited, is_async, on_loop, running
 from aioflow.model.pending import WouldBlock
 from aioflow.model.task_instance import RETURN_VALUE, TaskInstance
 from aioflow.model.task_log import finish_line
@@ -71,6 +71,8 @@ async def run_attempt(ti: TaskInstance) -> Outcome:
             if stop.code or not task.dag.dialect.exit_zero_succeeds:
                 raise
             result = None
+        if ti.calls:
+            check_awaited(ti.calls)
         if type(result) is list and len(result) > codec.CHUNK:
             await call(ti, _store_result, ti, result)
         else:

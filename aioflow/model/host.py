@@ -5,7 +5,10 @@ import functools
 from collections.abc import Callable, Coroutine, Mapping
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
+from inspect import CORO_CREATED, getcoroutinestate
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar
+
+from aioflow.exceptions import AirflowFailException
 
 if TYPE_CHECKING:
     from aioflow.model.task_instance import TaskInstance
@@ -124,6 +127,27 @@ def on_host_loop() -> bool:
     return host is None or host.on_own_loop()
 
 
+def to_await(function: Callable[..., Any], coroutine: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
+    """Note a call that would have blocked in Airflow, so that `check_awaited` can tell if it never happened."""
+    ti = running.get()
+    if ti is not None:
+        calls = ti.calls = ti.calls or []
+        while calls and getcoroutinestate(calls[-1][1]) != CORO_CREATED:
+            calls.pop()
+        calls.append((function, coroutine))
+    return coroutine
+
+
+def check_awaited(calls: list[tuple[Callable[..., Any], Coroutine[Any, Any, Any]]]) -> None:
+    for function, coroutine in calls:
+        if getcoroutinestate(coroutine) == CORO_CREATED:
+            coroutine.close()
+            raise AirflowFailException(
+                f"{function.__qualname__} was called in `async def` code and not awaited, so it did nothing. "
+                "Put `await` before the call, or make the task a `def`."
+            )
+
+
 def in_turn(function: Callable[..., Any], /, *args: Any) -> Any:
     """Make a blocking call off the host's loop. On a loop that a task started, its dialect says if that is awaited."""
     ti = running.get()
@@ -143,7 +167,7 @@ def dual(function: Callable[P, Coroutine[Any, Any, Any]]) -> Callable[P, Any]:
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> Any:
         coroutine = function(*args, **kwargs)
-        return coroutine if on_host_loop() else in_turn(block_on, coroutine)
+        return to_await(function, coroutine) if on_host_loop() else in_turn(block_on, coroutine)
 
     call.awaitable = True  # type: ignore[attr-defined]
     return call

@@ -93,6 +93,18 @@ async def test_a_native_task_awaits_hooks_on_a_loop_of_its_own(home):
     assert (await run_dag(dag, home))["run"][:2] == ("success", "B")
 
 
+@pytest.mark.parametrize("call", [lambda: Variable.set("a", "b"), threaded(print)], ids=["dual", "threaded"])
+async def test_a_call_that_is_not_awaited_fails_its_task(home, call):
+    async def forgetful():
+        call()
+        await Variable.set("later", "call")
+
+    with DAG("forgetful") as dag:
+        task(forgetful)()
+    state, _, log = (await run_dag(dag, home))["forgetful"]
+    assert state == "failed" and "not awaited, so it did nothing" in log
+
+
 TOP = """
 import asyncio, csv, io, json
 import psycopg2.extras, requests

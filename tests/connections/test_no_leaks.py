@@ -6,24 +6,28 @@ import subprocess
 import sys
 from urllib.parse import quote
 
-import pytest
+from support.dag_files import write_dag
+from support.programs import serving
 from support.servers import free_port
 
 # Every encoding of it keeps these two ends, so looking for them finds all its forms.
 HEAD, TAIL = "Hd7Qx", "Tl9Zw"
 PASSWORD = f"{HEAD} /é'\"@{TAIL}"
+FROM_ENVIRONMENT, IN_THE_FILE = f'{HEAD} :é"{TAIL}', f"{HEAD}-literal-{TAIL}"
 
 CARELESS = """
 import json, logging, os, sys
 from aioflow import DAG, task
-from aioflow.connections import Variable, get_connection
+from aioflow.connections import Connection, Variable, get_connection
 from aioflow.operators import BashOperator, HttpOperator, SQLExecuteQueryOperator
 
 password = get_connection("secret").password
-print("while loading", password)
+literal = Connection("literal", "http", password="LITERAL").password
+print("while loading", password, literal)
 
 def spill():
     print(password, repr(password), json.dumps(password), get_connection("secret").get_uri())
+    print(literal, get_connection("outside").password, get_connection("outside").get_uri())
     print(password[:7], end="", flush=True)
     print(password[7:], file=sys.stdout)
     logging.getLogger("mine").warning("%s", {"password": password})
@@ -72,9 +76,8 @@ asyncio.run(main())
 """
 
 
-@pytest.mark.parametrize("source", ["store", "environment"])
-def test_a_password_appears_nowhere_also_after_a_restart(home, tmp_path, source):
-    (tmp_path / "careless.py").write_text(CARELESS)
+def test_a_password_appears_nowhere_also_after_a_restart(home, tmp_path):
+    (tmp_path / "careless.py").write_text(CARELESS.replace("LITERAL", IN_THE_FILE))
     uri = f"http://ann:{quote(PASSWORD, safe='')}@h"
     environment = {**os.environ, "AIOFLOW_HOME": str(home), "DEAD": f"http://127.0.0.1:{free_port()}"}
     environment["AIOFLOW_CONN_LITE"] = "sqlite://lite.db"
@@ -88,11 +91,9 @@ def test_a_password_appears_nowhere_also_after_a_restart(home, tmp_path, source)
         return done
 
     command = "from aioflow.cli.main import main; main()"
-    if source == "store":
-        python("set", command, "connections", "set", "secret", uri)
-    else:
-        environment["AIRFLOW_CONN_SECRET"] = uri
-    conf = json.dumps({"given": PASSWORD})
+    python("set", command, "connections", "set", "secret", uri)
+    environment["AIRFLOW_CONN_OUTSIDE"] = f"http://ann:{quote(FROM_ENVIRONMENT, safe='')}@h"
+    conf = json.dumps({"given": [PASSWORD, FROM_ENVIRONMENT]})
     ran = python("run", command, "run", "careless.py", "--home", str(home), "--conf", conf, "--json")
     assert ran.stdout, ran.stderr
     report = json.loads(ran.stdout)
@@ -106,3 +107,11 @@ def test_a_password_appears_nowhere_also_after_a_restart(home, tmp_path, source)
         (place, line) for place, text in seen.items() for line in text.splitlines() if HEAD in line or TAIL in line
     ]
     assert not leaks, "\n".join(f"{place}: {line[:300]!r}" for place, line in leaks)
+
+
+def test_serve_masks_what_a_file_prints_while_it_loads(home, tmp_path):
+    top = f"from airflow.models import Connection\nprint('got', Connection(password={IN_THE_FILE!r}).password)"
+    command = [sys.executable, "-m", "aioflow", "serve", write_dag(tmp_path / "dags/noisy.py", top=top), "--port", "0"]
+    log = tmp_path / "output"
+    with serving([*command, "--home", home], log, lambda: "Open " in log.read_text()):
+        assert "got ***" in log.read_text() and HEAD not in log.read_text()

@@ -52,7 +52,7 @@ JOB = """\
 from pyspark import SparkContext
 
 spark = SparkContext()
-print("result:", spark.appName, spark.parallelize(range(5), 1).sum())
+print("result:", spark.appName, spark.getConf().get("spark.executor.memory"))
 """
 
 
@@ -75,7 +75,7 @@ async def test_postgres_a_sensor_and_spark(postgres_url, spark, home, tmp_path, 
     monkeypatch.setenv("AIRFLOW_CONN_POSTGRES_DEFAULT", postgres_url)
     (tmp_path / "job.py").write_text(JOB)
     run = await run_file(SCORING, "scoring", home, {"job": str(tmp_path / "job.py")})
-    assert "result: scoring 10" in run.log
+    assert "result: scoring 1g" in run.log
     assert await PostgresHook().get_records("SELECT * FROM scores") == []
 
 
