@@ -157,7 +157,7 @@ class Session:
         self._own_dags = {dag.dag_id for dag in source.dags}
         self.history = History(store, Rows(self.secrets.vault))
         self.hub = EventHub(store, await store.last_seq())
-        self.follower = Follower(self.history, self.hub, self.seat, self.secrets, self._stir.set)
+        self.follower = Follower(self.history, self.hub, self.seat, self.secrets, self._sent)
         self.subscribers = Subscribers(self.hub, self.seat.claims, self.clock, self._fail)
         stack.push_async_callback(self.subscribers.aclose)
         # Before this process can lead, so that a new name misses none of the events of its recovery.
@@ -186,6 +186,10 @@ class Session:
             with suppress(TimeoutError):
                 async with asyncio.timeout(ELECTION):
                     await self._stir.wait()
+
+    def _sent(self) -> None:
+        if not self.settings.lead:
+            self._stir.set()
 
     async def _take_seat(self) -> bool:
         try:

@@ -202,6 +202,7 @@ def _prepare(path: Path, connection: sqlite3.Connection) -> None:
                     for statement in pending():
                         connection.execute(statement)
                     connection.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+            connection.execute("PRAGMA busy_timeout = 0").fetchall()
             return
         except sqlite3.OperationalError as error:
             # Changing the journal mode does not wait for a lock, and several processes may start together.
@@ -212,7 +213,10 @@ def _prepare(path: Path, connection: sqlite3.Connection) -> None:
 
 def _commit(steps: Sequence[Step], connection: sqlite3.Connection) -> None:
     execute = connection.cursor().execute
-    execute("BEGIN IMMEDIATE")
+    try:
+        execute("BEGIN IMMEDIATE")
+    except sqlite3.OperationalError:
+        _begin_when_free(connection)
     try:
         for step in steps:
             if not isinstance(step, Upsert):
@@ -230,6 +234,20 @@ def _commit(steps: Sequence[Step], connection: sqlite3.Connection) -> None:
         if connection.in_transaction:
             execute("ROLLBACK")
         raise
+
+
+def _begin_when_free(connection: sqlite3.Connection) -> None:
+    """SQLite's own wait soon sleeps 100 ms at a time, and so misses the short gaps between a busy leader's commits."""
+    began = time.monotonic()
+    while True:
+        waited = time.monotonic() - began
+        time.sleep(0.0001 + waited / 100)
+        try:
+            connection.execute("BEGIN IMMEDIATE")
+            return
+        except sqlite3.OperationalError as error:
+            if not is_locked(error) or waited > LOCK_WAIT:
+                raise
 
 
 @cache

@@ -38,7 +38,7 @@ async def count(engine, table):
 def program(path, text=None, *arguments):
     if text is not None:
         path.write_text(textwrap.dedent(text))
-    argv = [sys.executable, "-u", str(path), *map(str, arguments)]
+    argv = [sys.executable, "-u", "-Wignore::DeprecationWarning", str(path), *map(str, arguments)]
     with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, cwd=path.parent) as child:
         try:
             yield child
