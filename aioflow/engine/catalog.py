@@ -66,7 +66,7 @@ class Catalog:
         leader = self.leader
         for dag in dags:
             row = dag_row(dag)
-            plan = Plan(dag, leader.admission.claims_of)
+            plan = Plan(dag, leader.runners.claims_of)
             stored = self._versions.get(dag.dag_id)
             if stored != row[1]:
                 if stored is not None and stored.split()[0] != row[1].split()[0]:

@@ -99,7 +99,7 @@ def _halted(leader: "Leader", live: LiveDag) -> str:
     if live.dag is None and leader.alone:
         return f"No engine is running on this home, so nothing of {name} starts; `aioflow serve` starts one."
     if live.dag is None:
-        return f"{name} is not loaded, so its runs wait until its code is back."
+        return f"{name} is not loaded, so its runs wait until its code is back; `aioflow dags` lists load errors."
     return ""
 
 
@@ -126,6 +126,8 @@ def _obstacle(leader: "Leader", task: Task) -> str:
         if admission.used < admission.parallelism:
             return "others are ahead of it in the queue"
         return f"the engine's parallelism of {admission.parallelism} is taken up by {_holders(leader, None)}"
+    if limit.kind == "queue":
+        return f"the Dask cluster of its queue {limit.name!r} has no slot for it yet, behind {_holders(leader, limit)}"
     if limit.kind != "pool":
         return f"its {_CAPS[limit.kind]} of {limit.size} is taken up by {_holders(leader, limit)}"
     slots = task.node.operator.pool_slots

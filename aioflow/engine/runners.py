@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING
 
+from aioflow.core.admission import Claims
 from aioflow.core.plan import Node
 from aioflow.exceptions import EngineStopped
 from aioflow.model.attempt import Outcome, drive, run_attempt
@@ -56,6 +57,12 @@ class Runners:
         if self._workers is not None:
             self._workers.forget(files)
 
+    def claims_of(self, operator: BaseOperator) -> Claims:
+        claims = self.leader.admission.claims_of(operator)
+        if self._dask is not None and self._is_for_dask(operator):
+            claims += ((self._dask.limits[operator.queue], 1),)
+        return claims
+
     def choose(self, node: Node) -> Runner:
         place = self._place(node)
         runner: Runner = run_attempt if place == "loop" else self._in_thread
@@ -95,9 +102,14 @@ class Runners:
         self.check_seat()
         self.leader.attempts.start_timeout(ti.handle)
 
+    def _is_for_dask(self, operator: BaseOperator) -> bool:
+        return (
+            operator.queue in self.leader.settings.queues and operator.runner != "thread" and not _is_sensor(operator)
+        )
+
     def _place(self, node: Node) -> str:
         operator = node.operator
-        if operator.queue in self.leader.settings.queues and operator.runner != "thread" and not _is_sensor(operator):
+        if self._is_for_dask(operator):
             return "dask"
         place: str = operator.runner or ("loop" if node.is_async else operator.dag.dialect.def_runner)
         return place

@@ -103,6 +103,7 @@ class World:
         node = start_node(self.file, self.folder / name, database=database, lease=LEASE, queues=queues)
         self.stack.callback(self.dask.kill, node)
         self.nodes[name] = node
+        await until(lambda: "ready" in (self.folder / name / "output").read_text())
 
     async def leader(self, besides=None):
         sql = "SELECT who FROM public.terms JOIN lease USING (epoch) WHERE expires > now()"
@@ -161,8 +162,6 @@ async def test_every_run_ends_right_whatever_fails(tmp_path, monkeypatch):
             for _ in range(2):
                 world.dask.add_worker(wait=False)
                 await world.add_node()
-            while not await world.sql("SELECT 1 FROM dags WHERE dag_id = 'work'"):
-                await asyncio.sleep(0.1)
             triggers = []
             for turn, fault in enumerate(faults):
                 numbers = range(turn, RUNS, len(faults))

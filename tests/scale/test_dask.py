@@ -328,6 +328,37 @@ async def test_a_worker_that_falls_silent_is_taken_as_lost(cluster, dags, tmp_pa
         await until(lambda: not any(map(alive, pids)))
 
 
+async def test_a_cluster_that_is_down_holds_up_no_other_task(home, own_cluster, dags):
+    flow = dags("""
+        with DAG("far") as far:
+            for number in range(30):
+                task(hang, task_id=f"t{number}", queue="far")()
+        with DAG("near") as near:
+            task(lambda: 1, task_id="one")()
+    """)
+    async with Engine(flow, home=home, parallelism=10, queues={"far": own_cluster.address}) as engine:
+        stuck = await engine.trigger("far")
+        assert await (await engine.trigger("near")).wait() == "success"
+        idle = [each.task_id for each in await stuck.tasks() if each.state != "running"]
+        assert len(idle) == 22
+        assert "has no slot for it yet" in await engine.explain("far", stuck.run_id, idle[0])
+
+
+async def test_a_worker_without_aioflow_fails_the_task_and_lives_on(home, own_cluster, dags, tmp_path):
+    write(tmp_path / "hidden" / "aioflow.py", "raise ModuleNotFoundError('aioflow is absent')")
+    flow = dags("""
+        with DAG("flow") as dag:
+            task(hang, queue="far")()
+    """)
+    own_cluster.start_scheduler()
+    worker = own_cluster.add_worker(env={"PYTHONPATH": str(tmp_path / "hidden")})
+    async with Engine(flow, home=home, queues={"far": own_cluster.address}) as engine:
+        run = await engine.trigger("flow")
+        assert await run.wait() == "failed"
+        assert "aioflow is absent" in await run.log("hang")
+    assert worker.poll() is None
+
+
 async def test_a_cluster_behind_tls(home, dags, tmp_path):
     authority, ca, cert = trustme.CA(), str(tmp_path / "ca.pem"), str(tmp_path / "cert.pem")
     authority.cert_pem.write_to_path(ca)

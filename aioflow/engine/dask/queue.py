@@ -13,7 +13,6 @@ from distributed import Client, KilledWorker
 
 from aioflow.engine.dask.code import Code
 from aioflow.engine.dask.line import BEATS, Line, install_exchange
-from aioflow.engine.dask.pilot import pilot
 from aioflow.engine.dask.slot import Slot
 from aioflow.engine.journal import log
 from aioflow.engine.options import Cluster
@@ -37,7 +36,8 @@ _TICK = 0.25
 
 
 class DaskQueue:
-    def __init__(self, leader: "Leader", name: str, cluster: Cluster) -> None:
+    def __init__(self, leader: "Leader", name: str, cluster: Cluster, on_slots: Callable[[int], None]) -> None:
+        self._on_slots = on_slots
         self._leader = leader
         self._name = name
         self._cluster = cluster
@@ -121,7 +121,9 @@ class DaskQueue:
         future = None
         try:
             resources = self._cluster.resources or None
-            await (future := client.submit(pilot, self._line_name, self._beat, key=key, resources=resources))
+            await (
+                future := client.submit(_portable_pilot(), self._line_name, self._beat, key=key, resources=resources)
+            )
         except (KilledWorker, OSError, asyncio.CancelledError):
             # Dask also cancels its futures when it loses the scheduler.
             pass
@@ -142,6 +144,7 @@ class DaskQueue:
             log(logging.ERROR, "a Dask worker was not understood", queue=self._name, reason=summarise(error))
         finally:
             self._slots.discard(slot)
+            self._on_slots(len(self._slots))
             self._retire(slot)
 
     async def _stay_connected(self) -> None:
@@ -170,6 +173,7 @@ class DaskQueue:
                 line = await Line.call(address, client.connection_args, self._line_name, is_engine=True)
                 slot = Slot(line, self._free, self._loop.time())
                 self._slots.add(slot)
+                self._on_slots(len(self._slots))
                 self._spawn(self._serve(slot))
                 self._send_pilots()
         finally:
@@ -226,3 +230,14 @@ class DaskQueue:
         task.add_done_callback(self._tasks.discard)
         task.add_done_callback(self._pilots.discard)
         return task
+
+
+def _portable_pilot() -> Callable[[str, float], Coroutine[Any, Any, None]]:
+    """A nested function travels by value. One sent by name would end a worker that lacks aioflow, as it unpickled."""
+
+    async def fly(name: str, beat: float) -> None:
+        from aioflow.engine.dask.pilot import pilot
+
+        await pilot(name, beat)
+
+    return fly

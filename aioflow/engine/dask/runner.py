@@ -19,6 +19,10 @@ if TYPE_CHECKING:
     from aioflow.engine.dask.queue import DaskQueue
     from aioflow.engine.leader import Leader
 
+# Tasks begin their tries only a little ahead of the cluster's slots. The rest stay queued, where they take nothing of
+# `parallelism` and lose nothing to a crash.
+LEAD = 8
+
 
 class DaskRunner:
     def __init__(self, leader: "Leader") -> None:
@@ -28,6 +32,9 @@ class DaskRunner:
         self._queues: dict[str, DaskQueue] = {}
         self._codes: WeakKeyDictionary[DAG, Code] = WeakKeyDictionary()
         self._imported: asyncio.Future[ModuleType] | None = None
+        self.limits = {name: leader.admission.limit("queue", name) for name in leader.settings.queues}
+        for limit in self.limits.values():
+            leader.admission.resize(limit, LEAD)
 
     def code_of(self, dag: DAG) -> Code | None:
         if dag not in self._codes and (origin := origin_of(dag)) is not None:
@@ -60,5 +67,11 @@ class DaskRunner:
         from aioflow.engine.dask.queue import DaskQueue
 
         if name not in self._queues:
-            self._queues[name] = DaskQueue(self._leader, name, self._leader.settings.queues[name])
+            self._queues[name] = DaskQueue(
+                self._leader, name, self._leader.settings.queues[name], partial(self._resize, name)
+            )
         return self._queues[name]
+
+    def _resize(self, name: str, slots: int) -> None:
+        self._leader.admission.resize(self.limits[name], 2 * slots + LEAD)
+        self._leader.commits.wake()
