@@ -93,9 +93,8 @@ class HttpHook(BaseHook):
     ) -> Response:
         """Send a request, whatever status comes back. For GET and HEAD, `data` is the query."""
         arguments = {"params" if self.method in ("GET", "HEAD") else "data": data, **request_kwargs}
-        response: Response
         if self.adapter is not None or getattr(self.get_conn, "__func__", None) is not HttpHook.get_conn:
-            response = await self._send_in_session(endpoint, headers, extra_options or {}, arguments)
+            response: Response = await self._send_in_session(endpoint, headers, extra_options or {}, arguments)
             return response
         connection = self.connection
         arguments = {

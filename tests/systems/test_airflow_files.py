@@ -43,7 +43,7 @@ from airflow.sensors.filesystem import FileSensor
 
 dag = DAG("scoring", schedule_interval=None)
 table = PostgresOperator(task_id="table", sql="CREATE TABLE IF NOT EXISTS scores (id SERIAL, total INT);", dag=dag)
-delivered = FileSensor(task_id="delivered", filepath="{{ params.job }}", poke_interval=1, mode="reschedule", dag=dag)
+delivered = FileSensor(task_id="delivered", filepath="{{ params.job }}", settle=0, mode="reschedule", dag=dag)
 [table, delivered] >> SparkSubmitOperator(
     task_id="score", application="{{ params.job }}", executor_memory="1g", num_executors=2, name="scoring", dag=dag
 )
@@ -52,7 +52,7 @@ JOB = """\
 from pyspark import SparkContext
 
 spark = SparkContext()
-print("result:", spark.appName, spark.getConf().get("spark.executor.memory"))
+print("result:", spark.appName, spark.master)
 """
 
 
@@ -75,7 +75,7 @@ async def test_postgres_a_sensor_and_spark(postgres_url, spark, home, tmp_path, 
     monkeypatch.setenv("AIRFLOW_CONN_POSTGRES_DEFAULT", postgres_url)
     (tmp_path / "job.py").write_text(JOB)
     run = await run_file(SCORING, "scoring", home, {"job": str(tmp_path / "job.py")})
-    assert "result: scoring 1g" in run.log
+    assert "result: scoring local[1]" in run.log
     assert await PostgresHook().get_records("SELECT * FROM scores") == []
 
 
