@@ -44,13 +44,11 @@ def with_defaults(constructor: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(constructor)
     def construct(self: Any, /, *args: Any, **kwargs: Any) -> None:
-        given = {*positional[: len(args)], *kwargs}
         if defaults := defaults_for(kwargs):
-            for name in names.intersection(defaults) - given:
+            for name in names.intersection(defaults).difference(positional[: len(args)], kwargs):
                 kwargs[name] = defaults[name]
-                given.add(name)
-        if not required <= given:
-            raise _missing(type(self), sorted(required - given), kwargs)
+        if not kwargs.keys() >= required and (absent := required.difference(positional[: len(args)], kwargs)):
+            raise _missing(type(self), sorted(absent), kwargs)
         constructor(self, *args, **kwargs)
         if type(self).__init__ is construct and unmapping.get() is None:
             self._depend_on_arguments()

@@ -127,7 +127,7 @@ class MappedOperator(BaseOperator):
             task = ti.task = self._class(**arguments, **pulled)
         finally:
             unmapping.reset(token)
-        for field in task.template_fields:
+        for field in task.template_fields if pulled else ():
             value = getattr(task, field, None)
             if field in pulled or any(value is data for data in pulled.values()):
                 setattr(task, field, LiteralValue(value))

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 from support.sensing import ended, eventually, states
@@ -97,17 +98,24 @@ async def test_a_signal_to_a_large_run_checks_only_its_own_sensor(home, clock, c
         assert await ended(run) == "success"
 
 
-async def test_a_run_cannot_leave_memory_before_its_turn_to_wake(home, clock, monkeypatch):
+async def test_a_run_cannot_leave_memory_before_its_turn_to_wake(home, monkeypatch):
+    release, next_slice = asyncio.Event(), asyncio.Event()
     monkeypatch.setattr("aioflow.engine.waits.SLICE", 1)
-    release = asyncio.Event()
+    monkeypatch.setattr("aioflow.engine.waits.asyncio", SimpleNamespace(sleep=lambda _: next_slice.wait()))
     with DAG("d") as dag:
         SignalSensor(task_id="s", signal="go")
-        PythonSensor(task_id="busy", python_callable=release.wait, mode="poke")
+        task(release.wait, task_id="busy")()
+
+    async def idle():
+        return all([(await states(run))["busy"] == "success" for run in runs])
+
     async with Engine([dag], home=home) as engine:
-        runs = await engine.trigger_many("d", [None] * 300)
-        await eventually(lambda: engine.waits(offset=299))
+        runs = await engine.trigger_many("d", [None] * 10)
+        await eventually(lambda: engine.waits(offset=9))
         await engine.send("go")
         release.set()
+        await eventually(idle)
+        next_slice.set()
         assert {await ended(run) for run in runs} == {"success"}
 
 
