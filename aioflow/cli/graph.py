@@ -106,8 +106,8 @@ def as_mermaid(structure: Structure, states: States) -> Iterator[str]:
             yield f"  {nodes[task['task_id']]} -->{f'|{quoted(label)}|' if label else ''} {nodes[target]}"
     by_state = defaultdict(list)
     for task_id, state in states.items():
-        if state in _COLOURS and task_id in nodes:
-            by_state[state].append(nodes[task_id])
+        if _sole(state) in _COLOURS and task_id in nodes:
+            by_state[_sole(state)].append(nodes[task_id])
     for state, chosen in by_state.items():
         yield f"  classDef {state} stroke:{_COLOURS[state]},stroke-width:2px"
         yield f"  class {','.join(chosen)} {state}"
@@ -134,7 +134,7 @@ def as_svg(structure: Structure, states: States) -> Iterator[str]:
             continue
         member, state, room = members[name], states.get(name, ""), (width - 16) // 7
         look = 'fill="#4353d9" fill-opacity=".05" stroke-dasharray="4"' if kind == "open" else 'fill="#fff"'
-        stroke = f'stroke="{_COLOURS.get(state, _GREY)}" stroke-width="1.5"'
+        stroke = f'stroke="{_COLOURS.get(_sole(state), _GREY)}" stroke-width="1.5"'
         yield f'<rect x="{x}" y="{y}" width="{width}" height="{height}" rx="9" {look} {stroke}/>'
         yield text(x + 12, y + 21, _title(member), room, 'font-weight="600" fill="#1b2030"')
         if kind == "task":
@@ -143,6 +143,11 @@ def as_svg(structure: Structure, states: States) -> Iterator[str]:
         if edge.label:
             yield text(edge.label_x, edge.label_y - 5, edge.label, 28, f'{small} text-anchor="middle"')
     yield "</svg>"
+
+
+def _sole(state: str) -> str:
+    """A mapped task has a state's colour if all its instances are in it."""
+    return "" if ", " in state else state.rpartition(" ")[2]
 
 
 def _title(member: Member) -> str:
