@@ -118,7 +118,7 @@ class Attempts:
             return
         # A task that is cancelled before its first step never runs its own ending.
         attempt.future.add_done_callback(lambda _: self._end(attempt, Outcome("failed", ti.pushed)))
-        if not attempt.remote and type(ti.task).on_kill is not BaseOperator.on_kill:
+        if not attempt.remote and (ti.stoppers or type(ti.task).on_kill is not BaseOperator.on_kill):
             attempt.killing = self._loop.create_task(self._kill(ti), context=Context())
         attempt.interrupt()
         if attempt.timer is not None:
@@ -179,7 +179,7 @@ class Attempts:
     async def _kill(self, ti: TaskInstance) -> None:
         running.set(ti)
         cleaning_up.set(True)
-        await run_callbacks(ti, [ti.task.on_kill])
+        await run_callbacks(ti, [ti.task.on_kill, *ti.stoppers])
 
     def _time_out(self, attempt: Attempt) -> None:
         self.stop(attempt, _timeout_of(attempt))
