@@ -49,14 +49,32 @@ def peak_mb():
     return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, 1)
 
 
+def idle_dags(n):
+    """They have 1,440 different expressions, and their first intervals end tomorrow."""
+    now = time.time()
+    return [dag_of(f"d{i}", f"{i % 60} {i // 60 % 24} * * *", nothing, now) for i in range(n)]
+
+
+def ahead_of_start(n):
+    """A whole second by which an engine with n DAGs will have started, with time to spare."""
+    return math.ceil(time.time() + 2 + n / 700)
+
+
+async def started_before(engine, dags, moment=math.inf):
+    while time.time() < moment:
+        if await engine.next_runs([dags[-1].dag_id]):
+            return
+        await asyncio.sleep(0.01)
+    raise RuntimeError("The engine was still starting when the first run was due. Measure on a quiet machine.")
+
+
 async def idle(n=10_000):
-    """N scheduled DAGs, with 1,440 different expressions and nothing due."""
+    """N scheduled DAGs with nothing due."""
     began = time.time()
-    dags = [dag_of(f"d{i}", f"{i % 60} {i // 60 % 24} * * *", nothing, began) for i in range(n)]
-    declared = time.time()
+    dags = idle_dags(n)
+    declared, cpu_before = time.time(), time.process_time()
     async with running(dags) as engine:
-        while not await engine.next_runs([dags[-1].dag_id]):
-            await asyncio.sleep(0.01)
+        await started_before(engine, dags)
         started, cpu = time.time(), time.process_time()
         await asyncio.sleep(IDLE_SECONDS)
         share = (time.process_time() - cpu) / (time.time() - started)
@@ -64,21 +82,24 @@ async def idle(n=10_000):
         "n": n,
         "declare_s": round(declared - began, 2),
         "start_s": round(started - declared, 2),
+        "start_cpu_s": round(cpu - cpu_before, 2),
         "idle_cpu_percent": round(share * 100, 3),
         "peak_mb": peak_mb(),
     }
 
 
 async def latency(n=1000):
-    """N runs, 20 ms apart: from the instant that each is due to the first line of its task."""
+    """N runs, 20 ms apart, beside 10 N idle DAGs: from the instant that each is due to its task's first line."""
     delays = []
 
     async def work(ti):
         delays.append(time.time() - ti.run.run_after)
 
-    first = time.time() + 1
+    others = idle_dags(10 * n)
+    first = ahead_of_start(len(others))
     dates = [datetime.fromtimestamp(first + i * 0.02, UTC) for i in range(n)]
-    async with running([dag_of("d", EventsTimetable(dates), work, first - 1)]) as engine:
+    async with running([*others, dag_of("d", EventsTimetable(dates), work, first - 1)]) as engine:
+        await started_before(engine, others, first)
         await successes(engine, n)
     delays.sort()
     return {"n": n, **{f"p{p}_ms": round(delays[math.ceil(n * p / 100) - 1] * 1000, 2) for p in (50, 99, 100)}}
@@ -91,14 +112,20 @@ async def due_at_once(n=10_000):
     async def work():
         starts.append(time.time())
 
-    tick = math.ceil(time.time() + 2 + n / 1000)
+    tick = ahead_of_start(n)
     cron = time.strftime("%M %H * * * %S", time.gmtime(tick))
     dags = [dag_of(f"d{i}", CronTriggerTimetable(cron), work, tick) for i in range(n)]
     async with running(dags) as engine:
-        if time.time() > tick:
-            raise RuntimeError("The engine was still starting at the tick.")
+        await started_before(engine, dags, tick)
+        cpu = time.process_time()
         ended = await successes(engine, n)
-    return {"n": n, "all_started_s": round(max(starts) - tick, 3), "all_ended_s": round(ended - tick, 3)}
+        cpu = time.process_time() - cpu
+    return {
+        "n": n,
+        "all_started_s": round(max(starts) - tick, 3),
+        "all_ended_s": round(ended - tick, 3),
+        "cpu_s": round(cpu, 2),
+    }
 
 
 async def catchup(n=87_600):

@@ -3,21 +3,17 @@
 import asyncio
 import time
 from datetime import datetime
-from itertools import islice
 from pathlib import Path
 
 import click
 
 from aioflow.cli import common
-from aioflow.core.cursor import Cursor
-from aioflow.engine.home import open_database, stored_secrets
-from aioflow.engine.options import home_of, setting
+from aioflow.engine.home import stored_secrets
+from aioflow.engine.options import home_of
+from aioflow.engine.preview import coming_runs
 from aioflow.engine.records import timestamp
 from aioflow.model.dag import DAG
-from aioflow.model.schedule import bounds_of
 from aioflow.model.timetable import Slot, iso
-from aioflow.store.sqlite import FILE_NAME
-from aioflow.store.store import Store
 
 _FIELDS = ("logical_date", "data_interval_start", "data_interval_end", "run_after")
 
@@ -43,34 +39,16 @@ def preview(
 ) -> None:
     """List the next runs of a DAG's schedule, after those that the home has already made."""
     moment = time.time() if now is None else timestamp(now, "--now")
+    cut_over = None if since is None else moment if since == "now" else timestamp(since, "--from")
     home = home_of(home)
     with common.stdout_reserved():
         dag = common.load_dag(file, dag_id, stored_secrets(home), airflow_version)
-        cursor, paused = asyncio.run(_stored(home, dag.dag_id))
-        if since is not None:
-            cursor.cut_over = moment if since == "now" else timestamp(since, "--from")
-        if paused:
-            cursor.adopt(dag.timetable, bounds_of(dag), moment, paused=True)
-        bounds = cursor.adopt(dag.timetable, bounds_of(dag), moment, paused=False)
-        slots = list(islice(cursor.upcoming(dag.timetable, bounds, moment), count))
+        slots, paused = asyncio.run(coming_runs(dag, home, moment, count, cut_over))
     if as_json:
         runs = [dict(zip(_FIELDS, map(iso, (slot.start, *slot)), strict=True)) for slot in slots]
         common.print_json({"runs": runs})
     else:
         _show(dag, slots, moment, paused)
-
-
-async def _stored(home: Path, dag_id: str) -> tuple[Cursor, bool]:
-    url = setting("database", None, None, str)
-    if url is None and not (home / FILE_NAME).exists():
-        return Cursor(), False
-    database = await open_database(home, url)
-    try:
-        store = Store(database)
-        text = await store.value("SELECT cursor FROM schedules WHERE dag_id = ?", dag_id)
-        return Cursor.load(text), bool(await store.value("SELECT paused FROM dag_states WHERE dag_id = ?", dag_id))
-    finally:
-        await database.aclose()
 
 
 def _show(dag: DAG, slots: list[Slot], now: float, paused: bool) -> None:

@@ -13,7 +13,6 @@ import click
 
 from aioflow.cli import common
 from aioflow.cli.progress import Progress, task_name
-from aioflow.core.admission import DEFAULT_POOL
 from aioflow.engine.launch import head_start
 from aioflow.model import codec
 from aioflow.model.task_log import capture_output
@@ -80,17 +79,16 @@ def run(
 async def _run(
     engine: "Engine", dag: "DAG", others: dict[str, "DAG"], given: dict[str, Any], progress: Progress, full: bool
 ) -> dict[str, Any]:
+    from aioflow.engine.trial import lift_unknown_pools
+
     loop, dag_id = asyncio.get_running_loop(), dag.dag_id
     async with engine, engine.events() as events:
         leader = engine.leader
         assert leader is not None
 
         async def take_in(name: str) -> "DAG | None":
-            # No schedule stands behind this run, so a pool that nobody has defined must not hold it for ever.
-            pools = {task.pool for task in others[name].tasks} if name in others else set()
-            for pool in pools - {DEFAULT_POOL, *leader.pools}:
+            for pool in lift_unknown_pools(leader, others[name]) if name in others else ():
                 progress.say(f"The pool {pool!r} does not exist, so this run does not limit it.")
-                leader.set_pool(pool, -1)
             return others.get(name)
 
         await take_in(dag_id)

@@ -140,7 +140,7 @@ async def backfill(
     async with _with_code(home, dag_id, runs_tasks=True) as engine:
         job = await engine.backfill(dag_id, start, end, conf=common.parse_conf(conf), **settings)
         with common.stdout_reserved():
-            progress = await _follow(engine, job)
+            progress = await _follow(job)
     if as_json:
         common.print_json({"progress": progress, "existing": job.existing, "runs": job.planned})
     elif progress.state == "planned":
@@ -151,12 +151,14 @@ async def backfill(
     sys.exit(0 if progress.state in ("success", "planned") else 1)
 
 
-async def _follow(engine: Engine, job: Backfill) -> BackfillProgress:
-    shown = ""
+async def _follow(job: Backfill) -> BackfillProgress:
+    """Show each change in the counts, and while they stand still, the reason."""
+    shown, done = "", -1
     ended = asyncio.ensure_future(job.wait())
     while not (await asyncio.wait([ended], timeout=1))[0]:
         progress = await job.progress()
-        line = _counts(progress) + ("" if progress.running else f". {await engine.explain(job.dag_id)}")
+        line = _counts(progress) + (f". {await job.explain()}" if progress.done == done else "")
+        done = progress.done
         if line != shown:
             click.echo(shown := line, err=True)
     return ended.result()

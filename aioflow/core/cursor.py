@@ -26,6 +26,9 @@ class Cursor:
     declared_at: float = 0
     cut_over: float | None = None
     """Runs that were due before this are passed over."""
+    passed_over: bool = False
+    before_cut_over: Slot | None = None
+    """If runs have been passed over and none made since, what `last` was, so that a wrong cut-over can be replaced."""
     backfilled: list[list[float]] = field(default_factory=list)
     """Ranges of logical dates ahead of `last` that are a backfill's to run."""
     failures: int = 0
@@ -37,7 +40,8 @@ class Cursor:
     @classmethod
     def load(cls, text: str | None) -> "Cursor":
         cursor = cls(**json.loads(text or "{}"))
-        cursor.last, cursor.coming = (slot and Slot(*slot) for slot in (cursor.last, cursor.coming))
+        slots = cursor.last, cursor.coming, cursor.before_cut_over
+        cursor.last, cursor.coming, cursor.before_cut_over = (slot and Slot(*slot) for slot in slots)
         return cursor
 
     def copy(self) -> "Cursor":
@@ -66,6 +70,11 @@ class Cursor:
         self.version = version
         return bounds
 
+    def cut_at(self, moment: float) -> None:
+        if self.passed_over:
+            self.last, self.coming = self.before_cut_over, None
+        self.cut_over, self.passed_over, self.before_cut_over = moment, True, self.last
+
     def next(self, timetable: Timetable, bounds: Bounds, now: float) -> Slot | None:
         """The run to make next, which may not be due yet."""
         if self.cut_over is not None:
@@ -83,7 +92,7 @@ class Cursor:
 
     def take(self, slot: Slot) -> bool:
         """Move past a run. False if it is a backfill's."""
-        self.last, self.coming = slot, None
+        self.last, self.coming, self.passed_over, self.before_cut_over = slot, None, False, None
         if not self.backfilled:
             return True
         self.backfilled = [span for span in self.backfilled if span[1] >= slot.start]

@@ -229,10 +229,21 @@ class Backfills:
 
     def _count_ended(self, changes: Changes) -> None:
         for run in changes.runs if self.jobs else ():
-            if run.finished and (job := self.jobs.get(run.dag_id)) and run.key in job.active:
+            if (job := self.jobs.get(run.dag_id)) is None:
+                continue
+            if run.state != "failed" and run.noted("failed_in") == job.id:
+                # It has been repaired, as it must be if later runs depend on it, so its new end is what counts.
+                run.note(failed_in=None)
+                job.failed -= 1
+                job.active.append(run.key)
+                self._save(job)
+            if run.finished and run.key in job.active:
                 job.active.remove(run.key)
-                job.success += run.state == "success"
-                job.failed += run.state == "failed"
+                if run.state == "failed":
+                    job.failed += 1
+                    run.note(failed_in=job.id)
+                else:
+                    job.success += 1
                 self._save(job)
                 self.poke(job.dag_id)
 

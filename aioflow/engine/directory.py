@@ -5,11 +5,11 @@ import json
 from collections.abc import Iterable
 from importlib.util import decode_source
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import anyio.to_thread
 
-from aioflow.connections.secrets import mask, mask_value
+from aioflow.connections.secrets import any_known, mask, mask_value
 from aioflow.model.dag import DAG
 from aioflow.store.database import storable
 from aioflow.store.schema import DAG_CARDS, DAG_FILES, META
@@ -63,7 +63,7 @@ class Directory:
             return
         if dag.origin is not None and (content := dag.origin.sources.get(str(dag.fileloc))) is not None:
             self._keep_source(str(dag.fileloc), content)
-        card = mask_value(_card(dag))
+        card = mask_value(_card(dag)) if any_known() else _card(dag)
         text = json.dumps(card, default=str)
         if self._cards.get(dag.dag_id) != hash(text):
             self._cards[dag.dag_id] = hash(text)
@@ -93,7 +93,7 @@ class Directory:
             self.leader.commits.put(META, (f"{LOAD_ERRORS}_at", str(self.leader.now())))
 
 
-def _card(dag: DAG) -> dict[str, object]:
+def _card(dag: DAG) -> dict[str, Any]:
     return {
         "display_name": str(dag.dag_display_name),
         "description": None if dag.description is None else str(dag.description),

@@ -3,6 +3,8 @@
 import asyncio
 import hashlib
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import islice, takewhile
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +16,9 @@ from aioflow.engine.commands import clear, command, known_dag, query, suggest, t
 from aioflow.engine.journal import log
 from aioflow.engine.runs import check_name
 from aioflow.engine.scheduler import DEFAULT_ACTIVE_RUNS, Schedule
-from aioflow.exceptions import AirflowNotFoundException, EngineStopped, InvalidRequest
+from aioflow.exceptions import AirflowNotFoundException, EngineStopped, InvalidRequest, StoreError
 from aioflow.model import codec
+from aioflow.model.attempt import summarise
 from aioflow.model.params import check_conf
 from aioflow.model.schedule import bounds_of
 from aioflow.model.timetable import iso
@@ -36,14 +39,28 @@ async def unpause(leader: "Leader", dag_id: str, since: float | None = None, dry
     stale = schedule.bounds.catchup and leader.now() - schedule.loaded_at > STALE_AFTER
     if live.paused and stale and leader.reloader is not None and live.dag is not None and live.dag.origin:
         await leader.reloader.reload(live.dag.origin.file)
-    reply = await _count_due(leader, schedule, since)
+    with _asking_timetable(dag_id):
+        reply = await _count_due(leader, schedule, since)
     if not dry_run:
         schedule.cursor.failures = 0
         if since is not None:
-            schedule.cursor.cut_over = since
+            schedule.cursor.cut_at(since)
         leader.scheduler.save(schedule)
         leader.catalog.pause(dag_id, False)
     return reply
+
+
+@contextmanager
+def _asking_timetable(dag_id: str) -> Iterator[None]:
+    try:
+        yield
+    except (InvalidRequest, StoreError):
+        raise
+    except (Exception, SystemExit) as error:
+        raise InvalidRequest(
+            f"The timetable of DAG {dag_id!r} raised {summarise(error)}. Nothing was changed. "
+            "Check the dates, and the timetable with `aioflow preview`."
+        ) from error
 
 
 async def _count_due(leader: "Leader", schedule: Schedule, since: float | None) -> list[Any]:
@@ -52,7 +69,7 @@ async def _count_due(leader: "Leader", schedule: Schedule, since: float | None) 
         return [None, False, None, None]
     count, first, last = int(leader.scheduler.assets.is_met(schedule)), None, None
     if since is not None:
-        cursor.cut_over = since
+        cursor.cut_at(since)
     bounds = cursor.adopt(dag.timetable, bounds_of(dag), now, paused=False)
     due = takewhile(lambda slot: slot.run_after <= now, cursor.upcoming(dag.timetable, bounds, now))
     while count < MAX_COUNTED and (page := list(islice(due, 500))):
@@ -89,7 +106,8 @@ async def backfill(
         raise InvalidRequest(f"max_active_runs must be a whole number, 1 or more, not {max_active_runs!r}.")
     check_conf(dag, codec.decode(conf))
     job = Job(dag_id, start, end, reprocess, max_active_runs or dag.max_active_runs or DEFAULT_ACTIVE_RUNS, conf)
-    listed = await leader.scheduler.backfills.survey(job, leader.now())
+    with _asking_timetable(dag_id):
+        listed = await leader.scheduler.backfills.survey(job, leader.now())
     if job.total and not dry_run:
         job = leader.scheduler.backfills.add(job)
     return [job.id, job.total, job.existing, listed]

@@ -30,7 +30,7 @@ _AUTOMATIC = ("scheduled", "asset_triggered")
 
 
 class Schedule:
-    __slots__ = ("active", "bounds", "cursor", "error", "held", "live", "loaded_at", "timer")
+    __slots__ = ("active", "bounds", "cursor", "error", "held", "live", "loaded_at", "timer", "unsaved")
 
     def __init__(self, live: LiveDag, cursor: Cursor) -> None:
         self.live = live
@@ -43,6 +43,7 @@ class Schedule:
         self.timer: Timer | None = None
         self.error = ""
         self.loaded_at = 0.0
+        self.unsaved = False
 
 
 class Scheduler:
@@ -96,7 +97,7 @@ class Scheduler:
         return not live.queued_runs and self.leader.runs.room(live) > 0 and len(schedule.active) < self.limit(schedule)
 
     def save(self, schedule: Schedule) -> None:
-        coming = schedule.cursor.coming
+        coming, schedule.unsaved = schedule.cursor.coming, False
         dates = (coming.start, coming.run_after) if coming else (0.0, 0.0)
         self.leader.commits.put(SCHEDULES, (schedule.live.dag_id, *dates, schedule.cursor.dump()))
 
@@ -135,7 +136,7 @@ class Scheduler:
                 )
             if live.paused:
                 break
-        if (cursor.last, cursor.coming) != before:
+        if schedule.unsaved or (cursor.last, cursor.coming) != before:
             self.save(schedule)
         self.assets.start_run_if_met(schedule)
         return taken
@@ -169,7 +170,9 @@ class Scheduler:
             self.assets.subscribe(schedule, dag.timetable.asset_condition)
         elif live.paused:
             schedule.cursor.coming = None
-        if dag is None or not self.leader.alone:
+        # An active one is saved once its next run has been worked out. An engine that runs alone saves none.
+        schedule.unsaved = True
+        if dag is None or live.paused:
             self.save(schedule)
         self.poke(schedule)
         self.backfills.poke(live.dag_id)

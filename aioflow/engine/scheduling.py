@@ -75,13 +75,18 @@ class Backfill:
     """The first 1,000 runs."""
 
     async def progress(self) -> BackfillProgress:
-        history = self._engine.history
-        text = await history.store.value("SELECT job FROM backfills WHERE id = ?", self.id)
-        if text is None:
+        if (job := await self._job()) is None:
             return BackfillProgress("planned" if self.total else "success", self.total)
-        job = Job(**json.loads(history.rows.unseal(text)))
         running = len(job.active) if job.state == "running" else 0
         return BackfillProgress(job.state, job.total, running, job.success, job.failed, job.skipped, job.reason)
+
+    async def explain(self) -> str:
+        """One sentence on what its earliest unfinished run waits for, or why it makes none."""
+        job, run_id = await self._job(), None
+        if job is not None and job.active:
+            sql = f"SELECT run_id FROM runs WHERE key IN ({marks(job.active[:500])}) ORDER BY logical_date LIMIT 1"
+            run_id = await self._engine.history.store.value(sql, *job.active[:500])
+        return str(await self._engine.command("explain", dag_id=self.dag_id, run_id=run_id))
 
     async def wait(self) -> BackfillProgress:
         """Wait for its last run to end. Cancelling this leaves the backfill alone."""
@@ -94,6 +99,11 @@ class Backfill:
     async def cancel(self) -> None:
         """Make no more runs, and cancel those that are running."""
         await self._engine.command("cancel_backfill", dag_id=self.dag_id, backfill_id=self.id)
+
+    async def _job(self) -> Job | None:
+        history = self._engine.history
+        text = await history.store.value("SELECT job FROM backfills WHERE id = ?", self.id)
+        return None if text is None else Job(**json.loads(history.rows.unseal(text)))
 
 
 class SchedulingMethods(EngineBase):

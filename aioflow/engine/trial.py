@@ -7,8 +7,10 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from aioflow.core.admission import DEFAULT_POOL
 from aioflow.engine.engine import Engine
 from aioflow.engine.home import stored_secrets
+from aioflow.engine.leader import Leader
 from aioflow.engine.options import home_of
 from aioflow.engine.records import TaskInfo
 from aioflow.model import codec
@@ -48,6 +50,14 @@ class Trial:
         return "".join(self._logs.get((task_id, map_index), ()))
 
 
+def lift_unknown_pools(leader: Leader, dag: DAG) -> list[str]:
+    """No schedule stands behind a single run, so a pool that nobody has defined must not hold it for ever."""
+    unknown = sorted({task.pool for task in dag.tasks} - {DEFAULT_POOL, *leader.pools})
+    for pool in unknown:
+        leader.set_pool(pool, -1)
+    return unknown
+
+
 @dual
 async def run_once(dag: DAG, logical_date: datetime | None, conf: Mapping[str, Any] | None, **options: Any) -> Trial:
     logs: dict[tuple[str, int], list[str]] = {}
@@ -61,8 +71,7 @@ async def run_once(dag: DAG, logical_date: datetime | None, conf: Mapping[str, A
         engine = Engine([dag], home=home, database=database, alone=True, inherit=inherit, echo=keep, **options)
         async with engine:
             assert engine.leader is not None
-            for pool in {task.pool for task in dag.tasks} - {pool.name for pool in await engine.pools()}:
-                engine.leader.set_pool(pool, -1)
+            lift_unknown_pools(engine.leader, dag)
             run = await engine.trigger(dag.dag_id, conf=conf, logical_date=logical_date)
             state = await run.wait()
             await engine.command("callbacks_done")

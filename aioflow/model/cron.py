@@ -43,7 +43,7 @@ _FIELDS = (
     _Field("hour", "0-23", 24),
     _Field("day of month", "1-31, or L for the last", 31),
     _Field("month", "1-12 or jan-dec", 12),
-    _Field("day of week", "0-7 or sun-sat, where 0 and 7 are Sunday", 7),
+    _Field("day of week", "0-7 or sun-sat, where 0 and 7 are Sunday, or L5 or 5#3 for the last or third Friday", 7),
     _Field("second", "0-59", 60),
 )
 

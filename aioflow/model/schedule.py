@@ -20,6 +20,8 @@ class _Absent(Enum):
 
 NOT_GIVEN: Any = _Absent.NOT_GIVEN
 _UNSCHEDULED = timetables.NullTimetable()
+# No `datetime` can hold it, so a schedule ends there.
+_YEAR_10000 = 253_402_300_800
 _NAMED = {"@once": timetables.OnceTimetable, "@continuous": timetables.ContinuousTimetable}
 
 
@@ -85,4 +87,4 @@ def following(timetable: Timetable, last: Slot | None, bounds: Bounds, now: floa
             f"{type(timetable).__name__} gave the logical date {iso(slot.start)} after {iso(last.start)}. "
             "Each run must have a later logical date than the run before."
         )
-    return slot
+    return slot if slot is not None and slot.run_after < _YEAR_10000 else None

@@ -106,3 +106,27 @@ async def test_a_bad_request_is_refused(home, clock, dag_id, arguments, complain
         with pytest.raises(InvalidRequest, match=complaint):
             await engine.backfill(dag_id, **arguments)
         assert await engine.backfills(dag_id) == []
+
+
+@pytest.mark.parametrize("repair", ["clear", "mark"])
+async def test_a_run_that_is_repaired_meanwhile_counts_by_its_new_end(home, clock, repair):
+    async def work(ds, ti):
+        assert ds != "2029-12-02" or ti.try_number > 1
+
+    dag = scheduled("@daily", work, task={"depends_on_past": True})
+    async with Engine([dag], home=home, clock=clock) as engine:
+        backfill = await engine.backfill("d", "2029-12-01", "2029-12-04")
+        await clock.advance(1)
+        assert (await backfill.progress()).failed == 1
+        assert "backfill__2029-12-02T00:00:00+00:00, which has ended as failed" in await backfill.explain()
+    async with Engine([dag], home=home, clock=clock) as engine:
+        run = await engine.get_run("d", "backfill__2029-12-02T00:00:00+00:00")
+        await (run.clear() if repair == "clear" else run.mark(None, "success"))
+        progress = await (await engine.backfills("d"))[0].wait()
+        assert (progress.state, progress.success, progress.failed) == ("success", 4, 0)
+
+
+async def test_a_range_that_the_timetable_cannot_answer_is_refused(home, clock):
+    async with Engine([scheduled("@daily")], home=home, clock=clock) as engine:
+        with pytest.raises(InvalidRequest, match="timetable of DAG 'd' raised ValueError"):
+            await engine.backfill("d", "0001-01-01", "0001-01-03")

@@ -338,3 +338,22 @@ async def test_a_folder_is_followed_through_edits_faults_and_removal(tmp_path, h
             await anext(events)
         await clock.advance()
         assert await dates_of(engine, form="%H") == ["00", "01"]
+
+
+async def test_a_mistyped_cut_over_can_be_replaced_until_a_run_is_made(home, clock):
+    dag = scheduled("@daily", start_date=NEW_YEAR - 9 * DAY, is_paused_upon_creation=True)
+    async with Engine([dag], home=home, clock=clock) as engine:
+        await engine.unpause("d", since="2092-12-31")
+    async with Engine([dag], home=home, clock=clock) as engine:
+        assert "2092-12-31" in await engine.explain("d")
+        assert (await engine.unpause("d", since="2029-12-31")).runs == 2
+        await clock.advance()
+        assert (await engine.unpause("d", since="2029-12-01")).runs == 0
+        await clock.advance()
+        assert await dates_of(engine, form="%d") == ["30", "31"]
+
+
+async def test_a_schedule_ends_where_the_calendar_does(home, clock):
+    async with Engine([scheduled(3_000_000 * DAY)], home=home, clock=clock) as engine:
+        assert "no more runs" in await engine.explain("d")
+        assert await engine.next_runs(["d"]) == {}
