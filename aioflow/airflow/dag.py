@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from aioflow.airflow import configuration
 from aioflow.airflow.dag_file import stated_version
 from aioflow.airflow.missing import refuse
+from aioflow.airflow.utils import LoggingMixin
 from aioflow.model import arguments as check
 from aioflow.model import dag as native
 from aioflow.model.dag_run import PastRun, moment, run_before
@@ -23,7 +24,7 @@ _END_OF_TIME = 1e15
 _VERDICT = "__aioflow_airflow_3__"
 
 
-class DAG(native.DAG):
+class DAG(native.DAG, LoggingMixin):
     _version: int | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

@@ -7,11 +7,13 @@ import warnings
 from collections.abc import Iterable
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
+from aioflow.airflow.imports import from_plugins
 from aioflow.airflow.missing import on_missing
 from aioflow.airflow.namespace import Namespace
-from aioflow.airflow.plugins import AirflowPlugin, plug_in, plugins_in
+from aioflow.airflow.plugins import AirflowPlugin, offered_as, plug_in, plugins_in
 from aioflow.exceptions import AirflowException
 from aioflow.model.dag import DAG, collecting
 from aioflow.model.host import Secrets, ambient
@@ -93,6 +95,7 @@ def load_file(origin: Origin) -> DagFile:
         cwd = os.getcwd()
         context = copy_context()
         context.run(on_missing.set, lacks)
+        context.run(from_plugins.set, partial(offered_as, plugins=partial(_plugins, namespace, loaded)))
         context.run(stated_version.set, origin.airflow_version)
         context.run(ambient.set, None if store is None else _Reads(store, loaded.reads))
         try:
@@ -147,12 +150,15 @@ def _run(namespace: Namespace, loaded: DagFile) -> None:
 def _plugins(namespace: Namespace, loaded: DagFile) -> list[type[AirflowPlugin]]:
     """As in Airflow, a plugin that is broken takes no DAG with it."""
     modules = []
+    # A plugin's own imports must not lead back here.
+    token = from_plugins.set(None)
     for file, name in namespace.plugin_files.items():
         try:
             modules.append(namespace.import_for(loaded.origin.file, name))
         except (Exception, SystemExit) as error:
             problem = problem_of(error, file, namespace.sources)
             loaded.warnings.append(problem._replace(message=f"The plugin is left out. {problem.message}"))
+    from_plugins.reset(token)
     return plugins_in(modules)
 
 

@@ -3,13 +3,17 @@
 import functools
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 from aioflow.airflow.missing import missing_name, note_missing
 from aioflow.airflow.table import REEXPORTS, ROWS
+
+from_plugins: ContextVar[Callable[[str, str], Any] | None] = ContextVar("aioflow_from_plugins", default=None)
+"""While a file loads: gives what its folder's plugins offer under a module and a name, or None."""
 
 
 class AirflowModule(ModuleType):
@@ -28,6 +32,8 @@ class AirflowModule(ModuleType):
         for package in (path, *REEXPORTS.get(path, ())):
             if f"{package}.{name}" in _index():
                 return module_at(f"{package}.{name}")
+        if (find := from_plugins.get()) is not None and (plugged := find(path, name)) is not None:
+            return plugged
         full_name = f"{path}.{name}"
         note_missing(full_name)
         return missing_name(full_name)

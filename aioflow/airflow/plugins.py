@@ -42,6 +42,15 @@ def plugins_in(modules: Iterable[ModuleType]) -> list[type[AirflowPlugin]]:
     return list(dict.fromkeys(kind for kind in found if issubclass(kind, AirflowPlugin) and kind.name))
 
 
+def offered_as(module: str, name: str, plugins: Callable[[], Sequence[type[AirflowPlugin]]]) -> Any:
+    """What `from airflow.operators import X` or `from airflow.operators.a_plugin import X` gives in Airflow 1.10."""
+    kind, _, plugin_name = module.removeprefix("airflow.").partition(".")
+    if kind not in ("operators", "sensors", "hooks", "macros"):
+        return None
+    chosen = (plugin for plugin in plugins() if plugin_name in ("", plugin.name))
+    return next((item for plugin in chosen for item in getattr(plugin, kind, ()) if item.__name__ == name), None)
+
+
 def plug_in(dag: DAG, plugins: Sequence[type[AirflowPlugin]]) -> None:
     dag.plugin_macros = {
         str(plugin.name): SimpleNamespace(**{macro.__name__: macro for macro in plugin.macros})

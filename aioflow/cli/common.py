@@ -74,7 +74,9 @@ def load_dags(
     ambient.set(secrets)
     trial = None
     if file.is_dir():
-        from aioflow.engine.workers.trial import failing_files as trial
+        from aioflow.engine.workers.trial import failing_files
+
+        trial = failing_files
     loaded = load_path(file, airflow_version=airflow_version, trial=trial)
     dags = {dag.dag_id: dag for dag in loaded.dags}
     if loaded.errors and dag_id not in dags:

@@ -54,7 +54,7 @@ class Source:
             raise InvalidRequest(f"There is no file or folder {self.path}. Give DAG objects, a DAG file or a folder.")
         await self.refresh(secrets)
         if self.errors and not self.start_paused:
-            raise DagDefinitionError("\n".join(f"{error.file}:{error.line}: {error.message}" for error in self.errors))
+            raise DagDefinitionError("\n".join(map(str, self.errors)))
         for dag in self.dags if not self.start_paused else ():
             self._check_resources(dag)
 

@@ -73,7 +73,10 @@ class AwsBaseHook(BaseHook):
         else:
             found = self.get_credentials()
             keys = {"key": found.access_key, "secret": found.secret_key, "token": found.token}
-        place = {"region_name": self.conn_region_name, "verify": client["verify"]}
+        place = {"verify": client["verify"]}
+        # s3fs names the region when it makes a bucket, and S3 refuses the name of its default one there.
+        if self.conn_region_name not in ("us-east-1", "aws-global"):
+            place["region_name"] = self.conn_region_name
         return {**keys, "endpoint_url": client["endpoint_url"], "client_kwargs": place}
 
     def get_session(self, region_name: str | None = None) -> Any:

@@ -33,7 +33,8 @@ class ObjectStoragePath:
     def __init__(self, *parts: Any, protocol: str | None = None, conn_id: str | None = None, **options: Any) -> None:
         first, *rest = parts or (".",)
         if isinstance(first, ObjectStoragePath):
-            first, conn_id, options = first.url, conn_id or first.conn_id, first.options | options
+            conn_id, options = conn_id or first.conn_id, first.options | options
+            first = first.url
         first = os.fspath(first)
         if "://" in first and (named := urlsplit(first).netloc.rpartition("@")[0]):
             first, conn_id = first.replace(f"{named}@", "", 1), conn_id or named

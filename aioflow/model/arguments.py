@@ -98,6 +98,8 @@ def function(name: str, value: Any) -> Any:
 
 
 def functions(name: str, value: Any) -> Any:
+    # Files write `on_failure_callback=in_production and alert`.
+    value = None if value is False else value
     for item in as_list(value):
         function(name, item)
     return value

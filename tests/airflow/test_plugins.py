@@ -80,3 +80,22 @@ def test_plugins_are_followed_as_they_change_and_a_broken_one_is_a_warning(tmp_p
     assert not folder.refresh()
     write(tmp_path / "plugins/main.py", PLUGIN.replace("upper", "lower"))
     assert folder.refresh().dags[0].plugin_macros["tools"].shout("A") == "a"
+
+
+def test_a_plugins_operators_have_their_paths_of_airflow_1(tmp_path):
+    write(tmp_path / "plugins/steps.py", "from airflow.models import BaseOperator\nclass Stage(BaseOperator): pass")
+    write(
+        tmp_path / "plugins/__init__.py",
+        """
+        from airflow.operators import NoSuchOperator
+        from airflow.plugins_manager import AirflowPlugin
+        import steps
+
+        class Course(AirflowPlugin):
+            name = "course"
+            operators = [steps.Stage]
+        """,
+    )
+    top = "from airflow.operators import Stage\nfrom airflow.operators.course import Stage as Same"
+    file = write_dag(tmp_path / "dags/d.py", top=top, body="Stage(task_id='a') >> Same(task_id='b')")
+    assert [task.task_type for task in Folder(file).refresh().dags[0].tasks] == ["Stage", "Stage"]

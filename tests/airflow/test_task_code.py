@@ -107,3 +107,8 @@ def test_a_bare_folder_on_the_hosts_path_hides_no_sibling(tmp_path, monkeypatch,
     write(tmp_path / "project/barespace/ours.py", "VALUE = 'b'")
     top = "from barespace.theirs import VALUE as A\nfrom barespace import ours\nassert A + ours.VALUE == 'ab'"
     assert load_path(write_dag(tmp_path / "project/dags/d.py", top=top)).errors == []
+
+
+def test_a_false_callback_means_none():
+    with AirflowDAG("d", default_args={"on_failure_callback": False}):
+        assert EmptyOperator(task_id="a").callbacks("failure") == []
