@@ -130,7 +130,6 @@ class ExternalTaskSensor(BaseSensor):
             return [(name, "missing")]
         if task_ids is None:
             return [(name, found["state"])]
-        # One instance stands for all those of its task that share its state.
         states = dict.fromkeys((task_id, state or None) for task_id, _, state in found["tasks"] if task_id in task_ids)
         recorded = {task_id for task_id, _ in states}
         unrecorded = [(task_id, None) for task_id in task_ids if task_id not in recorded]

@@ -99,7 +99,9 @@ class History:
             ]
         )
         found = {
-            number: TaskInfo(task_id, map_index, TaskState(state), number, moment_if(began), moment_if(ended), mask(why))
+            number: TaskInfo(
+                task_id, map_index, TaskState(state), number, moment_if(began), moment_if(ended), mask(why)
+            )
             for state, number, began, ended, why in earlier
         }
         return [*found.values(), *(self.task_info(row) for row in current if row[3] and row[3] not in found)]
@@ -138,6 +140,7 @@ class History:
         logical_date: float | None = None,
         task_ids: Sequence[str] | None = None,
     ) -> dict[str, Any] | None:
+        """`tasks` has a task id, a number of its instances, and the state that those share."""
         chosen, which = _run_named(run_id, logical_date)
         key = f"SELECT max(key) FROM runs WHERE dag_id = ? AND {chosen}"
         only = "" if task_ids is None else f"AND task_id IN ({marks(task_ids) or 'NULL'})"
@@ -145,7 +148,8 @@ class History:
             [
                 (f"SELECT run_id, state FROM runs WHERE key = ({key})", (dag_id, which)),
                 (
-                    f"SELECT task_id, map_index, state, extra FROM tasks WHERE run = ({key}) {only}",
+                    f"SELECT task_id, count(*), state, max(CASE WHEN state = '{MAPPED}' THEN extra ELSE '' END) "
+                    f"FROM tasks WHERE run = ({key}) {only} GROUP BY task_id, state ORDER BY task_id, state",
                     (dag_id, which, *(task_ids or ())),
                 ),
             ],
@@ -153,12 +157,13 @@ class History:
         )
         if not runs:
             return None
-        states = {(task_id, index): state or None for task_id, index, state, _ in rows if state != MAPPED}
-        for task_id, _, state, extra in rows:
-            if state == MAPPED:
-                for index in range((self.rows.notes(extra) or {})["length"]):
-                    states.setdefault((task_id, index), None)
-        return {"run_id": runs[0][0], "state": runs[0][1], "tasks": [[*name, state] for name, state in states.items()]}
+        tasks = [[task_id, count, state or None] for task_id, count, state, _ in rows if state != MAPPED]
+        unmade = {task_id: (self.rows.notes(extra) or {})["length"] for task_id, _, _, extra in rows if extra}
+        for task_id, count, state in tasks:
+            if task_id in unmade and state != "removed":
+                unmade[task_id] -= count
+        tasks += [[task_id, count, None] for task_id, count in unmade.items() if count > 0]
+        return {"run_id": runs[0][0], "state": runs[0][1], "tasks": tasks}
 
     async def previous_run(self, dag_id: str, before: float, state: str | None = None) -> dict[str, Any] | None:
         names = ("run_id", "logical_date", "interval_start", "interval_end", "started_at", "ended_at", "state")
