@@ -9,6 +9,7 @@ from support.dag_files import write
 from support.scheduling import DAY, HOUR, NEW_YEAR, crash_image, dates_of, runs_of, scheduled, sleeping, states_of
 
 from aioflow import Engine
+from aioflow.connections.secrets import register
 from aioflow.testing import VirtualClock
 from aioflow.timetables import (
     CronDataIntervalTimetable,
@@ -357,3 +358,10 @@ async def test_a_schedule_ends_where_the_calendar_does(home, clock):
     async with Engine([scheduled(3_000_000 * DAY)], home=home, clock=clock) as engine:
         assert "no more runs" in await engine.explain("d")
         assert await engine.next_runs(["d"]) == {}
+
+
+@pytest.mark.parametrize("secret", ["plain-s3cret-41d7", 'qu"oted-é-s3cret-41d7'])
+async def test_a_stored_description_holds_no_secret(home, clock, secret):
+    register(secret)
+    async with Engine([scheduled("@daily", doc_md=f"Use {secret} here")], home=home, clock=clock) as engine:
+        assert (await engine.history.structure("d"))["doc_md"] == "Use *** here"
