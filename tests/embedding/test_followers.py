@@ -272,14 +272,15 @@ async def test_a_commit_that_is_stuck_at_shutdown_keeps_the_seat_until_it_ends(h
 @pytest.mark.sqlite
 async def test_a_forked_child_does_not_keep_the_seat_of_its_killed_parent(home, tmp_path):
     script = """
-        import asyncio, os, sys
+        import asyncio, os, sys, time
         from aioflow import Engine
 
         async def main():
             async with Engine(home=sys.argv[1]):
                 if not os.fork():
                     print(os.getpid())
-                    os.read(os.pipe()[0], 1)
+                    time.sleep(200)
+                    os._exit(0)
                 await asyncio.Event().wait()
 
         asyncio.run(main())
