@@ -15,6 +15,7 @@ from aioflow.exceptions import (
 from aioflow.model.arguments import aware
 from aioflow.model.attempt import call, drive, format_error, summarise
 from aioflow.model.checks import Answer, NotYet, Outage, Pace, Watch, Watcher, ask, shared_pace
+from aioflow.model.context import instance_of
 from aioflow.model.host import dual, on_loop
 from aioflow.model.invoke import awaitable
 from aioflow.model.operator import BaseOperator
@@ -171,9 +172,13 @@ class BaseSensor(BaseOperator):
 
     @_stays_in_its_thread
     async def execute(self, context: Any) -> Any:
-        ti: TaskInstance = context["ti"]
+        ti = instance_of(context)
         parks = self.deferrable or self.mode == "reschedule"
         began = ti.first_started_at or ti.started_at
+        if ti.task is not self:
+            # Another task's code runs it by hand, and parking would run that code again from its start.
+            parks, began, context = False, ti.host.now(), context or ti.context
+            self._dag = self._dag or ti.task.dag
         deadline = began + self.timeout
         try_ends = try_deadline(ti)
         limit = deadline if try_ends is None else min(deadline, try_ends)

@@ -10,6 +10,7 @@ from aioflow import DAG, Engine, task
 from aioflow.airflow.dag import DAG as AirflowDAG
 from aioflow.airflow.loader import load_path
 from aioflow.operators import BashOperator, EmptyOperator, PythonOperator, TriggerDagRunOperator
+from aioflow.sensors import PythonSensor
 
 
 async def test_operators_can_be_made_and_run_by_hand(home):
@@ -112,3 +113,21 @@ def test_a_bare_folder_on_the_hosts_path_hides_no_sibling(tmp_path, monkeypatch,
 def test_a_false_callback_means_none():
     with AirflowDAG("d", default_args={"on_failure_callback": False}):
         assert EmptyOperator(task_id="a").callbacks("failure") == []
+
+
+async def test_a_sensor_that_is_run_by_hand_does_not_repeat_the_code_before_it(home):
+    calls = []
+    with DAG("d") as dag:
+
+        @task
+        def submit_and_wait():
+            calls.append("submit")
+            answers = iter([False, False, True])
+            PythonSensor(
+                task_id="s", python_callable=lambda: next(answers), mode="reschedule", poke_interval=0.01
+            ).execute({})
+            calls.append("done")
+
+        submit_and_wait()
+    done = await run_once(dag, home)
+    assert calls == ["submit", "done"], done.log
