@@ -164,7 +164,7 @@ class Progress:
             if spare and node.operator.is_teardown and run.state == "running":
                 continue
             head = run.task(node)
-            for task in [head, *head.lanes.values()] if isinstance(head, Head) else [head]:
+            for task in [head, *_unpacked(head)] if isinstance(head, Head) else [head]:
                 if task.started_at and task.state not in FINISHED:
                     self.end(task, FAILED, reason)
                 else:
@@ -308,7 +308,7 @@ class Progress:
         """Expand a mapping once its input is settled; after that, pass on what its instances share."""
         fan = run.fans.get(mapping) if run.fans else None
         if fan is not None:
-            if fan.length and isinstance(changed, Head) and changed.lanes:
+            if fan.length and isinstance(changed, Head) and changed.records:
                 self._chore(run, self._review_lanes(changed))
             elif not fan.length and changed is not None:
                 self._settle_unexpanded(changed)
@@ -407,7 +407,7 @@ class Progress:
         fan.opening = False
 
     def _review_lanes(self, head: Head) -> Iterator[None]:
-        for task in list(head.lanes.values()):
+        for task in _unpacked(head):
             self.review(task)
             yield
 
@@ -427,7 +427,7 @@ class Progress:
                 rest.append(task)
             elif task.index < length:
                 adopt(head, task)
-                head.lanes[task.index] = task
+                head.records[task.index] = task
                 task.state, task.decided, task.xcom = "", False, None
                 task.started_at = task.ended_at = 0.0
                 self.save(task)
@@ -452,3 +452,8 @@ class Progress:
     def _fan_of(task: Task) -> Fan:
         assert task.run.fans is not None and task.node.mapping is not None
         return task.run.fans[task.node.mapping]
+
+
+def _unpacked(head: Head) -> list[Task]:
+    """The instances that may still change."""
+    return [record for record in head.records.values() if isinstance(record, Task)]

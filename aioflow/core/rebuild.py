@@ -69,7 +69,7 @@ def _attach(progress: Progress, run: Run, live: bool) -> None:
             run.tasks[task.task_id] = task
         elif isinstance(head, Head) and head.state == MAPPED and task.index < head.noted("length"):
             adopt(head, task)
-            head.lanes[task.index] = task
+            head.records[task.index] = task
         else:
             strays.append(task)
             if live:
@@ -93,7 +93,7 @@ def _attach(progress: Progress, run: Run, live: bool) -> None:
 def _as_kind(progress: Progress, task: Task, mapped: bool) -> Task:
     """A task that became mapped, or ceased to be, starts afresh unless it had finished."""
     if isinstance(task, Head):
-        task.lanes = {}
+        task.records = {}
     if isinstance(task, Head) == mapped:
         return task
     progress.recall(task)

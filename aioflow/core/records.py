@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from aioflow.core.plan import Mapping, Node, Plan
 from aioflow.model import codec
 from aioflow.model.states import FINISHED, TaskState
+from aioflow.model.task_instance import RETURN_VALUE
 from aioflow.model.waits import Wait
 
 if TYPE_CHECKING:
@@ -16,6 +17,8 @@ PARKED = frozenset({TaskState.UP_FOR_RESCHEDULE, TaskState.DEFERRED})
 
 # dag_id, run_id, task_id, map_index, try_number, state and, for some, a reason.
 EventRow = tuple[Any, ...]
+# An instance of a mapping that has succeeded: its try number, start, end and result.
+Packed = tuple[int, float, float, str]
 
 
 class Task:
@@ -75,12 +78,42 @@ class Task:
 class Head(Task):
     """Index -1 of a mapped task. It counts the upstream that all its instances share."""
 
-    __slots__ = ("lanes", "left")
+    __slots__ = ("left", "records")
 
     def __init__(self, run: "Run", task_id: str) -> None:
         super().__init__(run, task_id)
-        self.lanes: dict[int, Task] = {}
+        self.records: dict[int, Task | Packed] = {}
         self.left = 0
+
+    @property
+    def lanes(self) -> list[Task]:
+        """Every instance made so far, unpacked."""
+        return [self.lane(index) for index in self.records]
+
+    def lane(self, index: int) -> Task:
+        """One instance, made on first use."""
+        record = self.records.get(index)
+        if isinstance(record, Task):
+            return record
+        task = self.records[index] = self.as_task(index, record)
+        return task
+
+    def as_task(self, index: int, packed: Packed | None) -> Task:
+        task = Task(self.run, self.task_id, index)
+        adopt(self, task)
+        if packed is not None:
+            task.state, task.decided = "success", True
+            task.try_number, task.started_at, task.ended_at, result = packed
+            task.xcom = {RETURN_VALUE: result} if result else None
+        return task
+
+    def pack(self, task: Task) -> None:
+        """Shrink a committed success to a tuple, which takes a third of the memory and none of the collector's time."""
+        xcom = task.xcom
+        result = xcom.get(RETURN_VALUE, "") if xcom else ""
+        plain = task.extra is None and not task.node.callback_states and len(xcom or ()) == bool(result)
+        if plain and not task.dirty and self.records.get(task.index) is task:
+            self.records[task.index] = task.try_number, task.started_at, task.ended_at, result
 
 
 class Fan:
@@ -155,24 +188,20 @@ class Run:
         """One instance of an expanded mapping, made on first use."""
         head = self.task(node)
         assert isinstance(head, Head)
-        task = head.lanes.get(index)
-        if task is None:
-            task = head.lanes[index] = Task(self, node.task_id, index)
-            adopt(head, task)
-        return task
+        return head.lane(index)
 
     def find(self, task_id: str, index: int = -1) -> Task | None:
         task = self.tasks.get(task_id)
         if index < 0:
             return task
-        return task.lanes.get(index) if isinstance(task, Head) else None
+        return task.lane(index) if isinstance(task, Head) and index in task.records else None
 
     def instances(self) -> list[Task]:
         """Every record that exists so far, heads included."""
         found = list(self.tasks.values())
         for task in self.tasks.values():
             if isinstance(task, Head):
-                found += task.lanes.values()
+                found += task.lanes
         return found
 
     def forget_inputs(self) -> None:
@@ -181,7 +210,9 @@ class Run:
     # Threads call what follows while the loop changes the run, so each takes a copy before it iterates.
 
     def xcom(self, task_id: str, key: str, map_index: int) -> str | None:
-        task = self.tasks.get(task_id) if map_index < 0 else self.find(task_id, map_index)
+        task = self.tasks.get(task_id)
+        if map_index >= 0:
+            return _pushed(task.records.get(map_index), key) if isinstance(task, Head) else None
         return task.xcom.get(key) if task is not None and task.xcom else None
 
     def mapped_xcoms(self, task_id: str, key: str) -> list[str]:
@@ -191,8 +222,8 @@ class Run:
         done = head.state == MAPPED and not head.left
         found: list[str] | None = (self._inputs or {}).get((task_id, key)) if done else None
         if found is None:
-            lanes = head.lanes.copy()
-            found = [xcom[key] for index in sorted(lanes) if (xcom := lanes[index].xcom) and key in xcom]
+            records = head.records.copy()
+            found = [text for index in sorted(records) if (text := _pushed(records[index], key))]
             if done:
                 self._remember(task_id, key, found)
         return found
@@ -229,7 +260,12 @@ class Run:
 
     def _snapshot(self) -> list[Task]:
         tasks = list(self.tasks.values())
-        return tasks + [lane for task in tasks if isinstance(task, Head) for lane in list(task.lanes.values())]
+        return tasks + [
+            record if isinstance(record, Task) else head.as_task(index, record)
+            for head in tasks
+            if isinstance(head, Head)
+            for index, record in head.records.copy().items()
+        ]
 
     def _items(self, task_id: str, key: str) -> codec.Items | None:
         items: codec.Items | None = (self._inputs or {}).get((task_id, key))
@@ -240,6 +276,12 @@ class Run:
 
     def _remember(self, task_id: str, key: str, value: Any) -> None:
         self._inputs = {**(self._inputs or {}), (task_id, key): value}
+
+
+def _pushed(record: Task | Packed | None, key: str) -> str | None:
+    if isinstance(record, tuple):
+        return record[3] or None if key == RETURN_VALUE else None
+    return record.xcom.get(key) if record is not None and record.xcom else None
 
 
 def adopt(head: Head, task: Task) -> None:

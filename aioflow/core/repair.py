@@ -42,7 +42,7 @@ def select(
         elif unmade:
             tasks += [head, *(run.lane(node, index) for index in range(head.noted("length")))]
         else:
-            tasks += [head, *head.lanes.values()]
+            tasks += [head, *head.lanes]
     return [task for task in tasks if task.state in (FAILED, UPSTREAM_FAILED)] if only_failed else tasks
 
 

@@ -160,6 +160,9 @@ class Commits:
             if not waiter.done():
                 waiter.set_result(None)
         leader.residents.committed(leaving)
+        for task in changes.tasks:
+            if task.head is not None and task.state == "success":
+                task.head.pack(task)
 
     def _steps(self, changes: Changes, batch: Batch, run_rows: list[Row], at: float) -> list[Step]:
         steps: list[Step] = []

@@ -58,7 +58,7 @@ def explain_run(leader: "Leader", run: Run) -> str:
 def explain_task(leader: "Leader", task: Task) -> str:
     run, node = task.run, task.node
     if isinstance(task, Head) and task.state == MAPPED:
-        lanes = [lane for lane in task.lanes.values() if lane.state not in FINISHED]
+        lanes = [lane for lane in task.lanes if lane.state not in FINISHED]
         if not lanes:
             return f"Task {task.task_id!r} has finished {task.noted('length') - task.left} of its instances."
         task = min(lanes, key=lambda lane: lane.attempt is not None)
