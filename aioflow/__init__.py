@@ -22,7 +22,10 @@ if TYPE_CHECKING:
     from aioflow.client import Client
     from aioflow.engine.engine import Engine
     from aioflow.engine.events import Event
+    from aioflow.engine.listings import Page
+    from aioflow.engine.records import RunInfo, TaskInfo, WaitInfo
     from aioflow.engine.run import Run
+    from aioflow.engine.upkeep import Health
     from aioflow.model.connection import Connection
     from aioflow.model.variable import Variable
     from aioflow.operators.assets import asset
@@ -34,7 +37,10 @@ _NAMES = {
     "model.variable": "Variable",
     "engine.engine": "Engine",
     "engine.events": "Event",
+    "engine.listings": "Page",
+    "engine.records": "RunInfo TaskInfo WaitInfo",
     "engine.run": "Run",
+    "engine.upkeep": "Health",
     "operators.assets": "asset",
 }
 _MODULES = {name: f"aioflow.{module}" for module, names in _NAMES.items() for name in names.split()}
@@ -55,18 +61,23 @@ __all__ = [
     "Dataset",
     "Engine",
     "Event",
+    "Health",
     "Label",
     "Metadata",
+    "Page",
     "Param",
     "ParamsDict",
     "Run",
+    "RunInfo",
     "RunState",
     "RunType",
     "TaskGroup",
+    "TaskInfo",
     "TaskInstance",
     "TaskState",
     "TriggerRule",
     "Variable",
+    "WaitInfo",
     "WeightRule",
     "XComArg",
     "asset",

@@ -34,3 +34,15 @@ def test_a_package_imports_only_what_lies_below_it(folder):
                 parts = node.module.split(".")[1:2] or [name.name for name in node.names]
                 wrong |= {f"{file.name} imports {part}" for part in parts if part not in allowed}
     assert sorted(wrong - UPWARD.get(folder, set())) == []
+
+
+@pytest.mark.parametrize("folder", ["aioflow/cli", "aioflow/web"])
+def test_the_command_line_and_the_web_app_stay_outside_the_leader(folder):
+    inner = {"leader", "history", "hub", "session", "command"}
+    reaching = [
+        f"{file.name}:{node.lineno}"
+        for file in (ROOT / folder).rglob("*.py")
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.Attribute) and node.attr in inner and ast.unparse(node.value).endswith("engine")
+    ]
+    assert reaching == []

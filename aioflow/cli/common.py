@@ -29,11 +29,8 @@ home_option = click.option(
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
 dag_option = click.option("--dag", "dag_id", metavar="ID", help="Which DAG, if the file has several.")
-workers_option = click.option(
-    "--workers", type=click.IntRange(1), help="How many tasks may run in worker processes at once.  [default: 64]"
-)
-queues_option = click.option(
-    "--queues", metavar="NAME=URL,...", help="Send these queues' tasks to Dask, as in gpu=tcp://dask:8786?GPU=1."
+trust_conf_option = click.option(
+    "--trust-conf/--no-trust-conf", default=None, help="Let conf text into commands and SQL unchecked."
 )
 airflow_version_option = click.option(
     "--airflow-version",
@@ -41,6 +38,33 @@ airflow_version_option = click.option(
     envvar="AIOFLOW_AIRFLOW_VERSION",
     help="Read Airflow files as this version, whatever they import.",
 )
+# Each defaults to None, so that the engine reads the variable of the same name.
+_ENGINE_OPTIONS = (
+    click.option("--database", metavar="URL", help="The store.  [default: SQLite in the home]"),
+    click.option("--base-url", metavar="URL", help="The address at which users see the web UI."),
+    click.option("--parallelism", type=click.IntRange(1), help="How many tasks may run at once.  [default: 1000]"),
+    click.option(
+        "--workers", type=click.IntRange(1), help="How many tasks may run in worker processes at once.  [default: 64]"
+    ),
+    click.option("--grace", type=click.FloatRange(0), help="Seconds that running tasks get at a stop.  [default: 10]"),
+    click.option(
+        "--queues", metavar="NAME=URL,...", help="Send these queues' tasks to Dask, as in gpu=tcp://dask:8786?GPU=1."
+    ),
+    click.option(
+        "--lease",
+        type=click.FloatRange(1),
+        help="Seconds before a silent leader on PostgreSQL is replaced.  [default: 15]",
+    ),
+    trust_conf_option,
+    airflow_version_option,
+)
+
+
+def engine_options(command: Callable[P, None]) -> Callable[P, None]:
+    """The settings of a command that runs tasks."""
+    for option in reversed(_ENGINE_OPTIONS):
+        command = option(command)
+    return command
 
 
 def asynchronous(command: Callable[P, Coroutine[Any, Any, Any]]) -> Callable[P, Any]:

@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from aioflow.cli import common
+from aioflow.connections.secrets import Vault
 from aioflow.engine.engine import Engine
 from aioflow.engine.home import open_database
 from aioflow.engine.options import home_of
@@ -50,7 +51,7 @@ async def backup(folder: Path, key: bool, home: Path | None) -> None:
     """Copy the store into a new FOLDER, which can then serve as a home. Engines may be running."""
     async with _existing(home) as engine:
         await engine.backup(folder, with_key=key)
-        key_file = engine.history.rows.vault.key_file
+    key_file = Vault(engine.settings.home).key_file
     click.echo(f"Backed up to {folder}. To restore it, stop every engine and put that folder in the home's place.")
     if (folder / key_file.name).exists():
         click.echo(f"It holds {key_file.name}, which unlocks its secrets: keep it as private as they are.")

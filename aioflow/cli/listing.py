@@ -120,6 +120,7 @@ async def tasks(dag_id: str, run_id: str | None, home: Path | None, as_json: boo
 @names.argument("dag_id", required=False)
 @names.argument("run_id", required=False)
 @click.option("--kind", help="Only these, such as file or signal.")
+@click.option("--longer-than", metavar="AGE", help="Only those that began at least this long ago, as in 2h.")
 @_paging(200)
 @common.home_option
 @common.json_option
@@ -130,7 +131,8 @@ async def waits(dag_id: str | None, run_id: str | None, home: Path | None, as_js
         if dag_id is not None:
             await engine.dag_structure(dag_id)
             run_id = run_id and (await names.find_run(engine, dag_id, run_id)).run_id
-        found, kinds = await engine.waits(dag_id, run_id, **chosen), await engine.wait_counts(dag_id, run_id)
+        found = await engine.waits(dag_id, run_id, **chosen)
+        kinds = await engine.wait_counts(dag_id, run_id, longer_than=chosen["longer_than"])
     total = sum(kinds.values()) if chosen["kind"] is None else kinds.get(chosen["kind"], 0)
     if as_json:
         return common.print_json({"waits": found, "total": total})

@@ -14,6 +14,7 @@ _COLOURS = {"success": "green", "failed": "red", "upstream_failed": "red", "up_f
 _ERASE_LINE = "\r\x1b[K"
 # Past this many lines, only trouble gets one.
 _ROUTINE_LINES = 200
+_QUIET_SECONDS = 2
 
 
 def task_name(task_id: str, map_index: int) -> str:
@@ -26,6 +27,8 @@ class Progress:
         self._live = stream.isatty()
         self._began = time.monotonic()
         self._drawn_at = 0.0
+        self._changed_at: float | None = self._began
+        self._explanation = ""
         self._lines = 0
         self._unfinished: dict[str, str] = {}
         self._counts: Counter[str] = Counter()
@@ -37,6 +40,7 @@ class Progress:
     def event(self, event: Event, prefix: str = "") -> None:
         if event.task_id is None:
             return
+        self._changed_at = time.monotonic()
         name, state = prefix + task_name(event.task_id, event.map_index), str(event.state)
         self._counts[self._unfinished.pop(name, "")] -= 1
         self._counts[state] += 1
@@ -47,6 +51,18 @@ class Progress:
             self._lines += 1
             reason = f": {event.reason.splitlines()[-1]}" if event.reason else ""
             self.say(f"{click.style(state.ljust(17), fg=_COLOURS.get(state))} {name}{reason}")
+
+    def has_gone_quiet(self) -> bool:
+        """Whether no task has run for a while, and `explain` has not been called since."""
+        if self._changed_at is None or self._counts["running"]:
+            return False
+        return time.monotonic() - self._changed_at > _QUIET_SECONDS
+
+    def explain(self, sentence: str) -> None:
+        self._changed_at = None
+        if sentence != self._explanation:
+            self._explanation = sentence
+            self.say(click.style(sentence, dim=True))
 
     def say(self, text: str) -> None:
         click.echo((_ERASE_LINE if self._live else "") + text, self._stream)

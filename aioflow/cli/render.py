@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ import click
 
 from aioflow.cli import common
 from aioflow.connections.environment import register_environment
-from aioflow.engine.engine import Engine
+from aioflow.engine.alone import scratch_engine
 from aioflow.engine.home import stored_secrets
 from aioflow.engine.inputs import encode_conf
 from aioflow.engine.options import home_of
@@ -29,7 +28,7 @@ from aioflow.model.params import check_conf
 @click.option("--logical-date", metavar="T", help="An ISO date or time, in UTC unless it says.  [default: now]")
 @click.option("--conf", metavar="JSON", help="The run's conf.")
 @click.option("--map-index", type=click.IntRange(0), default=0, help="Which instance of a mapped task.")
-@click.option("--trust-conf", is_flag=True, default=None, help="Let conf text into commands and SQL unchecked.")
+@common.trust_conf_option
 @common.home_option
 @common.airflow_version_option
 @common.json_option
@@ -49,16 +48,15 @@ def render(
     given = common.parse_conf(conf)
     stored_conf = encode_conf({} if given is None else given)
     when = time.time() if logical_date is None else timestamp(logical_date)
-    with common.stdout_reserved() as stdout, tempfile.TemporaryDirectory(prefix="aioflow-") as scratch:
+    with common.stdout_reserved() as stdout:
         register_environment()
         secrets = stored_secrets(home_of(home))
         dag = common.load_dag(file, dag_id, secrets, airflow_version)
         if task_id not in dag.task_dict:
             raise AirflowNotFoundException(f"DAG {dag.dag_id!r} has no task {task_id!r}.{hint(task_id, dag.task_dict)}")
         check_conf(dag, given)
-        database = f"sqlite:///{scratch}/aioflow.db"
-        engine = Engine([dag], home=scratch, database=database, alone=True, inherit=secrets, trust_conf=trust_conf)
-        fields = asyncio.run(rendered_fields(engine, dag.task_dict[task_id], when, stored_conf, map_index))
+        with scratch_engine(dag, secrets, trust_conf=trust_conf) as engine:
+            fields = asyncio.run(rendered_fields(engine, dag.task_dict[task_id], when, stored_conf, map_index))
         if as_json:
             common.print_json({"dag_id": dag.dag_id, "task_id": task_id, "fields": fields}, stdout)
         else:

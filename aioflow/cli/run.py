@@ -4,7 +4,6 @@ import asyncio
 import logging
 import signal
 import sys
-import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -33,11 +32,7 @@ LINES_SHOWN = 40
 @click.option("--logical-date", metavar="T", help="An ISO date or time, in UTC unless it says.  [default: now]")
 @click.option("--conf", metavar="JSON", help="The run's conf.")
 @click.option("--home", type=click.Path(path_type=Path), help="Keep the run's state here. Otherwise it is thrown away.")
-@click.option("--parallelism", type=click.IntRange(1), help="How many tasks may run at once.  [default: 1000]")
-@common.workers_option
-@common.queues_option
-@click.option("--trust-conf", is_flag=True, default=None, help="Let conf text into commands and SQL unchecked.")
-@common.airflow_version_option
+@common.engine_options
 @common.json_option
 def run(
     file: Path,
@@ -45,6 +40,7 @@ def run(
     logical_date: str | None,
     conf: str | None,
     home: Path | None,
+    database: str | None,
     as_json: bool,
     **settings: Any,
 ) -> None:
@@ -54,8 +50,9 @@ def run(
         if file.is_file() and b"airflow" in file.read_bytes():
             # Its `def` tasks need workers, which start on another core while the engine is imported on this one.
             stack.enter_context(head_start())
+        from aioflow.engine.alone import scratch_engine
         from aioflow.engine.engine import Engine
-        from aioflow.engine.home import stored_secrets
+        from aioflow.engine.home import stored_pools, stored_secrets
         from aioflow.engine.options import home_of
 
         stdout = stack.enter_context(common.stdout_reserved())
@@ -63,48 +60,50 @@ def run(
         common.log_to_stderr()
         # Changes of state are shown as progress.
         logging.getLogger("aioflow").addFilter(lambda record: not record.getMessage().startswith(("task ", "run ")))
-        secrets = stored_secrets(home_of(home))
+        secrets = stored_secrets(home_of(home), database)
         dag, others = common.load_dags(file, dag_id, secrets, settings["airflow_version"])
-        if home is None:
-            home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="aioflow-")))
-            settings |= {"database": f"sqlite:///{home / 'aioflow.db'}", "inherit": secrets}
         stack.enter_context(capture_output())
-        engine = Engine([dag], home=home, alone=True, echo=progress.output, **settings)
-        report = asyncio.run(_run(engine, dag, others, given, progress, as_json))
+        if home is None and database is None:
+            engine = stack.enter_context(scratch_engine(dag, secrets, echo=progress.output, **settings))
+            pools = asyncio.run(stored_pools(home_of(None)))
+        else:
+            engine = Engine([dag], home=home, database=database, alone=True, echo=progress.output, **settings)
+            pools = {}
+        report = asyncio.run(_run(engine, dag, others, pools, given, progress, as_json))
         if as_json:
             common.print_json(report, stdout)
     sys.exit(0 if report["state"] == "success" else 1)
 
 
 async def _run(
-    engine: "Engine", dag: "DAG", others: dict[str, "DAG"], given: dict[str, Any], progress: Progress, full: bool
+    engine: "Engine",
+    dag: "DAG",
+    others: dict[str, "DAG"],
+    pools: dict[str, int],
+    given: dict[str, Any],
+    progress: Progress,
+    full: bool,
 ) -> dict[str, Any]:
-    from aioflow.engine.trial import lift_unknown_pools
+    from aioflow.engine.alone import callbacks_done, prepare_run
+
+    def unlimited(pool: str) -> None:
+        progress.say(f"The pool {pool!r} does not exist, so this run does not limit it.")
 
     loop, dag_id = asyncio.get_running_loop(), dag.dag_id
     async with engine, engine.events() as events:
-        leader = engine.leader
-        assert leader is not None
-
-        async def take_in(name: str) -> "DAG | None":
-            for pool in lift_unknown_pools(leader, others[name]) if name in others else ():
-                progress.say(f"The pool {pool!r} does not exist, so this run does not limit it.")
-            return others.get(name)
-
-        await take_in(dag_id)
-        leader.guests.find = take_in
+        prepare_run(engine, dag, others, pools, unlimited)
         run = await engine.trigger(dag_id, **given)
         cancelling: list[asyncio.Task[None]] = []
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, lambda: cancelling.append(loop.create_task(run.cancel("Interrupted."))))
-        drawing = loop.create_task(_keep_drawing(progress))
+        drawing = loop.create_task(_keep_drawing(engine, run, progress))
         try:
             async for event in events:
                 own = (event.dag_id, event.run_id) == (dag_id, run.run_id)
                 progress.event(event, "" if own else f"{event.dag_id}: ")
                 if own and event.task_id is None and event.state in ("success", "failed"):
                     break
-            await engine.command("callbacks_done")
+            await callbacks_done(engine)
         finally:
             drawing.cancel()
             progress.close()
@@ -117,8 +116,10 @@ async def _run(
         return {"dag_id": dag_id, "run_id": run.run_id, "state": info.state, "tasks": tasks}
 
 
-async def _keep_drawing(progress: Progress) -> None:
+async def _keep_drawing(engine: "Engine", run: "Run", progress: Progress) -> None:
     while True:
+        if progress.has_gone_quiet():
+            progress.explain(await engine.explain(run.dag_id, run.run_id))
         progress.draw()
         await asyncio.sleep(0.1)
 
@@ -135,7 +136,9 @@ async def _show_failures(run: "Run", progress: Progress) -> None:
 
 
 async def _tasks(engine: "Engine", run: "Run") -> list[dict[str, Any]]:
-    xcoms = {(task_id, index): xcom for task_id, index, _, xcom in await engine.history.xcoms(run.key)}
+    from aioflow.engine.alone import pushed
+
+    xcoms = await pushed(engine, run)
     return [
         {
             "task_id": task.task_id,

@@ -34,7 +34,6 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
     "--port", type=click.IntRange(0, 65535), default=8080, envvar="AIOFLOW_PORT", show_default=True, help="0 is any."
 )
 @click.option("--unpause", is_flag=True, help="Unpause every DAG now, and start those that appear later active.")
-@click.option("--base-url", envvar="AIOFLOW_BASE_URL", metavar="URL", help="The address that users see, if another.")
 @click.option(
     "--allowed-hosts",
     envvar="AIOFLOW_ALLOWED_HOSTS",
@@ -42,15 +41,9 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
     metavar="NAMES",
     help="More names to answer to, with commas between.",
 )
-@click.option("--database", metavar="URL", help="The store.  [default: SQLite in the home]")
-@click.option("--parallelism", type=click.IntRange(1), help="How many tasks may run at once.  [default: 1000]")
-@common.workers_option
-@click.option("--grace", type=click.FloatRange(0), help="Seconds that running tasks get at a stop.  [default: 10]")
 @click.option("--retain", metavar="PERIOD", help="How long finished runs are kept, as in 30d.  [default: for ever]")
-@click.option("--queues", metavar="NAME=URL,...", help="Send these queues' tasks to Dask.")
-@click.option("--lease", type=click.FloatRange(1), help="Seconds before a silent leader on PostgreSQL is replaced.")
-@click.option("--trust-conf", is_flag=True, default=None, help="Let conf text into commands and SQL unchecked.")
-@common.airflow_version_option
+@click.option("--lead/--no-lead", default=None, help="With --no-lead, serve the pages and never run a task.")
+@common.engine_options
 def serve(
     path: Path, host: str, port: int, unpause: bool, base_url: str | None, allowed_hosts: str, **settings: Any
 ) -> None:
@@ -61,12 +54,14 @@ def serve(
     from aioflow import airflow
     from aioflow.connections.secrets import register
     from aioflow.engine.engine import Engine
+    from aioflow.engine.options import setting
     from aioflow.model.task_log import capture_output
     from aioflow.web import create_app
 
     with _listen(host, port) as listener:
         shown_host = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
-        engine = Engine(path, base_url=base_url or f"http://{shown_host}:{listener.getsockname()[1]}", **settings)
+        base_url = setting("base_url", base_url, f"http://{shown_host}:{listener.getsockname()[1]}", str)
+        engine = Engine(path, base_url=base_url, **settings)
         engine.source.unpause = unpause
         given = os.environ.get("AIOFLOW_TOKEN", "").strip()
         token = given or _kept_token(engine.settings.home)
@@ -124,6 +119,8 @@ async def _announce(engine: "Engine", link: str) -> None:
     found, errors = len(engine.source.dags), len(engine.source.errors)
     notes = [f"{len(paused):,} paused"] * bool(paused) + [f"{errors:,} load error{'s' * (errors > 1)}"] * bool(errors)
     verb = "Serving" if engine.is_leader else "Standing by, behind another engine on this home, with"
+    if not engine.settings.lead:
+        verb = "Serving only the pages, with"
     in_brackets = f" ({', '.join(notes)})" if notes else ""
     click.echo(f"{verb} {found:,} DAG{'s' * (found != 1)}{in_brackets} from {engine.source.path}", err=True)
     # Past the masking, which would hide the token.

@@ -10,12 +10,14 @@ from typing import Any, TypeVar
 import click
 
 from aioflow.cli import common, names
+from aioflow.engine.alone import stand_in
 from aioflow.engine.backfills import REPROCESS
 from aioflow.engine.engine import Engine
 from aioflow.engine.records import TaskInfo
 from aioflow.engine.scheduling import Backfill, BackfillProgress
 from aioflow.exceptions import HomeInUse, InvalidRequest
 from aioflow.model.dag import DAG
+from aioflow.model.host import Secrets
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -23,7 +25,6 @@ dag_argument = names.argument("dag_id")
 run_argument = names.argument("run_id")
 dry_run_option = click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
 index_option = click.option("--map-index", type=click.IntRange(0), help="One instance of a mapped task.")
-_VERSIONS = {"airflow2": "2", "airflow3": "3"}
 
 
 def _task_choice(command: F) -> F:
@@ -46,27 +47,13 @@ async def _with_code(home: Path | None, dag_id: str, runs_tasks: bool = False) -
         except HomeInUse:
             engine = await stack.enter_async_context(common.client(home))
         else:
-            await _load(engine, dag_id, runs_tasks)
+            await stand_in(engine, dag_id, _load_quietly, runs_tasks=runs_tasks)
         yield engine
 
 
-async def _load(engine: Engine, dag_id: str, runs_tasks: bool) -> None:
-    leader = engine.leader
-    assert leader is not None
-
-    async def from_its_file(name: str) -> DAG | None:
-        structure = await engine.history.structure(name)
-        # A DAG that was passed as an object may be declared in a program that must not be run.
-        if structure is None or not (file := structure.get("loaded_from")) or not Path(file).exists():
-            return None
-        with common.stdout_reserved():
-            return common.load_dag(Path(file), name, leader.secrets, _VERSIONS.get(structure["dialect"]))
-
-    leader.guests.find = from_its_file
-    if not runs_tasks:
-        leader.admission.parallelism = 0
-    if dag := await from_its_file(dag_id):
-        await leader.catalog.load([dag, *dag.subdags], start_paused=True)
+def _load_quietly(file: Path, dag_id: str, secrets: Secrets, airflow_version: str | None) -> DAG:
+    with common.stdout_reserved():
+        return common.load_dag(file, dag_id, secrets, airflow_version)
 
 
 @click.command()

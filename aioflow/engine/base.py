@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from aioflow.engine.clock import Clock
 from aioflow.engine.events import EventHub
 from aioflow.engine.history import History
 from aioflow.exceptions import EngineStopped
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 
 
 class EngineBase:
+    clock: Clock
     _session: "Session | None" = None
 
     @property

@@ -1,4 +1,4 @@
-"""Many triggers at once, in commits of bounded size."""
+"""Many triggers or signals at once, in commits of bounded size."""
 
 import asyncio
 from collections.abc import Iterable, Mapping
@@ -6,7 +6,7 @@ from itertools import zip_longest
 from typing import Any
 
 from aioflow.engine.base import EngineBase
-from aioflow.engine.inputs import encode_conf
+from aioflow.engine.inputs import Conf, encode_conf, encode_input
 from aioflow.engine.run import Run
 from aioflow.engine.runs import check_name
 from aioflow.exceptions import InvalidRequest
@@ -20,7 +20,7 @@ Batch = list[list[Any]]
 
 class BulkMethods(EngineBase):
     async def trigger_many(
-        self, dag_id: str, confs: Iterable[Mapping[str, Any] | None], *, run_ids: Iterable[str] | None = None
+        self, dag_id: str, confs: Iterable[Conf | None], *, run_ids: Iterable[str] | None = None
     ) -> list[Run]:
         """Start a run for each `conf`, and return once all are on disk. If one is refused, none is made.
 
@@ -39,6 +39,23 @@ class BulkMethods(EngineBase):
             made = await session.submit("trigger_many", {"dag_id": dag_id, "entries": batch})
             runs += [Run(self, dag_id, run_id, key) for key, run_id in made]
         return runs
+
+    async def send_many(self, signals: Mapping[str, Any]) -> None:
+        """Send each name its payload, and return once all are on disk. If one is refused, none is sent.
+
+        A crash can leave the first part sent. The same call again does no harm.
+        """
+        if not isinstance(signals, Mapping):
+            raise InvalidRequest('send_many takes a dict from name to payload, such as {"paid-7": None}.')
+        checked = []
+        for name, payload in list(signals.items()):
+            check_name("signal's name", name)
+            checked.append((name, encode_input(f"The payload of signal {name!r}", payload)))
+            if len(checked) % BATCH == 0:
+                await asyncio.sleep(0)
+        for first in range(0, len(checked), BATCH):
+            batch = checked[first : first + BATCH]
+            await asyncio.gather(*(self.command("send", name=name, payload=text) for name, text in batch))
 
 
 async def _batches(confs: Iterable[Any], run_ids: Iterable[str] | None) -> list[Batch]:

@@ -1,7 +1,8 @@
 """`Engine`: the library's front door."""
 
+import asyncio
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any, Literal, Self
 
@@ -9,7 +10,7 @@ from aioflow.engine.bulk import BulkMethods
 from aioflow.engine.clock import Clock
 from aioflow.engine.events import Events
 from aioflow.engine.handlers import HandlerMethods
-from aioflow.engine.inputs import encode_conf, encode_input
+from aioflow.engine.inputs import Conf, encode_conf, encode_input
 from aioflow.engine.options import DEFAULT_LEASE, Options, clusters, count, flag, home_of, period, seconds, setting
 from aioflow.engine.overview import OverviewMethods
 from aioflow.engine.records import WaitInfo, moment, moment_if, timestamp
@@ -25,6 +26,9 @@ from aioflow.engine.upkeep import UpkeepMethods
 from aioflow.exceptions import EngineStopped, InvalidRequest
 from aioflow.model.host import is_async
 from aioflow.model.waits import signal_key
+from aioflow.store.database import Row
+
+_WAITS_AT_ONCE = 1000
 
 
 class Engine(SchedulingMethods, OverviewMethods, SettingsMethods, BulkMethods, HandlerMethods, UpkeepMethods):
@@ -116,7 +120,7 @@ class Engine(SchedulingMethods, OverviewMethods, SettingsMethods, BulkMethods, H
     async def trigger(
         self,
         dag_id: str,
-        conf: Mapping[str, Any] | None = None,
+        conf: Conf | None = None,
         run_id: str | None = None,
         logical_date: datetime | str | None = None,
     ) -> Run:
@@ -172,19 +176,30 @@ class Engine(SchedulingMethods, OverviewMethods, SettingsMethods, BulkMethods, H
         task_id: str | None = None,
         map_index: int | None = None,
         kind: str | None = None,
-        limit: int = 1000,
+        longer_than: timedelta | float | str | None = None,
+        limit: int | None = None,
         offset: int = 0,
     ) -> list[WaitInfo]:
-        """What parked tasks are waiting for, oldest run first."""
-        chosen = {"dag_id": dag_id, "run_id": run_id, "task_id": task_id, "map_index": map_index, "kind": kind}
-        chosen = {column: value for column, value in chosen.items() if value is not None}
+        """What parked tasks are waiting for, oldest run first. `longer_than` is an age, such as "2h"."""
+        if (limit or 0) < 0 or offset < 0:
+            raise InvalidRequest(f"limit and offset must be 0 or more, not {limit} and {offset}.")
+        chosen = {"dag_id =": dag_id, "run_id =": run_id, "task_id =": task_id, "map_index =": map_index}
+        wanted = {**chosen, "kind =": kind, "since <=": self._ago(longer_than)}
+        wanted = {test: value for test, value in wanted.items() if value is not None}
         rows = await self.history.store.rows(
             "SELECT run, task_id, map_index, dag_id, run_id, kind, what, since, due, deadline, waits.key, answer "
             f"FROM {'runs CROSS JOIN waits' if run_id else 'waits CROSS JOIN runs'} WHERE runs.key = waits.run "
-            f"{''.join(f'AND {column} = ? ' for column in chosen)}ORDER BY run, task_id, map_index LIMIT ? OFFSET ?",
-            *(*chosen.values(), limit, offset),
+            f"{''.join(f'AND {test} ? ' for test in wanted)}ORDER BY run, task_id, map_index LIMIT ? OFFSET ?",
+            *(*wanted.values(), 2**62 if limit is None else limit, offset),
         )
-        statuses = await self.command("wait_status", waits=[list(row[:3]) for row in rows]) if rows else []
+        found: list[WaitInfo] = []
+        for first in range(0, len(rows), _WAITS_AT_ONCE):
+            found += await self._described(rows[first : first + _WAITS_AT_ONCE])
+            await asyncio.sleep(0)
+        return found
+
+    async def _described(self, rows: Sequence[Row]) -> list[WaitInfo]:
+        statuses = await self.command("wait_status", waits=[list(row[:3]) for row in rows])
         found = []
         for (_, task, index, dag, run, its_kind, what, since, due, deadline, key, stored), status in zip(
             rows, statuses, strict=True

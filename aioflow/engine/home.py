@@ -1,8 +1,10 @@
 """Opening a home's store."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 from aioflow.connections.secrets import Vault, register
 from aioflow.engine.options import DEFAULT_LEASE, setting
@@ -11,6 +13,8 @@ from aioflow.exceptions import InvalidRequest, StoreError
 from aioflow.store.database import Database
 from aioflow.store.sqlite import FILE_NAME, SqliteDatabase
 from aioflow.store.store import Store
+
+T = TypeVar("T")
 
 
 async def open_database(home: Path, url: str | None, lease: float = DEFAULT_LEASE) -> Database:
@@ -32,20 +36,27 @@ async def open_database(home: Path, url: str | None, lease: float = DEFAULT_LEAS
     raise InvalidRequest(f"database= takes a sqlite:/// or postgresql:// URL, not {url.partition(':')[0]!r}.")
 
 
-def stored_secrets(home: Path, database: str | None = None) -> StoredSecrets:
-    """A home's variables and connections as they are now, for blocking code. A home that is absent is not made."""
-    secrets = StoredSecrets(Vault(home))
+async def read_home(home: Path, database: str | None, read: Callable[[Store], Awaitable[T]]) -> T | None:
+    """Read a store with no engine. A home that is absent is not made, and gives None."""
     url = setting("database", database, None, str)
+    if url is None and not (home / FILE_NAME).exists():
+        return None
+    opened = await open_database(home, url)
+    try:
+        return await read(Store(opened))
+    finally:
+        await opened.aclose()
 
-    async def read() -> None:
-        opened = await open_database(home, url)
-        try:
-            await secrets.load(Store(opened))
-        finally:
-            await opened.aclose()
 
-    if url is not None or (home / FILE_NAME).exists():
-        # A thread of its own, since the caller's may have a loop.
-        with ThreadPoolExecutor(1) as thread:
-            thread.submit(asyncio.run, read()).result()
+async def stored_pools(home: Path) -> dict[str, int]:
+    rows = await read_home(home, None, lambda store: store.rows("SELECT name, slots FROM pools"))
+    return {row[0]: row[1] for row in rows or ()}
+
+
+def stored_secrets(home: Path, database: str | None = None) -> StoredSecrets:
+    """A home's variables and connections as they are now, for blocking code."""
+    secrets = StoredSecrets(Vault(home))
+    # A thread of its own, since the caller's may have a loop.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(asyncio.run, read_home(home, database, secrets.load)).result()
     return secrets

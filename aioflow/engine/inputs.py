@@ -1,12 +1,21 @@
 """What callers hand to the engine, checked and turned into stored text."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from aioflow.exceptions import InvalidRequest, UnstorableValue
 from aioflow.model import codec
 
 MAX_INPUT_BYTES = 16 * 2**20
+
+
+class Model(Protocol):
+    """A Pydantic model."""
+
+    def model_dump(self) -> Any: ...
+
+
+Conf = Mapping[str, Any] | Model
 
 
 def encode_conf(conf: Any) -> str:

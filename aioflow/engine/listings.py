@@ -1,9 +1,9 @@
 """The engine's methods for listing DAGs, runs and task instances, a page at a time. They need no DAG code."""
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from aioflow.connections.secrets import mask
@@ -12,10 +12,11 @@ from aioflow.engine.base import EngineBase
 from aioflow.engine.commands import suggest
 from aioflow.engine.directory import LOAD_ERRORS
 from aioflow.engine.history import left_out
+from aioflow.engine.options import period
 from aioflow.engine.records import RunInfo, TaskInfo, moment, timestamp
 from aioflow.engine.residents import no_such_run
 from aioflow.exceptions import AirflowNotFoundException, InvalidRequest
-from aioflow.model.states import FINISHED
+from aioflow.model.states import FINISHED, RunState, RunType, TaskState
 from aioflow.store.database import Query, Row, marks, storable
 from aioflow.store.store import RUN_COLUMNS
 
@@ -124,6 +125,7 @@ class ListingMethods(EngineBase):
         offset: int = 0,
     ) -> Page[DagInfo]:
         """DAGs by id, each with its `recent` latest runs. Each word of `search` is in the id, description or a tag."""
+        tags = [tags] if isinstance(tags, str) else tags
         where = _Where()
         for word in search.lower().split():
             where.contains("words", word)
@@ -194,6 +196,7 @@ class ListingMethods(EngineBase):
 
         `order` is one of `RUN_ORDERS`, after a "-" to descend. `dates` gives any of its dates a first and a last value.
         """
+        states, run_types = _choices("states", states, RunState), _choices("run_types", run_types, RunType)
         order = order or ("-key" if dag_id is None else "-logical_date")
         for column in (order.removeprefix("-"), *(dates or ())):
             if column not in RUN_ORDERS:
@@ -226,6 +229,7 @@ class ListingMethods(EngineBase):
 
         With `states`, or across runs, it lists those that have a state, latest run first, and counts to `COUNT_LIMIT`.
         """
+        states = _choices("states", states, TaskState)
         if dag_id is not None and run_id is not None:
             run = await self.history.store.find_run(storable(dag_id), storable(run_id))
             if run is None:
@@ -258,6 +262,8 @@ class ListingMethods(EngineBase):
         run_id: str | None = None,
         task_id: str | None = None,
         map_index: int | None = None,
+        *,
+        longer_than: timedelta | float | str | None = None,
     ) -> dict[str, int]:
         """How many tasks are parked, by the kind of their wait."""
         runs, where = _Where(), _Where()
@@ -267,10 +273,17 @@ class ListingMethods(EngineBase):
             where.add(f"run IN (SELECT key FROM runs {runs.sql} AND wake_at >= 0)", *runs.values)
         where.add("task_id = ?", task_id)
         where.add("map_index = ?", map_index)
+        where.add("since <= ?", self._ago(longer_than))
         rows = await self.history.store.rows(
             f"SELECT kind, count(*) FROM waits {where.sql} GROUP BY kind", *where.values
         )
         return {row[0]: row[1] for row in rows}
+
+    def _ago(self, age: timedelta | float | str | None) -> float | None:
+        try:
+            return None if age is None else self.clock.now() - period(age)
+        except (TypeError, ValueError) as error:
+            raise InvalidRequest(f"An age cannot be {age!r}: {error}.") from None
 
     async def _instances_of(
         self, run: Row, only: str | None, only_index: int | None, limit: int, offset: int
@@ -337,6 +350,15 @@ class ListingMethods(EngineBase):
     async def _no_such_dag(self, dag_id: str) -> AirflowNotFoundException:
         rows = await self.history.store.rows("SELECT dag_id FROM dag_cards WHERE loaded = 1 ORDER BY dag_id LIMIT 1000")
         return AirflowNotFoundException(f"There is no DAG {dag_id!r}. {suggest(dag_id, [name for (name,) in rows])}")
+
+
+def _choices(name: str, given: Collection[str], kind: Iterable[str]) -> list[str]:
+    """One word, or several. One that is misspelt would otherwise find nothing, and look like good news."""
+    chosen, known = [given] if isinstance(given, str) else list(given), [str(word) for word in kind]
+    for word in chosen:
+        if word not in known:
+            raise InvalidRequest(f"{name}= cannot have {word!r}. It takes: {', '.join(known)}.")
+    return chosen
 
 
 def _only_live(states: Collection[str]) -> bool:

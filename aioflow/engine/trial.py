@@ -1,16 +1,12 @@
 """`dag.test()`: one run on an engine of its own, whose state is then thrown away."""
 
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
-from aioflow.core.admission import DEFAULT_POOL
-from aioflow.engine.engine import Engine
+from aioflow.engine.alone import Pushed, callbacks_done, prepare_run, pushed, scratch_engine
 from aioflow.engine.home import stored_secrets
-from aioflow.engine.leader import Leader
 from aioflow.engine.options import home_of
 from aioflow.engine.records import TaskInfo
 from aioflow.model import codec
@@ -28,7 +24,7 @@ class Trial:
     run_id: str
     state: RunState
     tasks: list[TaskInfo]
-    _xcoms: dict[tuple[str, int], Mapping[str, str]] = field(repr=False)
+    _xcoms: Pushed = field(repr=False)
     _logs: dict[tuple[str, int], list[str]] = field(repr=False)
 
     def get_task_instances(self) -> list[TaskInfo]:
@@ -40,22 +36,14 @@ class Trial:
     def xcom(self, task_id: str, key: str = RETURN_VALUE) -> Any:
         """The task's value, or for a mapped task the list of its instances' values."""
         mapped = self.dag.get_task(task_id).expansion is not None
-        pushed = (self._xcoms.get((task_id, task.map_index), {}) for task in self.tasks if task.task_id == task_id)
-        values = [codec.decode(xcom[key]) for xcom in pushed if key in xcom]
+        xcoms = (self._xcoms.get((task_id, task.map_index), {}) for task in self.tasks if task.task_id == task_id)
+        values = [codec.decode(xcom[key]) for xcom in xcoms if key in xcom]
         return values if mapped else next(iter(values), None)
 
     def log(self, task_id: str, map_index: int = -1) -> str:
         """The log of all the task's tries."""
         self.dag.get_task(task_id)
         return "".join(self._logs.get((task_id, map_index), ()))
-
-
-def lift_unknown_pools(leader: Leader, dag: DAG) -> list[str]:
-    """No schedule stands behind a single run, so a pool that nobody has defined must not hold it for ever."""
-    unknown = sorted({task.pool for task in dag.tasks} - {DEFAULT_POOL, *leader.pools})
-    for pool in unknown:
-        leader.set_pool(pool, -1)
-    return unknown
 
 
 @dual
@@ -65,15 +53,10 @@ async def run_once(dag: DAG, logical_date: datetime | None, conf: Mapping[str, A
     def keep(task_id: str, map_index: int, text: str) -> None:
         logs.setdefault((task_id, map_index), []).append(text)
 
-    with tempfile.TemporaryDirectory(prefix="aioflow-") as home:
-        database = f"sqlite:///{Path(home, 'aioflow.db')}"
-        inherit = stored_secrets(home_of(None))
-        engine = Engine([dag], home=home, database=database, alone=True, inherit=inherit, echo=keep, **options)
+    with scratch_engine(dag, stored_secrets(home_of(None)), echo=keep, **options) as engine:
         async with engine:
-            assert engine.leader is not None
-            lift_unknown_pools(engine.leader, dag)
+            prepare_run(engine, dag, {}, {})
             run = await engine.trigger(dag.dag_id, conf=conf, logical_date=logical_date)
             state = await run.wait()
-            await engine.command("callbacks_done")
-            xcoms = {(task_id, index): xcom for task_id, index, _, xcom in await engine.history.xcoms(run.key)}
-            return Trial(dag, run.run_id, state, await run.tasks(), xcoms, logs)
+            await callbacks_done(engine)
+            return Trial(dag, run.run_id, state, await run.tasks(), await pushed(engine, run), logs)

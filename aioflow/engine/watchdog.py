@@ -2,11 +2,14 @@
 
 import asyncio
 import contextvars
+import inspect
 import logging
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterable
+from types import FrameType
 
 from aioflow.engine.journal import log
 from aioflow.engine.scope import Scope
@@ -66,7 +69,7 @@ class Watchdog:
         frame = sys._current_frames().get(self._loop_thread)
         # Copied first, since the loop may come back to life and change them.
         scope = next((scope for group in self._running() for scope in list(group) if scope.future is task), None)
-        if scope is None or frame is None:
+        if scope is None or frame is None or (frame := _culprit(frame)) is None:
             return
         names, now = scope.names(), time.monotonic()
         if now >= self._warned.get((names["dag_id"], names["task_id"]), now):
@@ -77,3 +80,15 @@ class Watchdog:
                 **names,
                 at=f"{frame.f_code.co_filename}:{frame.f_lineno}",
             )
+
+
+def _culprit(innermost: FrameType) -> FrameType | None:
+    """The `async def` that made the blocking call. None for an import of the engine's own, which happens once."""
+    importing = False
+    for frame, _ in traceback.walk_stack(innermost):
+        if frame.f_code.co_flags & inspect.CO_COROUTINE:
+            if frame.f_globals.get("__name__", "").partition(".")[0] != "aioflow":
+                return frame
+            break
+        importing = importing or frame.f_code.co_filename.startswith("<frozen importlib")
+    return None if importing else innermost

@@ -31,6 +31,7 @@ class WaitFilter(Paging):
     task_id: Name | None = None
     map_index: MapIndex | None = None
     kind: Name | None = None
+    longer_than: Name | None = Field(None, description="Only those that began at least this long ago, as in `2h`.")
 
 
 class Signal(Body):
@@ -55,7 +56,7 @@ class ChangeFilter(Body):
 async def get_waits(engine: TheEngine, asked: Annotated[WaitFilter, Query()]) -> Response:
     """What parked tasks are waiting for, oldest run first. To cancel a wait, mark its task."""
     waits = await engine.waits(**dict(asked))
-    kinds = await engine.wait_counts(asked.dag_id, asked.run_id, asked.task_id, asked.map_index)
+    kinds = await engine.wait_counts(**asked.model_dump(exclude={"kind", "limit", "offset"}))
     total = sum(kinds.values()) if asked.kind is None else kinds.get(asked.kind, 0)
     return listing("waits", [asdict(wait) for wait in waits], total, kinds=kinds)
 
