@@ -77,7 +77,7 @@ def look(folder: str, keys: Sequence[str], marker: str | None, recursive: bool) 
         for name in names:
             for key in index.matching(name):
                 candidates.setdefault(key, []).append(name)
-    for key in set(patterns).difference(flat):
+    for key in set(patterns).difference(flat) if len(flat) < len(patterns) else ():
         candidates.setdefault(key, []).extend(glob.iglob(key, root_dir=folder, recursive=recursive))
     found = {key: _examine(folder, sorted(paths), marker) for key, paths in candidates.items()}
     return {key: matches for key, matches in found.items() if matches}

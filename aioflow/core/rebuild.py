@@ -46,8 +46,12 @@ def rebuild(progress: Progress, run: Run, plan: Plan) -> None:
     for task in cut_off:
         if task.state == "running":
             interrupt(progress, task)
+    for node in plan.roots:
+        run.task(node)
     for node in plan.nodes.values():
-        progress.review(run.task(node))
+        # A task that nothing has reached yet cannot be decided, and gets its record when something does.
+        if node.task_id in run.tasks or node.setups:
+            progress.review(run.task(node))
     fans: dict[Mapping, Fan] = run.fans or {}
     for fan in fans.values():
         if fan.length and not fan.opening:

@@ -132,20 +132,12 @@ class Fan:
 class Run:
     """One run. It is also the `RunData` that its tasks read."""
 
-    # What most runs never change lives on the class, which keeps a run small.
-    state = "queued"
-    run_type = "manual"
-    conf = "{}"
-    started_at = ended_at = 0.0
-    extra: dict[str, Any] | None = None
-    leaf_failed = False
-    fans: dict[Mapping, Fan] | None = None
-    strays: tuple[Task, ...] = ()
-    caps: "dict[str, Limit] | None" = None
-    sleepers: set[Task] | None = None
-    stay_until = 0.0
-    timer: Any = None
-    _inputs: dict[tuple[str, str], Any] | None = None
+    __slots__ = (
+        "_inputs", "attempts", "caps", "conf", "counted", "dag_id", "dirty", "ended_at", "extra", "fans",
+        "interval_end", "interval_start", "key", "leaf_failed", "logical_date", "pins", "plan", "run_after", "run_id",
+        "run_type", "sleepers", "started_at", "state", "stay_until", "strays", "tasks", "timer", "unfinished",
+        "wake_at",
+    )  # fmt: skip
 
     def __init__(self, key: int, plan: Plan, dag_id: str, run_id: str, logical_date: float, run_after: float) -> None:
         self.key = key
@@ -159,8 +151,16 @@ class Run:
         self.dirty = True
         # Reasons to stay in memory, such as queued tasks and attempts; and how many of them are attempts.
         self.pins = self.attempts = 0
-        self.wake_at = 0.0
-        self.counted = False
+        self.wake_at = self.started_at = self.ended_at = self.stay_until = 0.0
+        self.counted = self.leaf_failed = False
+        self.state, self.run_type, self.conf = "queued", "manual", "{}"
+        self.extra: dict[str, Any] | None = None
+        self.fans: dict[Mapping, Fan] | None = None
+        self.strays: tuple[Task, ...] = ()
+        self.caps: dict[str, Limit] | None = None
+        self.sleepers: set[Task] | None = None
+        self.timer: Any = None
+        self._inputs: dict[tuple[str, str], Any] | None = None
 
     @property
     def finished(self) -> bool:

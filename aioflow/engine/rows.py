@@ -13,6 +13,8 @@ from aioflow.model.waits import Wait
 from aioflow.store.database import Row, storable
 
 _to_json = json.JSONEncoder(separators=(",", ":"), default=str, skipkeys=True).encode
+# Loaded runs would otherwise each hold their own copies of the same few names.
+_notes_from_json = json.JSONDecoder(object_pairs_hook=lambda pairs: {sys.intern(k): v for k, v in pairs}).decode
 
 
 class Rows:
@@ -26,7 +28,7 @@ class Rows:
         return self.vault.decrypt(text) if text[:1] == "!" else text
 
     def notes(self, text: str) -> dict[str, Any] | None:
-        return json.loads(self.unseal(text)) if text else None
+        return _notes_from_json(self.unseal(text)) if text else None
 
     def of_run(self, run: Run) -> Row:
         return (

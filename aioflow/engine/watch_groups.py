@@ -71,6 +71,7 @@ class Group:
     def add(self, watch: Watch) -> None:
         key, wait = watch.key, watch.wait
         watch.check, watch.serial, watch.timer = self.check, self.serial, None
+        watch.checks, watch.last_answer = wait.checks, wait.last_answer
         watch.limit = inf if wait.deadline is None else wait.deadline
         present = self.members.get(key)
         if present is None:
@@ -93,6 +94,7 @@ class Group:
             self._arm()
 
     def remove(self, watch: Watch) -> None:
+        watch.wait.checks, watch.wait.last_answer = watch.checks, watch.last_answer
         if watch.timer is not None:
             watch.timer.cancel()
             watch.timer = None
@@ -179,13 +181,13 @@ class Group:
             failure = Answer(None, asked_at, self.due, error, error.__traceback__)
             absent = NotYet(str(error)) if isinstance(error, Outage) else None
 
-        served = 0
+        served, members = 0, self.members
         for key in keys:
-            present = self.members.get(key)
+            present = members.get(key)
             if present is None:
                 continue
             value = found.get(key, absent)
-            for watch in list(present) if isinstance(present, dict) else (present,):
+            for watch in (present,) if isinstance(present, Watch) else list(present):
                 served += 1
                 if served % SLICE == 0:
                     await asyncio.sleep(0)
@@ -210,14 +212,13 @@ class Group:
             if type(value) is not NotYet:
                 self.owner.deliver(watch, Answer(value, asked_at, self.due))
                 return
-        wait = watch.wait
         if asked_at >= watch.limit:
-            if value.again_at is None or watch.limit != wait.deadline:
+            if value.again_at is None or watch.limit != watch.wait.deadline:
                 self.owner.deliver(watch, Answer(value, asked_at, self.due))
                 return
             watch.limit = value.again_at
-        wait.checks += 1
-        wait.last_answer = value.reason
+        watch.checks += 1
+        watch.last_answer = value.reason
         if value.again_at is not None:
             self._remind(watch, min(value.again_at, watch.limit))
         elif watch.limit < self.due:

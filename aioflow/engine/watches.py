@@ -101,7 +101,9 @@ class Watches:
     def status(self, wait: Wait) -> tuple[str, float | None, int]:
         """The last answer, the time of the next check, and the number of checks so far."""
         group = self._group_of(wait)
-        return wait.last_answer, None if group is None else group.next_check(wait.watch), wait.checks
+        if group is None:
+            return wait.last_answer, None, wait.checks
+        return wait.watch.last_answer, group.next_check(wait.watch), wait.watch.checks
 
     async def aclose(self) -> None:
         self._closed = True

@@ -119,13 +119,19 @@ _DEFAULT_PACE = Pace()
 class Watch:
     """One wait's part in a shared check."""
 
-    __slots__ = ("check", "key", "limit", "pace", "patient", "screen", "serial", "timer", "token", "wait")
+    __slots__ = (
+        "check", "checks", "key", "last_answer", "limit", "pace", "patient", "screen", "serial", "timer", "token",
+        "wait",
+    )  # fmt: skip
 
     # The engine keeps these.
     wait: Wait
     serial: int
     limit: float
     timer: Any
+    # The wait's own, kept here while it is watched: a round is bound by how many objects it touches.
+    checks: int
+    last_answer: str
 
     def __init__(self, check: Check, key: Hashable = None, screen: Callable[[Any], NotYet | None] | None = None):
         """`screen` sees each answer first, on the loop. By giving `NotYet` it spares running the sensor again."""
