@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TextIO
 
 import click
 
-from aioflow.connections.secrets import mask, mask_value
+from aioflow.connections.secrets import mask, mask_record
 from aioflow.exceptions import AirflowNotFoundException, DagDefinitionError, InvalidRequest
 from aioflow.model.codec import plain
 
@@ -23,6 +23,9 @@ if TYPE_CHECKING:
     from aioflow.model.host import Secrets
 
 P = ParamSpec("P")
+
+# People copy these into their next command, so they are neither masked nor cut short.
+ID_COLUMNS = ("dag_id", "run_id", "task")
 
 home_option = click.option(
     "--home", type=click.Path(path_type=Path), envvar="AIOFLOW_HOME", help="The state folder.  [default: .aioflow]"
@@ -166,11 +169,11 @@ def log_to_stderr(level: int = logging.WARNING) -> None:
 
 
 def print_json(value: Any, file: TextIO | None = None) -> None:
-    click.echo(json.dumps(mask_value(plain(value))), file)
+    click.echo(json.dumps(mask_record(plain(value))), file)
 
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
-    cells = [list(headings), *([_cell(value) for value in row] for row in rows)]
+    cells = [list(headings), *(list(map(_cell, headings, row)) for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
     click.echo("\n".join(lines))
@@ -181,7 +184,8 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
-def _cell(value: Any) -> str:
+def _cell(heading: str, value: Any) -> str:
     if hasattr(value, "strftime"):
         return str(value.strftime("%Y-%m-%d %H:%M:%S"))
-    return "" if value is None else printable(mask(str(value)))
+    text = "" if value is None else str(value)
+    return printable(text if heading in ID_COLUMNS else mask(text))

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from aioflow.cli import common, names
-from aioflow.connections.secrets import mask
+from aioflow.connections.secrets import mask_record
 from aioflow.engine.home import stored_secrets
 from aioflow.engine.options import home_of
 from aioflow.engine.overview import Cell
@@ -44,7 +44,7 @@ def graph(
     else:
         structure, states = _stored(home, dag_id, run_id)
     draw = {"text": as_text, "mermaid": as_mermaid, "svg": as_svg}[form]
-    click.echo(mask("\n".join(draw(structure, states))))
+    click.echo("\n".join(draw(mask_record(structure), states)))
 
 
 @common.asynchronous
@@ -115,7 +115,7 @@ def as_mermaid(structure: Structure, states: States) -> Iterator[str]:
 
 def as_svg(structure: Structure, states: States) -> Iterator[str]:
     def text(x: int, y: int, words: str, room: int, style: str) -> str:
-        words = common.printable(mask(words))
+        words = common.printable(words)
         fitted = words if len(words) <= room else words[: room - 1] + "…"
         return f'<text x="{x}" y="{y}" {style}>{html.escape(fitted)}</text>'
 

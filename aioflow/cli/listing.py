@@ -185,7 +185,7 @@ def _list_declared(declared: list[dict[str, Any]], limit: int, offset: int, as_j
 
 def _list(noun: str, columns: Sequence[str], rows: Sequence[Sequence[Any]], total: int, offset: int) -> None:
     if rows:
-        common.print_table(columns, [[_brief(cell) for cell in row] for row in rows])
+        common.print_table(columns, [list(map(_brief, columns, row)) for row in rows])
     if not total:
         click.echo(f"There are no {noun} to show.")
     elif len(rows) < total:
@@ -193,8 +193,8 @@ def _list(noun: str, columns: Sequence[str], rows: Sequence[Sequence[Any]], tota
         click.echo(f"{len(rows):,} of {in_all} {noun}, from {offset + 1:,}. See --limit and --offset.", err=True)
 
 
-def _brief(cell: Any) -> Any:
-    if not isinstance(cell, str) or len(cell) <= _LONGEST_CELL:
+def _brief(column: str, cell: Any) -> Any:
+    if column in common.ID_COLUMNS or not isinstance(cell, str) or len(cell) <= _LONGEST_CELL:
         return cell
     # Masked first, since half of a secret would not be recognised.
     return mask(cell)[:_LONGEST_CELL] + "…"

@@ -1,6 +1,7 @@
 """`aioflow serve`: the scheduler, the web UI and the REST API in one process."""
 
 import asyncio
+import gc
 import logging
 import os
 import secrets
@@ -33,7 +34,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=8080, envvar="AIOFLOW_PORT", show_default=True, help="0 is any."
 )
-@click.option("--unpause", is_flag=True, help="Unpause every DAG now, and start those that appear later active.")
+@click.option("--unpause", is_flag=True, help="Run a folder's DAGs at once, except those that someone has paused.")
 @click.option(
     "--allowed-hosts",
     envvar="AIOFLOW_ALLOWED_HOSTS",
@@ -101,6 +102,8 @@ async def _serve(engine: "Engine", app: Any, listener: socket.socket, link: str)
     serving = None
     try:
         async with engine:
+            # Modules and DAGs stay. Left in the collector's sight, they stall the loop at each of its full passes.
+            gc.freeze()
             await _announce(engine, link)
             serving = asyncio.ensure_future(server.serve([listener]))
             serving.add_done_callback(stop)
@@ -112,12 +115,9 @@ async def _serve(engine: "Engine", app: Any, listener: socket.socket, link: str)
 
 
 async def _announce(engine: "Engine", link: str) -> None:
-    paused = (await engine.dags(paused=True, loaded=True, recent=0, limit=2**31)).items
-    if engine.source.unpause:
-        await asyncio.gather(*(engine.unpause(dag.dag_id) for dag in paused))
-        paused = []
+    paused = (await engine.dags(paused=True, loaded=True, limit=0)).total
     found, errors = len(engine.source.dags), len(engine.source.errors)
-    notes = [f"{len(paused):,} paused"] * bool(paused) + [f"{errors:,} load error{'s' * (errors > 1)}"] * bool(errors)
+    notes = [f"{paused:,} paused"] * bool(paused) + [f"{errors:,} load error{'s' * (errors > 1)}"] * bool(errors)
     verb = "Serving" if engine.is_leader else "Standing by, behind another engine on this home, with"
     if not engine.settings.lead:
         verb = "Serving only the pages, with"

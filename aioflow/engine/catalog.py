@@ -6,14 +6,14 @@ import logging
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from aioflow.connections.secrets import any_known, holds_secret, mask_value
+from aioflow.connections.secrets import any_known, holds_secret, mask_record
 from aioflow.core.admission import DEFAULT_POOL, UNLIMITED, Limit
 from aioflow.core.plan import Plan, date_windows
 from aioflow.engine.clock import Timer
 from aioflow.engine.journal import log
 from aioflow.model.dag import DAG
 from aioflow.store.database import Row
-from aioflow.store.schema import AT_ONCE, DAG_STATES, DAGS, NEVER
+from aioflow.store.schema import AT_ONCE, DAG_STATES, DAGS, NEVER, PAUSED_AS_NEW
 
 if TYPE_CHECKING:
     from aioflow.engine.leader import Leader
@@ -56,10 +56,12 @@ class Catalog:
             live.paused = self._pauses.get(dag_id, False)
         return live
 
-    async def start(self) -> None:
+    async def start(self, unpause: bool) -> None:
+        """With `unpause`, the DAGs that nobody has paused or unpaused yet are new again."""
         store = self.leader.store
-        self._versions = {dag_id: version for dag_id, version in await store.rows("SELECT dag_id, version FROM dags")}
-        self._pauses = {dag_id: bool(on) for dag_id, on in await store.rows("SELECT dag_id, paused FROM dag_states")}
+        self._versions = {row[0]: row[1] for row in await store.rows("SELECT dag_id, version FROM dags")}
+        pauses = await store.rows("SELECT dag_id, paused FROM dag_states")
+        self._pauses = {dag_id: bool(paused) for dag_id, paused in pauses if not (unpause and paused == PAUSED_AS_NEW)}
 
     async def load(self, dags: Iterable[DAG], start_paused: bool) -> None:
         """Add DAGs, or replace them. Their live runs follow the new code."""
@@ -79,7 +81,7 @@ class Catalog:
                 live.paused = False
             elif dag.dag_id not in self._pauses:
                 chosen = dag.is_paused_upon_creation
-                self._remember_pause(live, start_paused if chosen is None else chosen)
+                self._remember_pause(live, PAUSED_AS_NEW if chosen is None and start_paused else bool(chosen))
             leader.starts_early |= bool(dag.pipelined)
             if not leader.alone:
                 self._report_unknown_pools(live)
@@ -100,8 +102,8 @@ class Catalog:
         self._remember_pause(live, paused)
         self._changed(live)
 
-    def _remember_pause(self, live: LiveDag, paused: bool) -> None:
-        live.paused = self._pauses[live.dag_id] = paused
+    def _remember_pause(self, live: LiveDag, paused: int) -> None:
+        live.paused = self._pauses[live.dag_id] = bool(paused)
         self.leader.commits.put(DAG_STATES, (live.dag_id, int(paused)))
 
     def _changed(self, live: LiveDag, reshaped: bool = False) -> None:
@@ -145,7 +147,7 @@ def dag_row(dag: DAG) -> Row:
     text = json.dumps(dag.describe() | {"windows": date_windows(dag)}, default=str)
     # Without escapes, every string stands in the text as it is, so one search of it is enough.
     if any_known() and ("\\" in text or holds_secret(text)):
-        text = json.dumps(mask_value(json.loads(text)))
+        text = json.dumps(mask_record(json.loads(text)))
     graph = [(task_id, task.trigger_rule, sorted(task.upstream_task_ids)) for task_id, task in dag.task_dict.items()]
     return dag.dag_id, f"{_digest(graph)} {_digest(text)}", text
 

@@ -116,6 +116,8 @@ async def trigger_many(
     run_ids = [run_id for _, run_id in entries if run_id is not None]
     for run_id in run_ids:
         check_name("run id", run_id)
+        if run_id in (".", "..", "~"):
+            raise InvalidRequest(f"The run id {run_id!r} has another meaning in a web address. Choose another.")
     async with leader.runs.claiming(dag_id, run_ids) as existing:
         for conf, run_id in entries:
             if run_id in existing:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import anyio.to_thread
 
-from aioflow.connections.secrets import any_known, mask, mask_value
+from aioflow.connections.secrets import any_known, mask, mask_record
 from aioflow.model.dag import DAG
 from aioflow.store.database import storable
 from aioflow.store.schema import DAG_CARDS, DAG_FILES, META
@@ -63,7 +63,8 @@ class Directory:
             return
         if dag.origin is not None and (content := dag.origin.sources.get(str(dag.fileloc))) is not None:
             self._keep_source(str(dag.fileloc), content)
-        card = mask_value(_card(dag)) if any_known() else _card(dag)
+        card = mask_record(_card(dag)) if any_known() else _card(dag)
+        del card["dag_id"]
         text = json.dumps(card, default=str)
         if self._cards.get(dag.dag_id) != hash(text):
             self._cards[dag.dag_id] = hash(text)
@@ -95,6 +96,7 @@ class Directory:
 
 def _card(dag: DAG) -> dict[str, Any]:
     return {
+        "dag_id": dag.dag_id,
         "display_name": str(dag.dag_display_name),
         "description": None if dag.description is None else str(dag.description),
         "tags": [str(tag) for tag in dag.tags],

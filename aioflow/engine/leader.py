@@ -110,7 +110,7 @@ class Leader:
         self.scheduler = Scheduler(self)
         self.reloader = Reloader(self, source) if source.path is not None else None
         self._started = self.hub.journal = True
-        await self.catalog.start()
+        await self.catalog.start(source.unpause)
         await self.pager.start()
         await self.scheduler.start()
         self.serve(self.commits.run())

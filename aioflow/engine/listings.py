@@ -87,13 +87,13 @@ class Instance(NamedTuple):
 
 class _Where:
     def __init__(self) -> None:
-        self.sql = "WHERE 1 = 1"
+        self.sql = ""
         self.values: list[Any] = []
 
     def add(self, condition: str, *values: Any) -> None:
         """Skipped if a value is None."""
         if None not in values:
-            self.sql += f" AND {condition}"
+            self.sql += f" {'AND' if self.sql else 'WHERE'} {condition}"
             self.values += [storable(value) if isinstance(value, str) else value for value in values]
 
     def among(self, column: str, values: Collection[str]) -> None:
@@ -132,7 +132,8 @@ class ListingMethods(EngineBase):
         for group in [[tag] for tag in tags] if all_tags else [list(tags)]:
             where.contains("tags", *(f"\n{tag}\n" for tag in group))
         where.add("dag_id = ?", dag_id)
-        where.add("coalesce(paused, 0) = ?", None if paused is None else int(paused))
+        if paused is not None:
+            where.add(f"coalesce(paused, 0) {'!=' if paused else '='} 0")
         where.add("loaded = ?", None if loaded is None else int(loaded))
         where.add(f"(SELECT state {_LATEST.format('dag_cards.dag_id')} 1) = ?", last_state and str(last_state))
         order = "dag_id DESC" if descending else "dag_id"
@@ -250,11 +251,19 @@ class ListingMethods(EngineBase):
             f"{'run' if by_task else 'key' if dag_id is None else 'logical_date DESC, key'} DESC, task_id, map_index"
         )
         columns = f"dag_id, run_id, logical_date, run_after, {_TASK}"
-        rows, total = await self._page(
-            columns, tables, where, order, limit, offset, max(COUNT_LIMIT, offset + limit + 1)
-        )
+        rows = await self._rows(f"{columns}, run", tables, where, order, limit, offset)
+        total = offset + len(rows)
+        if _needs_count(rows, limit, offset):
+            before = total if by_task and rows else 0
+            if before:
+                # The count goes on from the page's end, so that the table is read once in all.
+                run_key, last = rows[-1][-1], rows[-1][4:6]
+                where.add("run <= ? AND (run < ? OR (task_id, map_index) > (?, ?))", run_key, run_key, *last)
+            most = max(COUNT_LIMIT, offset + limit + 1) - before
+            sql = f"SELECT count(*) FROM (SELECT 1 {tables} {where.sql} LIMIT {most}) AS counted"
+            total = before + await self.history.store.value(sql, *where.values)
         info = self.history.task_info
-        return Page([Instance(row[0], row[1], moment(row[2]), moment(row[3]), info(row[4:])) for row in rows], total)
+        return Page([Instance(row[0], row[1], moment(row[2]), moment(row[3]), info(row[4:-1])) for row in rows], total)
 
     async def wait_counts(
         self,
@@ -334,18 +343,18 @@ class ListingMethods(EngineBase):
         return where
 
     async def _page(
-        self, columns: str, tables: str, where: _Where, order: str, limit: int, offset: int, count_to: int | None = None
+        self, columns: str, tables: str, where: _Where, order: str, limit: int, offset: int
     ) -> tuple[list[Row], int]:
+        rows = await self._rows(columns, tables, where, order, limit, offset)
+        if _needs_count(rows, limit, offset):
+            return rows, await self.history.store.value(f"SELECT count(*) {tables} {where.sql}", *where.values)
+        return rows, offset + len(rows)
+
+    async def _rows(self, columns: str, tables: str, where: _Where, order: str, limit: int, offset: int) -> list[Row]:
         if limit < 0 or offset < 0:
             raise InvalidRequest(f"limit and offset must be 0 or more, not {limit} and {offset}.")
-        store, chosen = self.history.store, f"{tables} {where.sql}" if where.sql != _Where().sql else tables
-        rows = await store.rows(
-            f"SELECT {columns} {chosen} ORDER BY {order} LIMIT ? OFFSET ?", *where.values, limit, offset
-        )
-        if len(rows) < limit and (rows or not offset):
-            return rows, offset + len(rows)
-        counted = chosen if count_to is None else f"FROM (SELECT 1 {chosen} LIMIT {count_to}) AS counted"
-        return rows, await store.value(f"SELECT count(*) {counted}", *where.values)
+        sql = f"SELECT {columns} {tables} {where.sql} ORDER BY {order} LIMIT ? OFFSET ?"
+        return await self.history.store.rows(sql, *where.values, limit, offset)
 
     async def _no_such_dag(self, dag_id: str) -> AirflowNotFoundException:
         rows = await self.history.store.rows("SELECT dag_id FROM dag_cards WHERE loaded = 1 ORDER BY dag_id LIMIT 1000")
@@ -363,3 +372,8 @@ def _choices(name: str, given: Collection[str], kind: Iterable[str]) -> list[str
 
 def _only_live(states: Collection[str]) -> bool:
     return bool(states) and FINISHED.isdisjoint(states)
+
+
+def _needs_count(rows: Sequence[Row], limit: int, offset: int) -> bool:
+    """A page that is neither full nor past the end tells the total by itself."""
+    return len(rows) == limit or (not rows and offset > 0)

@@ -29,7 +29,7 @@ class Source:
         """A folder's files that did not load, each with `file`, `line` and `message`."""
         self.on_refresh: Callable[[], None] = lambda: None
         self.unpause = False
-        """Whether a folder's new DAGs start active."""
+        """Whether a folder's DAGs are active until someone pauses them."""
         self._airflow_version = airflow_version
         self._resources = resources
         if clashes := sorted(set(resources).intersection(CONTEXT_KEYS)):

@@ -30,6 +30,16 @@ _PASSWORD_PLACES = ("password={}", "password='{}'", "PASSWORD={}", '"password": 
 _INSIDE_WORD = re.compile(rb"(?<=[A-Za-z0-9])(?<!\\[nrt])(?<!%[0-9A-F]{2})[A-Za-z0-9]")
 # The characters that common libraries leave as they are when they percent-encode.
 _LEFT_IN_URLS = ("", "/", " +", "!$&'()*+,", "!$&'()*+,;=", "!$&'()*+,;=:", "!#$&'()*+,/:;=?@[]")
+# The fields of the engine's own records that hold only ids, and those that hold lists of more such records.
+_ID_FIELDS = frozenset(
+    {"dag_id", "run_id", "dag_run_id", "task_id", "group_id", "id", "group", "parent", "upstream", "downstream"}
+    | {"downstream_task_ids", "windows", "cells", "boxes", "edges"}
+)
+_RECORD_LISTS = frozenset(
+    {"dags", "runs", "dag_runs", "recent_runs", "tasks", "task_instances", "groups", "members", "edge_labels"}
+    | {"waits", "xcom_entries"}
+)
+_NAME_FIELDS = frozenset({"label", "display_name", "dag_display_name", "task_display_name"})
 _GRAM = 4
 _SHORT = 2 * _GRAM - 1
 
@@ -214,3 +224,24 @@ def mask_value(value: Any) -> Any:
         items = map(mask_value, value)
         return list(items) if isinstance(value, list) else tuple(items)
     return value
+
+
+def mask_record(record: Any) -> Any:
+    """As `mask_value`, but a record's ids stay whole, since they are how things are found. So do names made of them.
+
+    Only the engine's own fields are spared. A field of the same name in a conf or an XCom is masked.
+    """
+    if isinstance(record, list):
+        return list(map(mask_record, record))
+    if not isinstance(record, dict):
+        return mask_value(record)
+    ids = [value for name, value in record.items() if name in _ID_FIELDS and isinstance(value, str)]
+    masked = {}
+    for name, value in record.items():
+        if name in _ID_FIELDS or (name in _NAME_FIELDS and any(f".{one}".endswith(f".{value}") for one in ids)):
+            masked[name] = value
+        elif name in _RECORD_LISTS and isinstance(value, list):
+            masked[name] = mask_record(value)
+        else:
+            masked[name] = mask_value(value)
+    return masked

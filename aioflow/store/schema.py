@@ -9,6 +9,9 @@ RESIDENT = 0.0
 AT_ONCE = 1.0
 NEVER = 1e15
 
+# What `dag_states.paused` says, besides 0 and 1, of a DAG that is paused only because it was new in a folder.
+PAUSED_AS_NEW = 2
+
 # Each entry takes a store from the version before it to its own. A released entry is never edited.
 # A dialect fills in {id}, {serial} and {clustered}.
 MIGRATIONS: list[str] = [

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Query, Response
 from pydantic import Field
 
+from aioflow.connections.secrets import mask
 from aioflow.engine.commands import suggest
 from aioflow.engine.engine import Engine
 from aioflow.engine.listings import DagInfo
@@ -131,7 +132,10 @@ async def get_graph(engine: TheEngine, dag_id: Id, folding: Annotated[Folding, Q
     """A drawing. A box is id, kind, x, y, width and height. An edge is its ends, an SVG path, a label and its place."""
     structure = await engine.dag_structure(dag_id)
     groups = {group["group_id"] for group in structure["groups"]} if folding.fold_all else set()
-    return reply(lay_out(structure, groups.symmetric_difference(folding.toggled))._asdict())
+    drawing = lay_out(structure, groups.symmetric_difference(folding.toggled))
+    # Edges are otherwise ids and numbers, which `reply` leaves whole.
+    edges = [edge._replace(label=mask(edge.label)) if edge.label else edge for edge in drawing.edges]
+    return reply(drawing._asdict() | {"edges": edges})
 
 
 @router.get("/dags/{dag_id}/tasks", response_model=shapes.Tasks)

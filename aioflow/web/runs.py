@@ -10,7 +10,7 @@ from aioflow.engine.records import RunInfo
 from aioflow.model.codec import plain
 from aioflow.model.states import RunState, RunType
 from aioflow.web import shapes
-from aioflow.web.tasks import instances_of
+from aioflow.web.tasks import shown_in
 from aioflow.web.wire import (
     Body,
     Id,
@@ -110,11 +110,18 @@ async def patch_dag_run(run: TheRun, change: RunChange) -> Response:
     return await get_dag_run(run)
 
 
-@router.post("/dagRuns/{dag_run_id}/clear", response_model=shapes.Instances | shapes.Run)
+@router.post("/dagRuns/{dag_run_id}/clear", response_model=shapes.Touched | shapes.Run)
 async def clear_dag_run(engine: TheEngine, run: TheRun, asked: RunClear) -> Response:
     """A dry run gives the task instances that it would touch."""
     touched = await run.clear(only_failed=asked.only_failed, dry_run=asked.dry_run)
-    return await (instances_of(engine, run, touched) if asked.dry_run else get_dag_run(run))
+    if not asked.dry_run:
+        return await get_dag_run(run)
+    # In brief: a whole instance fits two of the models that Airflow's client has for this reply, and so it is refused.
+    briefs = [
+        {name: one[name] for name in shapes.InstanceBrief.__annotations__}
+        for one in await shown_in(engine, run, touched)
+    ]
+    return listing("task_instances", briefs, len(touched))
 
 
 @router.get("/grid", response_model=shapes.Grid)

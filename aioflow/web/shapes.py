@@ -200,17 +200,24 @@ class Grid(Listing):
     dag_runs: list[GridRun]
 
 
-class Instance(TypedDict):
-    id: UUID
+class InstanceBrief(TypedDict):
     dag_id: str
-    dag_display_name: str
     dag_run_id: str
     task_id: str
     task_display_name: str
     map_index: int
-    rendered_map_index: str | None
     state: TaskState | None
     try_number: int
+
+
+class Touched(Listing):
+    task_instances: list[InstanceBrief]
+
+
+class Instance(InstanceBrief):
+    id: UUID
+    dag_display_name: str
+    rendered_map_index: str | None
     max_tries: int
     logical_date: datetime
     run_after: datetime

@@ -118,7 +118,7 @@ async def get_mapped_task_instances(
 @router.get(_TASK + "/tries", response_model=shapes.Instances)
 async def get_task_instance_tries(engine: TheEngine, run: TheRun, task_id: Id, map_index: MapIndex = -1) -> Response:
     await engine.task_instance(run, task_id, map_index)
-    return await instances_of(engine, run, await run.tries(task_id, map_index))
+    return await _listed(engine, run, await run.tries(task_id, map_index))
 
 
 @router.get(_TASK + "/logs/{try_number}", response_model=shapes.Log, responses={200: {"content": {"text/plain": {}}}})
@@ -184,7 +184,7 @@ async def patch_task_instance_dry_run(
     engine: TheEngine, run: TheRun, task_id: Id, asked: Mark, map_index: MapIndex | None = None
 ) -> Response:
     """What marking would touch."""
-    return await instances_of(engine, run, await _mark(run, task_id, map_index, asked, dry_run=True))
+    return await _listed(engine, run, await _mark(run, task_id, map_index, asked, dry_run=True))
 
 
 @router.patch(_TASK + "/{map_index}", response_model=shapes.Instances, name="patch_mapped_task_instance")
@@ -195,7 +195,7 @@ async def patch_task_instance(
     """Mark it. With no index, that is every instance of a mapped task."""
     touched = await _mark(run, task_id, map_index, asked, dry_run=False)
     state = TaskState(asked.new_state)
-    return await instances_of(engine, run, [TaskInfo(t.task_id, t.map_index, state, t.try_number) for t in touched])
+    return await _listed(engine, run, [TaskInfo(t.task_id, t.map_index, state, t.try_number) for t in touched])
 
 
 @router.post("/clearTaskInstances", response_model=shapes.Instances)
@@ -214,15 +214,20 @@ async def post_clear_task_instances(engine: TheEngine, dag_id: Id, asked: Clear)
         only_failed=asked.only_failed,
         dry_run=asked.dry_run,
     )
-    return await instances_of(engine, run, touched)
+    return await _listed(engine, run, touched)
 
 
-async def instances_of(engine: Engine, run: Run, tasks: Sequence[TaskInfo]) -> Response:
+async def _listed(engine: Engine, run: Run, tasks: Sequence[TaskInfo]) -> Response:
+    return listing("task_instances", await shown_in(engine, run, tasks), len(tasks))
+
+
+async def shown_in(engine: Engine, run: Run, tasks: Sequence[TaskInfo]) -> list[dict[str, Any]]:
+    """The first page of these."""
     instances: list[Instance] = []
     # A clear may have followed a marker into other runs.
     for other, some in groupby(tasks[:MAX_PAGE], lambda task: task.notes.get("other_run")):
         instances += await _in_run(await engine.get_run(*other) if other else run, list(some))
-    return listing("task_instances", await _shown(engine, instances), len(tasks))
+    return await _shown(engine, instances)
 
 
 async def _mark(run: Run, task_id: str, map_index: int | None, asked: Mark, dry_run: bool) -> list[TaskInfo]:

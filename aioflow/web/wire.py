@@ -11,7 +11,7 @@ from fastapi import Depends, Request, Response
 from markdown_it import MarkdownIt
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from aioflow.connections.secrets import holds_secret, mask, mask_value
+from aioflow.connections.secrets import holds_secret, mask, mask_record
 from aioflow.engine.engine import Engine
 from aioflow.engine.run import Run
 from aioflow.web.guard import SLASH
@@ -62,7 +62,7 @@ def unless_every(name: str) -> str | None:
 
 def masked_json(value: Any) -> str:
     text = _to_json(value)
-    return _to_json(mask_value(value)) if holds_secret(text) else text
+    return _to_json(mask_record(value)) if holds_secret(text) else text
 
 
 def reply(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

@@ -5,7 +5,8 @@ import httpx
 import pytest
 from support.serving import BEARER, TOKEN, api_client, listening
 
-from aioflow import DAG, Engine, task
+from aioflow import DAG, Engine, Label, TaskGroup, task
+from aioflow.connections.secrets import register
 from aioflow.engine.overview import LOG_PIECE
 from aioflow.web import create_app
 
@@ -240,3 +241,48 @@ async def test_a_client_without_the_code_shows_source_errors_and_dags_that_are_g
         await leader.reload()
         assert (await read(api, "/importErrors"))["import_errors"] == []
         assert not (await read(api, "/dags/kept"))["is_stale"]
+
+
+async def test_every_page_of_instances_across_dags_has_the_whole_count(api, finished):
+    for name in "abc":
+        await finished(name)
+    everything = "/dags/~/dagRuns/~/taskInstances"
+    for limit, offset in [(0, 0), (1, 0), (3, 0), (4, 1), (5, 5), (15, 0), (2, 14), (2, 40)]:
+        page = (await api.get(everything, params={"state": "success", "limit": limit, "offset": offset})).json()
+        assert (page["total_entries"], len(page["task_instances"])) == (15, len(range(15)[offset : offset + limit]))
+
+
+@pytest.mark.parametrize("run_id", [".", "..", "~"])
+async def test_a_run_id_that_no_address_could_name_is_refused(api, run_id):
+    refused = await api.post("/dags/orders/dagRuns", json={"dag_run_id": run_id})
+    assert (refused.status_code, "web address" in refused.text) == (400, True)
+
+
+async def test_ids_that_hold_a_secret_still_lead_somewhere(home):
+    secret = "marmot_dock"
+    register(secret)
+
+    async def echo(params):
+        return [params]
+
+    with DAG(f"{secret}_load", description=secret) as dag, TaskGroup(secret):
+        task(echo, task_id=secret)() >> Label(f"to {secret}") >> task(echo, task_id="last")()
+    task_id = f"{secret}.{secret}"
+    async with Engine([dag], home=home) as engine, api_client(engine) as api:
+        await (await engine.trigger(dag.dag_id, {"task_id": secret}, secret)).wait()
+
+        async def get(address):
+            return (await api.get(address)).raise_for_status().json()
+
+        (listed,) = (await get("/dags"))["dags"]
+        assert (listed["dag_display_name"], listed["description"]) == (dag.dag_id, "***")
+        address = f"/dags/{listed['dag_id']}"
+        (run,) = (await get(f"{address}/grid"))["dag_runs"]
+        assert (run["conf"], task_id in run["cells"]) == ({"task_id": "***"}, True)
+        members = (await get(f"{address}/outline"))["members"]
+        assert [(member["id"], member["label"]) for member in members[:2]] == [(secret, secret), (task_id, secret)]
+        (edge,) = (await get(f"{address}/graph"))["edges"]
+        assert (edge[0], edge[3]) == (task_id, "to ***")
+        address += f"/dagRuns/{run['dag_run_id']}/taskInstances"
+        assert [one["task_id"] for one in (await get(address))["task_instances"]] == [task_id, f"{secret}.last"]
+        assert (await get(f"{address}/{task_id}/xcomEntries/return_value"))["value"] == [{"task_id": "***"}]

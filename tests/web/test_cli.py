@@ -15,6 +15,7 @@ from click.testing import CliRunner
 from support import sample_dags
 from support.serving import serve_process
 
+from aioflow import Engine
 from aioflow.cli.main import COMMANDS, main
 
 
@@ -133,19 +134,35 @@ def test_the_reference_covers_every_command_and_option(request):
 
 
 def test_serve_keeps_a_private_token_and_stops_cleanly_with_a_stream_open(home):
-    with serve_process(sample_dags.__file__, home, "--unpause") as (process, link), httpx.Client(timeout=60) as client:
+    with serve_process(sample_dags.__file__, home) as (process, link), httpx.Client(timeout=60) as client:
         url, token = link.split("?token=")
         assert url.startswith("http://127.0.0.1:")
         assert (home / "token").read_text().strip() == token
         assert stat.S_IMODE((home / "token").stat().st_mode) == 0o600
         client.get(link)
-        assert not client.get(f"{url}api/v2/dags/daily").json()["is_paused"]
+        assert client.get(f"{url}api/v2/dags/daily").json()["is_paused"]
         with client.stream("GET", f"{url}api/v2/events") as stream:
             process.send_signal(signal.SIGTERM)
             stream.read()
         assert process.wait() == 0
     with serve_process(sample_dags.__file__, home) as (_, second):
         assert second.endswith(token)
+
+
+async def test_serve_unpause_undoes_no_pause_that_someone_chose(home, tmp_path):
+    folder = tmp_path / "dags"
+    folder.mkdir()
+    source = "from aioflow import DAG\na, b, c = DAG('seen'), DAG('braked'), DAG('shy', is_paused_upon_creation=True)\n"
+    (folder / "old.py").write_text(source)
+    async with Engine(folder, home=home) as engine:
+        assert (await engine.dags(paused=True)).total == 3
+        await engine.unpause("braked")
+        await engine.pause("braked")
+    (folder / "new.py").write_text("from aioflow import DAG\ndag = DAG('new')\n")
+    with serve_process(folder, home, "--unpause"):
+        async with Engine(home=home, lead=False) as client:
+            assert [dag.dag_id for dag in (await client.dags(paused=False)).items] == ["new", "seen"]
+            assert [dag.dag_id for dag in (await client.dags(paused=True)).items] == ["braked", "shy"]
 
 
 async def test_serve_refuses_a_port_in_use_before_it_runs_anything(cli, home):

@@ -57,6 +57,8 @@ async def test_airflows_client_lists_triggers_polls_and_reads(engine):
             mark = airflow.PatchTaskInstanceBody(new_state="failed")
             tasks.patch_task_instance(**named, task_id="total", patch_task_instance_body=mark)
             assert tasks.get_task_instance(**named, task_id="total").state == "failed"
+            dry = runs.clear_dag_run(**named, dag_run_clear_body=airflow.DAGRunClearBody(only_failed=True))
+            assert [one.actual_instance.task_id for one in dry.actual_instance.task_instances] == ["total"]
             again = runs.clear_dag_run(**named, dag_run_clear_body=airflow.DAGRunClearBody(dry_run=False))
             assert again.actual_instance.dag_run_id == run.dag_run_id
 
