@@ -201,3 +201,22 @@ async def test_log_url_opens_the_panel_and_users_text_stays_text(home):
         await expect(page.get_by_role("alert")).to_contain_text("Trying again")
         async with engine:
             await expect(page.get_by_role("alert")).to_have_count(0)
+
+
+async def test_a_page_rests_by_what_it_read_and_hardly_by_how_long_it_waited(engine):
+    # Each figure is the rest that one more reading adds, once what is waived has been used up.
+    rests = """async () => {
+        const pace = await import("./static/pace.js?alone");
+        performance.now = () => 1000;
+        return [[10, 0], [60, 0], [10, 30000], [10, 5e6]].map(([taken, instances]) => {
+            pace.forgive();
+            const before = pace.restAfter(100);
+            pace.noteReply("{}");
+            pace.noteGrid({ dag_runs: [{ cells: { task: ["mapped", 1, 0, 0, { success: instances }] } }] });
+            return Math.round(pace.restAfter(taken) - before);
+        });
+    }"""
+    async with listening(create_app(engine, token=TOKEN)) as url, browser_page() as page:
+        await page.goto(f"{url}/?token={TOKEN}")
+        small, behind_a_busy_engine, mapped, huge = await page.evaluate(rests)
+    assert small <= behind_a_busy_engine < 200 < mapped < 400 < huge <= 5000

@@ -1,5 +1,7 @@
 // The REST API, and the addresses of pages. All are relative, so the app works under any prefix.
 
+import { noteReply } from "./pace.js";
+
 export class Refused extends Error {
   constructor(status, detail) {
     super(detail);
@@ -24,7 +26,9 @@ export async function call(method, address, body, signal) {
     options.body = typeof body === "string" ? body : JSON.stringify(body);
   }
   const response = await fetch(`api/v2/${address}`, options);
-  const data = await response.json().catch(() => null);
+  const text = await response.text();
+  noteReply(text);
+  const data = text && response.headers.get("content-type")?.startsWith("application/json") ? JSON.parse(text) : null;
   if (response.ok) return data;
   throw new Refused(response.status, data?.detail ?? `The server answered ${response.status}.`);
 }

@@ -8,6 +8,7 @@ import { h } from "./dom.js";
 import { ago, badge, isFinished, none, span, stamp, stateName, time } from "./format.js";
 import { graph } from "./graph.js";
 import { grid } from "./grid.js";
+import { noteGrid } from "./pace.js";
 import * as panel from "./panel.js";
 import * as runs from "./runs.js";
 import { folding, treeOf } from "./tree.js";
@@ -33,8 +34,8 @@ export async function load(route) {
   const limit = innerWidth > 1500 ? 40 : 25;
   const [outline, history, chosen, recent, drawing, extra, task] = await Promise.all([
     getSeldom(`${address}/outline`, {}, dag.digest),
-    kind.history && get(`${address}/grid`, { limit, offset: offsetOf(route) }),
-    (route.run || kind.single) && get(`${address}/grid`, { limit: 1, dag_run_id: route.run }),
+    kind.history && get(`${address}/grid`, { limit, offset: offsetOf(route) }).then(noteGrid),
+    (route.run || kind.single) && get(`${address}/grid`, { limit: 1, dag_run_id: route.run }).then(noteGrid),
     kind.single && getSeldom(`${address}/dagRuns`, { limit: 25 }),
     name === "graph" && getSeldom(`${address}/graph`, { fold_all: all, toggled: [...toggled] }, dag.digest),
     kind.load?.(route, dag),

@@ -87,6 +87,7 @@ export function graph({ dag, tree, drawing, run, route, link }) {
       return h(".group", { style }, h("button.fold", { "aria-expanded": true, title: member.note, onclick }, h("span.clipped", member.label, member.mapped && " [ ]")));
     }
     const status = !run ? (kind === "task" ? member.note : `${member.tasks.length} tasks`)
+      : whole.counts.failed && whole.several ? `${number(whole.counts.failed)} of ${number(whole.total)} failed`
       : whole.several ? `${number(whole.done)} of ${number(whole.total)} done`
       : whole.state ? `${stateName(whole.state)}${whole.seconds ? ` · ${span(whole.seconds)}` : ""}` : member.note;
     const props = { style, class: state, "data-id": id, title: `${id}\n${member.note}`, "aria-label": `${id}: ${inWords(whole)}` };

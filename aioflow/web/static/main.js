@@ -5,16 +5,13 @@ import * as dag from "./dag.js";
 import * as dags from "./dags.js";
 import { h, render } from "./dom.js";
 import { inUtc } from "./format.js";
+import { forgive, restAfter } from "./pace.js";
 import * as runs from "./runs.js";
 import { connections, pools, variables } from "./settings.js";
 import * as waits from "./waits.js";
 import { empty } from "./widgets.js";
 
 const PAGES = { "": dags, runs, waits, connections, variables, pools };
-// Reading the state again takes at most this share of the time, once a burst has used up its allowance.
-const SHARE = 1 / 25;
-const ALLOWANCE_MS = 5000;
-const LONGEST_PAUSE_MS = 5000;
 const RETRY_MS = 1500;
 
 let shown = null;
@@ -64,7 +61,7 @@ const sleep = (ms, signal) => new Promise((wake) => {
 });
 
 async function keepLive() {
-  let seq = null, paidUntil = 0;
+  let seq = null;
   for (;;) {
     const { signal } = (interruption = new AbortController());
     try {
@@ -72,17 +69,15 @@ async function keepLive() {
       seq ??= (await get("changes")).seq;
       const route = currentRoute(), began = performance.now();
       const loaded = await load(route);
-      const now = performance.now();
+      const rest = restAfter(performance.now() - began);
       if (JSON.stringify(route) !== JSON.stringify(currentRoute())) continue;
       [shown, trouble] = [loaded, null];
       draw();
-      paidUntil = Math.min(Math.max(paidUntil, now) + (now - began) / SHARE, now + ALLOWANCE_MS + LONGEST_PAUSE_MS);
-      if (signal.aborted) paidUntil = 0;
-      await sleep(document.hidden ? 2 ** 30 : paidUntil - now - ALLOWANCE_MS, signal);
+      await sleep(document.hidden ? 2 ** 30 : rest, signal);
       ({ seq } = await get("changes", { after: seq, dag_id: loaded.refusal ? null : route.dag }, signal));
     } catch (error) {
       if (error.name === "AbortError") {
-        paidUntil = 0;
+        forgive();
         continue;
       }
       trouble = error.status === 401 ? "You are signed out. Reload the page to sign in."
