@@ -283,7 +283,7 @@ class Progress:
     def end_run(self, run: Run, state: str) -> None:
         run.ended_at = self.now
         reason = run.noted("reason", "") if state == FAILED else ""
-        self.record_run(run, state, reason)
+        self.record_run(run, state, reason or (_a_failure(run) if state == FAILED else ""))
         if state in run.plan.callback_states:
             self.changes.callbacks.append((run, None, state, 0, reason))
         self.shell.run_ended(run)
@@ -452,6 +452,17 @@ class Progress:
     def _fan_of(task: Task) -> Fan:
         assert task.run.fans is not None and task.node.mapping is not None
         return task.run.fans[task.node.mapping]
+
+
+def _a_failure(run: Run) -> str:
+    """For whoever hears only of the run's end."""
+    for first in run.tasks.values():
+        for task in first.records.values() if isinstance(first, Head) and first.records else (first,):
+            if isinstance(task, Task) and task.state == FAILED:
+                index = f"[{task.index}]" if task.index >= 0 else ""
+                error = task.noted("error", "").partition("\n")[0]
+                return f"Task {task.task_id!r}{index} failed{f': {error}' if error else '.'}"
+    return ""
 
 
 def _unpacked(head: Head) -> list[Task]:

@@ -4,9 +4,9 @@ from contextlib import AsyncExitStack
 
 import asyncpg
 import pytest
-from support.embedding import program, single, until
+from support.embedding import nothing, program, single, until
 
-from aioflow import Engine
+from aioflow import DAG, Engine, task
 from aioflow.exceptions import InvalidRequest
 
 
@@ -225,3 +225,17 @@ async def test_a_handler_goes_on_after_postgres_drops_its_claim(tmp_path, postgr
         await finish(engine, "b", "c")
         await until(lambda: "c" in seen)
     assert ended == 1 and seen[-2:] == ["b", "c"]
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+async def test_a_failed_runs_event_names_the_task_and_its_error(home, mapped):
+    @task
+    async def charge(amount):
+        if amount > 5:
+            raise ValueError("too much\nby far")
+
+    with DAG("order") as dag:
+        (charge.expand(amount=[1, 9]) if mapped else charge(9)) >> task(nothing)()
+    async with Engine([dag], home=home) as engine, engine.events(kind="run", state="failed") as events:
+        await engine.trigger("order")
+        assert (await anext(events)).reason == f"Task 'charge'{'[1]' * mapped} failed: ValueError: too much"
