@@ -196,7 +196,7 @@ async def files(n=100_000):
 
 
 async def due_at_once(n=100_000):
-    due = time.time() + 3 + n / 7000
+    due = time.time() + 3 + n / 5000
     with DAG("due") as dag:
         DateTimeSensor.partial(task_id="wait").expand(target_time=[datetime.fromtimestamp(due, UTC).isoformat()] * n)
     async with running(dag) as (engine, _):
@@ -204,7 +204,7 @@ async def due_at_once(n=100_000):
         while not await engine.waits(limit=1, offset=n - 1):
             if time.time() > due:
                 raise RuntimeError("The sensors were due before all had parked. Use a quieter machine.")
-            await asyncio.sleep(0.25)
+            await asyncio.sleep(0.25 + n / 100_000)
         await asyncio.sleep(due - time.time())
         cpu = time.process_time()
         state = await run.wait()
