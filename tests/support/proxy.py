@@ -29,6 +29,7 @@ class Proxy:
 
     def __exit__(self, *error):
         _hang_up(*self._sockets)
+        self._listener.close()
         self.passing.set()
 
     def _accept(self):
@@ -44,8 +45,9 @@ class Proxy:
                 continue
             self._sockets += [client, server]
             fenced = threading.Event()
+            for each in client, server:
+                each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             for ends in (client, server, fenced, False), (server, client, fenced, True):
-                ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 threading.Thread(target=self._pump, args=ends, daemon=True).start()
 
     def _pump(self, source, target, fenced, is_reply):
@@ -69,6 +71,7 @@ class Proxy:
                 target.sendall(data)
         self.passing.wait()
         _hang_up(source, target)
+        source.close()
 
 
 def _tells_of_commit(reply):
@@ -79,4 +82,3 @@ def _hang_up(*sockets):
     for each in sockets:
         with contextlib.suppress(OSError):
             each.shutdown(socket.SHUT_RDWR)
-        each.close()
