@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
-import anyio
-
 from aioflow.exceptions import AirflowFailException
 from aioflow.model.checks import Check, NotYet, Nudge, Watch
 from aioflow.model.connection import find_connection, get_connection
@@ -82,13 +80,6 @@ def watch_path(path: str, settle: float, marker: str | None = None, recursive: b
     return Watch(FolderCheck(folder, settle, marker, recursive), key)
 
 
-class _Threads:
-    """Threads of their own, so that looking for files never queues behind users' tasks."""
-
-    def __init__(self) -> None:
-        self.limiter = anyio.CapacityLimiter(16)
-
-
 @dataclass(slots=True, unsafe_hash=True)
 class FolderCheck(Check):
     """All the waits under one folder. A key is a path or a pattern relative to it."""
@@ -128,11 +119,10 @@ class FolderCheck(Check):
             self._hints.patterns.discard(key)
 
     async def ask(self, host: Host, keys: Sequence[str]) -> dict[str, str | NotYet]:
-        limiter = host.service(_Threads).limiter
         hints = self._hints
         while True:
             began = host.now()
-            nearest, found = await anyio.to_thread.run_sync(self._look, keys, abandon_on_cancel=True, limiter=limiter)
+            nearest, found = await host.to_thread(self._look, keys)
             # What arrived between the look and a new kernel watch would be missed, so look again.
             if hints is None or not hints.follow(nearest):
                 break
