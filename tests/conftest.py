@@ -5,11 +5,12 @@ from support.servers import mariadb_url, postgres_url  # noqa: F401
 
 
 @pytest.fixture
-def anyio_backend():
-    return "asyncio"
+def anyio_backend(request):
+    return "asyncio", {"use_uvloop": request.config.getoption("loop") == "uvloop"}
 
 
 def pytest_addoption(parser):
+    parser.addoption("--loop", choices=["asyncio", "uvloop"], default="asyncio", help="the loop that async tests run on")
     parser.addoption("--store", choices=["sqlite", "postgres"], default="sqlite", help="where engines keep their state")
 
 
