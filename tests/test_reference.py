@@ -16,7 +16,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 REFERENCE = (DOCS / "reference.md").read_text()
 ARGUMENTS = set(inspect.signature(Engine).parameters)
 NOT_PLAIN = {"dags", "resources", "secrets", "on_death", "clock", "alone", "echo", "inherit"}
-SAMPLES = {"queues": "gpu=tcp://127.0.0.1:1", "retain": "3d", "trust_conf": "yes", "lead": "no"}
+SAMPLES = {"queues": "gpu=tcp://dask:1", "retain": "3d", "trust_conf": "yes", "lead": "no", "base_url": "http://a.test"}
 
 
 def section(title):

@@ -11,7 +11,18 @@ from aioflow.engine.clock import Clock
 from aioflow.engine.events import Events
 from aioflow.engine.handlers import HandlerMethods
 from aioflow.engine.inputs import Conf, encode_conf, encode_input
-from aioflow.engine.options import DEFAULT_LEASE, Options, clusters, count, flag, home_of, period, seconds, setting
+from aioflow.engine.options import (
+    DEFAULT_LEASE,
+    Options,
+    address,
+    clusters,
+    count,
+    flag,
+    home_of,
+    retention,
+    seconds,
+    setting,
+)
 from aioflow.engine.overview import OverviewMethods
 from aioflow.engine.records import WaitInfo, moment, moment_if, timestamp
 from aioflow.engine.residents import no_such_run
@@ -51,7 +62,7 @@ class Engine(SchedulingMethods, OverviewMethods, SettingsMethods, BulkMethods, H
         secrets: Callable[[str, str], str | None] | None = None,
         queues: Mapping[str, str] | str | None = None,
         lease: timedelta | float | None = None,
-        retain: timedelta | float | str | None = None,
+        retain: timedelta | str | None = None,
         on_death: Callable[[EngineStopped], object] | None = None,
         lead: bool | None = None,
         alone: bool = False,
@@ -77,12 +88,12 @@ class Engine(SchedulingMethods, OverviewMethods, SettingsMethods, BulkMethods, H
             grace=setting("grace", grace, 10.0, seconds),
             trust_conf=setting("trust_conf", trust_conf, False, flag),
             airflow_version=setting("airflow_version", airflow_version, None, str),
-            base_url=setting("base_url", base_url, "http://127.0.0.1:8080", str).rstrip("/"),
+            base_url=setting("base_url", base_url, "http://127.0.0.1:8080", address),
             resources={} if resources is None else resources,
             secrets=secrets,
             queues=setting("queues", queues, {}, clusters),
             lease=max(setting("lease", lease, DEFAULT_LEASE, seconds), 1.0),
-            retain=setting("retain", retain, None, period),
+            retain=setting("retain", retain, None, retention),
             on_death=on_death,
             lead=alone or setting("lead", lead, True, flag),
             alone=alone,
@@ -183,6 +194,9 @@ class Engine(SchedulingMethods, OverviewMethods, SettingsMethods, BulkMethods, H
         """What parked tasks are waiting for, oldest run first. `longer_than` is an age, such as "2h"."""
         if (limit or 0) < 0 or offset < 0:
             raise InvalidRequest(f"limit and offset must be 0 or more, not {limit} and {offset}.")
+        if dag_id is not None:
+            # A misspelt id must not read as "nothing is waiting".
+            await self.dag_structure(dag_id)
         chosen = {"dag_id =": dag_id, "run_id =": run_id, "task_id =": task_id, "map_index =": map_index}
         wanted = {**chosen, "kind =": kind, "since <=": self._ago(longer_than)}
         wanted = {test: value for test, value in wanted.items() if value is not None}

@@ -1,5 +1,6 @@
 """The engine's methods for named subscriptions."""
 
+import inspect
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
@@ -21,6 +22,17 @@ class SubscriptionInfo:
     position: int
     """The last `seq` that it is known to have passed."""
     behind: int
+
+
+def _takes_an_event(handler: Any) -> bool:
+    try:
+        inspect.signature(handler).bind(None)
+    except TypeError:
+        return False
+    except ValueError:
+        # Some built-in functions do not tell.
+        pass
+    return True
 
 
 class HandlerMethods(EngineBase):
@@ -47,7 +59,7 @@ class HandlerMethods(EngineBase):
         check_name("subscription's name", name)
         if name in self._subscriptions:
             raise InvalidRequest(f"This engine already has a subscription {name!r}. Give this one another name=.")
-        if not callable(handler):
+        if not _takes_an_event(handler):
             raise InvalidRequest(f"A handler is a function that takes an event, not {handler!r:.80}.")
         if retries is not None and (type(retries) is not int or retries < 0):
             raise InvalidRequest(f"retries= takes a whole number, or None to try for ever, not {retries!r}.")

@@ -125,6 +125,7 @@ class ListingMethods(EngineBase):
         offset: int = 0,
     ) -> Page[DagInfo]:
         """DAGs by id, each with its `recent` latest runs. Each word of `search` is in the id, description or a tag."""
+        last_state = last_state and str(*_choices("last_state", last_state, RunState))
         tags = [tags] if isinstance(tags, str) else tags
         where = _Where()
         for word in search.lower().split():
@@ -135,7 +136,7 @@ class ListingMethods(EngineBase):
         if paused is not None:
             where.add(f"coalesce(paused, 0) {'!=' if paused else '='} 0")
         where.add("loaded = ?", None if loaded is None else int(loaded))
-        where.add(f"(SELECT state {_LATEST.format('dag_cards.dag_id')} 1) = ?", last_state and str(last_state))
+        where.add(f"(SELECT state {_LATEST.format('dag_cards.dag_id')} 1) = ?", last_state)
         order = "dag_id DESC" if descending else "dag_id"
         rows, total = await self._page("dag_id, loaded, paused, card", _CARDS, where, order, limit, offset)
         sql = f"SELECT run_id, state, logical_date {_LATEST.format('?')} ?"

@@ -113,6 +113,18 @@ def period(value: Any) -> float:
     return float(found[1]) * unit
 
 
+def retention(value: Any) -> float:
+    """A period that decides what is deleted. Whoever writes 30 means days, so a number needs its unit, except 0."""
+    return period(value if isinstance(value, timedelta) or value == 0 else str(value))
+
+
+def address(value: Any) -> str:
+    parts = urlsplit(str(value))
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError("give a whole address, such as https://flows.example.com")
+    return str(value).rstrip("/")
+
+
 def flag(value: Any) -> bool:
     if str(value).lower() not in _FLAGS:
         raise ValueError("give true or false")

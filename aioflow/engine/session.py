@@ -62,7 +62,7 @@ class Session:
         self.failure: EngineStopped | None = None
         self.secrets = StoredSecrets(Vault(settings.home), settings.secrets)
         self.secrets.fallback = secrets
-        loop = asyncio.get_running_loop()
+        loop = self.loop = asyncio.get_running_loop()
         self._ready: asyncio.Future[None] = loop.create_future()
         self._leave: asyncio.Future[None] = loop.create_future()
         self._stir = asyncio.Event()
@@ -96,6 +96,11 @@ class Session:
                 cancelled = error
         if cancelled is not None:
             raise cancelled
+
+    @property
+    def stands_in(self) -> bool:
+        """Whether this is a pure client that holds the seat for a moment, to carry out its own commands."""
+        return self._candidate is not None and not self.settings.lead
 
     async def ended(self) -> None:
         await asyncio.wait([self._supervisor])

@@ -74,7 +74,13 @@ class Source:
         changes = await anyio.to_thread.run_sync(in_thread, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1))
         for error in changes.errors if self.start_paused else ():
             if error not in self.errors:
-                log(logging.ERROR, "a DAG file did not load", file=str(error.file), line=error.line, reason=error.message)
+                log(
+                    logging.ERROR,
+                    "a DAG file did not load",
+                    file=str(error.file),
+                    line=error.line,
+                    reason=error.message,
+                )
         self.dags, self.errors = changes.dags, changes.errors
         self.on_refresh()
         return changes
@@ -84,7 +90,8 @@ class Source:
         for dag in self.dags:
             if not isinstance(dag, DAG):
                 raise DagDefinitionError(
-                    f"Engine takes DAGs, not {dag!r}. If that is a @dag function, call it: Engine([pipeline()])."
+                    f"Engine takes DAGs, not {dag!r}. If that is a @dag function, call it: Engine([pipeline()]). "
+                    "A file or a folder is given by itself, not in a list."
                 )
             for each in (dag, *dag.subdags):
                 if seen.setdefault(each.dag_id, each) is not each:

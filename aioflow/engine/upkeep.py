@@ -10,7 +10,7 @@ import anyio.to_thread
 
 from aioflow.connections.secrets import mask
 from aioflow.engine.base import EngineBase
-from aioflow.engine.options import period, setting
+from aioflow.engine.options import retention, setting
 from aioflow.engine.retention import Pruned, Pruning
 from aioflow.exceptions import InvalidRequest, StoreError
 from aioflow.store.backup import back_up
@@ -46,7 +46,7 @@ class UpkeepMethods(EngineBase):
             async with asyncio.timeout(STORE_PATIENCE):
                 await session.history.store.last_seq()
                 # A process that may lead is about to, if nobody does.
-                led = session.settings.lead or await session.seat.is_taken()
+                led = session.settings.lead or (not session.stands_in and await session.seat.is_taken())
         except (StoreError, TimeoutError, RuntimeError) as error:
             problems.append(str(error) or "The store does not answer.")
             led = True
@@ -72,10 +72,10 @@ class UpkeepMethods(EngineBase):
         """Wait until the `async with` block is left. Raises `EngineStopped` at once if the engine dies."""
         await self.session.ended()
 
-    async def prune(self, older_than: timedelta | float | str, *, dry_run: bool = False) -> Pruned:
+    async def prune(self, older_than: timedelta | str, *, dry_run: bool = False) -> Pruned:
         """Delete the runs that ended that long ago, and events and signals of that age. Text is such as "30d"."""
         session = self.session
-        age = setting("older_than", older_than, float("inf"), period)
+        age = setting("older_than", older_than, float("inf"), retention)
         return await Pruning(session.history.store, session.submit, session.clock.now(), age, dry_run).run()
 
     async def backup(self, folder: str | PathLike[str], *, with_key: bool = True) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import concurrent.futures
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncContextDecorator, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,8 +21,12 @@ class PerAttempt:
 
 def per_attempt(factory: Callable[[], AbstractAsyncContextManager[Any]]) -> PerAttempt:
     """A resource such as `per_attempt(pool.acquire)`: each attempt gets what `async with factory()` gives."""
-    if not callable(factory):
-        raise TypeError(f"per_attempt takes a function that makes an async context manager, but got {factory!r}.")
+    # What an @asynccontextmanager function returns is callable too, as a decorator.
+    if not callable(factory) or isinstance(factory, AsyncContextDecorator):
+        raise TypeError(
+            f"per_attempt takes a function that makes an async context manager, but got {factory!r}. "
+            "Pass the function without calling it."
+        )
     return PerAttempt(factory)
 
 

@@ -170,7 +170,7 @@ async def test_a_large_run_goes_in_slices_and_an_interrupted_pruning_is_finished
         assert await count(engine, "tasks") == 0
 
 
-@pytest.mark.parametrize("retain", ["30", "1m", "soon", -1])
+@pytest.mark.parametrize("retain", ["30", 30, "1m", "soon", -1])
 def test_an_unclear_retention_is_refused(retain):
     with pytest.raises(InvalidRequest, match="retain"):
         Engine(retain=retain)
