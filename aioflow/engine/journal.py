@@ -7,6 +7,7 @@ from typing import Any
 
 from aioflow.connections.secrets import mask
 from aioflow.core.records import EventRow
+from aioflow.store.database import storable
 
 _logger = logging.getLogger("aioflow")
 _TASK_LEVELS = {"failed": logging.ERROR, "up_for_retry": logging.WARNING, "sla_missed": logging.WARNING}
@@ -45,7 +46,7 @@ def _structured() -> Any:
     details = structlog.processors.KeyValueRenderer(repr_native_str=False)
 
     def render(_: Any, method: str, event: Any) -> Any:
-        fields = {name: mask(value) if isinstance(value, str) else value for name, value in event.items()}
+        fields = {name: storable(mask(value)) if isinstance(value, str) else value for name, value in event.items()}
         line = f"{fields['event']} {details(_, method, {k: v for k, v in fields.items() if k != 'event'})}"
         # Handlers that want the fields apart, such as JSON formatters, find them as `record.aioflow`.
         return (line.rstrip(),), {"extra": {"aioflow": fields}}
