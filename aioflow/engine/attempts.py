@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 # Real seconds that a stopped attempt gets to clean up before its slots go to others.
 STOP_GRACE = 5.0
+# How many attempts start in one turn of the loop. More would hold up the host's own coroutines.
+TURN = 64
 
 
 class Attempt(Scope):
@@ -97,10 +99,12 @@ class Attempts:
     def launch(self, attempts: list[Attempt]) -> None:
         self.leader.watchdog.arm()
         create_task, began = self._loop.create_task, time.monotonic()
-        for attempt in attempts:
+        for attempt in attempts[:TURN]:
             if not attempt.released:
                 attempt.began = began
                 attempt.future = create_task(self._run(attempt), context=Context())
+        if len(attempts) > TURN:
+            self._loop.call_soon(self.launch, attempts[TURN:], context=Context())
 
     def withdraw(self, task: Task) -> None:
         """The task has been settled from outside, so whatever its attempt comes to is ignored."""

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from aioflow.engine.attempts import Attempt
     from aioflow.engine.leader import Leader
 
-# How many tasks start in one turn of the loop. More would hold up the host's own coroutines.
+# How many tasks one commit starts.
 BURST = 256
 
 
