@@ -2,19 +2,21 @@
 
     python benchmarks/web.py calls|commands|pages|graph|latency|overhead [N]
 
-The engine itself fills the store, which takes a while: set WEB_BENCH_DIR to keep it for the next workload.
-Those that open pages need Playwright, and chromium on PATH.
+The engine makes one run of each DAG, and SQL copies those runs and their task instances up to N.
+Workloads that open pages need Playwright, and chromium on PATH.
 """
 
 import asyncio
 import os
 import shutil
+import sqlite3
 import sys
 import tempfile
 import time
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, closing
 from pathlib import Path
 from statistics import median
+from urllib.parse import quote
 
 import httpx
 from click.testing import CliRunner
@@ -22,6 +24,7 @@ from harness import main
 
 from aioflow import Engine
 from aioflow.cli.main import main as aioflow
+from aioflow.store.schema import RUNS, TASKS
 
 MILLION = 1_000_000
 TOKEN = "a-token-for-the-benchmark"
@@ -114,35 +117,32 @@ PAINTED = """selector => new Promise(done => {
 })"""
 
 
-@contextmanager
-def folder():
-    with tempfile.TemporaryDirectory() as scratch:
-        yield Path(os.environ.get("WEB_BENCH_DIR", scratch))
-
-
 async def fill(root, stored):
     (root / "dags.py").write_text(DAG_FILE)
     async with Engine(root / "dags.py", home=root / "home") as engine:
-        for number in range(max(1, stored // 10_000)):
-            # One run in a thousand fails. So does the one whose log is read.
-            failing = {number, 500} if number == 0 else {number % 1000}
-            confs = [{"fail": True} if dag in failing else {} for dag in range(1000)]
-            runs = await asyncio.gather(*(engine.trigger(f"dag_{n}", confs[n], f"run_{number}") for n in range(1000)))
-            await asyncio.gather(*(run.wait() for run in runs))
-        for dag_id, count in (("wide", 5), ("load", 1)):
-            for number in range(count):
-                await (await engine.trigger(dag_id, run_id=f"run_{number}")).wait()
-        await asyncio.gather(*(engine.trigger("gate") for _ in range(1000)))
+        # One run in a thousand fails: the one whose log is read.
+        runs = await asyncio.gather(
+            *(engine.trigger(f"dag_{n}", {"fail": True} if n == 500 else {}, "run_0") for n in range(1000))
+        )
+        await asyncio.gather(*(run.wait() for run in runs))
+    with closing(sqlite3.connect(root / "home" / "aioflow.db")) as store, store:
+        (last,) = store.execute("SELECT max(key) FROM runs").fetchone()
+        for number in range(1, stored // 10_000):
+            key = f"+ {number * last}"
+            changed = {"key": f"key {key}", "run": f"run {key}", "run_id": f"'run_{number}'"}
+            changed["logical_date"] = f"logical_date - {number * 3600}"
+            for table in (RUNS, TASKS):
+                values = ", ".join(changed.get(column, column) for column in table.columns)
+                into = f"INSERT INTO {table.name} ({', '.join(table.columns)})"
+                store.execute(f"{into} SELECT {values} FROM {table.name} WHERE {table.columns[0]} <= {last}")
 
 
 @asynccontextmanager
-async def service(stored):
-    """`aioflow serve` as a process of its own. Gives its address, a client of its API and its home."""
-    with folder() as root:
-        root = root / str(stored)
-        if not root.exists():
-            root.mkdir(parents=True)
-            await fill(root, stored)
+async def service(stored, *dag_ids):
+    """`aioflow serve` as a process of its own, with a run of each DAG named. Gives its URL, a client and its home."""
+    with tempfile.TemporaryDirectory() as scratch:
+        root = Path(scratch)
+        await fill(root, stored)
         server = await asyncio.create_subprocess_exec(
             *(sys.executable, "-m", "aioflow", "serve", root / "dags.py", "--home", root / "home", "--port", "0"),
             stdout=asyncio.subprocess.PIPE,
@@ -151,12 +151,22 @@ async def service(stored):
         )
         try:
             url = (await server.stdout.readline()).decode().split()[-1]
+            async with Engine(home=root / "home", lead=False) as client:
+                await client.trigger_many("gate", [{}] * 1000)
+                for number, dag_id in enumerate(dag_ids):
+                    await finish(await client.trigger(dag_id, run_id=f"run_{dag_ids[:number].count(dag_id)}"))
             headers = {"authorization": f"Bearer {TOKEN}"}
             async with httpx.AsyncClient(base_url=f"{url}api/v2", headers=headers, timeout=60) as api:
                 yield url, api, root / "home"
         finally:
             server.terminate()
             await server.wait()
+
+
+async def finish(run):
+    # Polled, since a follower that awaits the end would read every event, on the cores being measured.
+    while (await run.info()).state != "success":
+        await asyncio.sleep(0.02)
 
 
 @asynccontextmanager
@@ -173,7 +183,7 @@ async def browser(url):
 
 async def milliseconds(work, *arguments):
     times = []
-    for _ in range(7):
+    for _ in range(5):
         began = time.perf_counter()
         await work(*arguments)
         times.append(time.perf_counter() - began)
@@ -191,7 +201,7 @@ def slowest_first(stored, times):
 
 
 async def calls(stored=MILLION):
-    async with service(stored) as (_, api, _):
+    async with service(stored, *["wide"] * 4, "load") as (_, api, _):
 
         async def call(path):
             (await api.get(path)).raise_for_status()
@@ -201,7 +211,7 @@ async def calls(stored=MILLION):
 
 async def commands(stored=MILLION):
     """In this process, so without Python's start-up and imports. Each opens the store afresh, beside the service."""
-    async with service(stored) as (_, _, home):
+    async with service(stored, "wide") as (_, _, home):
 
         async def command(line):
             result = await asyncio.to_thread(CliRunner().invoke, aioflow, [*line.split(), "--home", str(home)])
@@ -216,11 +226,11 @@ async def pages(stored=MILLION):
         times = {}
         for address, selector in PAGES.items():
             samples = []
-            for _ in range(5):
+            for _ in range(3):
                 await page.goto(f"{url}#/variables")
                 await page.reload()
                 await page.wait_for_selector(".empty")
-                await asyncio.sleep(0.2)
+                await asyncio.sleep(0.1)
                 follow = f"async ([to, selector]) => -Date.now() + await (location.hash = to, ({PAINTED})(selector))"
                 samples.append(await page.evaluate(follow, [f"#/{address}", selector]))
             times[f"#/{address}"] = median(samples)
@@ -229,9 +239,9 @@ async def pages(stored=MILLION):
 
 async def graph(stored=MILLION):
     """From a fresh load of the app to the first frame of 2,000 tasks with their states; and then to a task's panel."""
-    async with service(stored) as (url, _, _), browser(url) as page:
+    async with service(stored, "wide") as (url, _, _), browser(url) as page:
         drawn, opened = [], []
-        for _ in range(5):
+        for _ in range(3):
             await page.goto("about:blank")
             began = time.time()
             await page.goto(f"{url}#/dags/wide?view=graph", wait_until="commit")
@@ -243,35 +253,49 @@ async def graph(stored=MILLION):
 
 
 async def latency(stored=MILLION):
-    """From sending the signal that ends a task, before its commit, to the frame that shows it."""
+    """From sending the signal that ends a task, before its commit, to the frame that shows it.
+
+    Then again while another run of the same DAG changes twenty times a second, so that the page never rests.
+    """
     async with service(stored) as (url, api, _), browser(url) as page:
-        await page.goto(f"{url}#/dags/gate?view=graph")
-        times = []
-        for _ in range(30):
-            run = (await api.post("dags/gate/dagRuns", json={})).json()
-            await page.wait_for_selector(".node.s-up_for_reschedule")
-            shown = asyncio.ensure_future(page.evaluate(PAINTED, ".node.s-success"))
-            await asyncio.sleep(0.5)
-            began = time.time()
-            (await api.post(f"signals/{run['dag_run_id']}")).raise_for_status()
-            times.append(await shown - 1000 * began)
-        return {"stored": stored, "median_ms": round(median(times)), "slowest_ms": round(max(times))}
+
+        async def measure(name):
+            times = []
+            for number in range(10):
+                run_id = (await api.post("dags/gate/dagRuns", json={})).json()["dag_run_id"]
+                await page.goto(f"{url}#/dags/gate/runs/{quote(run_id)}?view=graph")
+                await page.wait_for_selector(".node.s-up_for_reschedule")
+                shown = asyncio.ensure_future(page.evaluate(PAINTED, ".node.s-success"))
+                await asyncio.sleep(0.15 + number / 100)
+                began = time.time()
+                (await api.post(f"signals/{run_id}")).raise_for_status()
+                times.append(await shown - 1000 * began)
+            return {f"{name}_median_ms": round(median(times)), f"{name}_slowest_ms": round(max(times))}
+
+        async def stir():
+            await api.post("dags/gate/dagRuns", json={"dag_run_id": "stirred"})
+            while not done.is_set():
+                (await api.post("dags/gate/dagRuns/stirred/clear", json={"dry_run": False})).raise_for_status()
+                await asyncio.sleep(0.05)
+
+        quiet, done = await measure("quiet"), asyncio.Event()
+        stirring = asyncio.ensure_future(stir())
+        busy = await measure("busy")
+        done.set()
+        await stirring
+        return {"stored": stored, **quiet, **busy}
 
 
 async def overhead(stored=MILLION):
     """Tasks a second with no page open, and with the busy DAG's own graph open. The browser shares the machine."""
-    async with service(stored) as (url, _, home), browser(url) as page, Engine(home=home, lead=False) as client:
+    async with service(stored, "load") as (url, _, home), browser(url) as page, Engine(home=home, lead=False) as client:
 
         async def rate(address):
             await page.goto(address)
-            await asyncio.sleep(1)
+            await asyncio.sleep(0.4)
             began = time.perf_counter()
-            for _ in range(3):
-                run = await client.trigger("load")
-                # Polled, since a follower that awaits the end would read every event, on the cores being measured.
-                while (await run.info()).state != "success":
-                    await asyncio.sleep(0.02)
-            return 3 * 30_001 / (time.perf_counter() - began)
+            await finish(await client.trigger("load"))
+            return 30_001 / (time.perf_counter() - began)
 
         rounds = [(await rate("about:blank"), await rate(f"{url}#/dags/load?view=graph")) for _ in range(5)]
         closed, opened = map(median, zip(*rounds, strict=True))

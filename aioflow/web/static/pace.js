@@ -3,7 +3,7 @@
 
 const SHARE = 1 / 20;
 // The server's work in milliseconds: for a call, for a character of its reply, and for counting a mapped instance.
-const [CALL_MS, CHARACTER_MS, INSTANCE_MS] = [1.2, 1 / 20_000, 1 / 2500];
+const [CALL_MS, CHARACTER_MS, INSTANCE_MS] = [1.5, 1 / 20_000, 1 / 2000];
 // A search of the whole store shows only in the time taken, so that counts a little too.
 const TIMES_TAKEN = 3;
 const [SHORTEST_MS, LONGEST_MS] = [100, 5000];
@@ -20,7 +20,7 @@ export function noteReply(text) {
 export function noteGrid(grid) {
   for (const { cells } of grid.dag_runs) {
     for (const [, , , , counts] of Object.values(cells)) {
-      for (const state in counts) if (state) work += counts[state] * INSTANCE_MS;
+      for (const state in counts) work += counts[state] * INSTANCE_MS;
     }
   }
   return grid;
