@@ -231,7 +231,10 @@ async def soak(n=1_000_000):
 
 if __name__ == "__main__":
     logging.getLogger("aioflow").addHandler(logging.NullHandler())
-    main(
-        *(loop_lag, loop_lag_runs, busy_host_commit, replay, soak, trigger_many),
-        *(follower_latency, follower_triggers, follower_trigger_many, takeover, lead),
-    )
+    if sys.argv[1:] == ["lead"]:
+        asyncio.run(lead())
+    else:
+        main(
+            *(loop_lag, loop_lag_runs, busy_host_commit, replay, soak, trigger_many),
+            *(follower_latency, follower_triggers, follower_trigger_many, takeover),
+        )

@@ -10,7 +10,9 @@ def anyio_backend(request):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--loop", choices=["asyncio", "uvloop"], default="asyncio", help="the loop that async tests run on")
+    parser.addoption(
+        "--loop", choices=["asyncio", "uvloop"], default="asyncio", help="the loop that async tests run on"
+    )
     parser.addoption("--store", choices=["sqlite", "postgres"], default="sqlite", help="where engines keep their state")
 
 

@@ -235,7 +235,9 @@ async def _repairable(
         raise InvalidRequest(f"map_index must be a whole number, not {map_index!r}.")
     run = await leader.residents.find(dag_id, run_id)
     if run.plan.dag is None:
-        raise InvalidRequest(f"DAG {dag_id!r} is not loaded, and a repair needs its graph. Start an engine that has it.")
+        raise InvalidRequest(
+            f"DAG {dag_id!r} is not loaded, and a repair needs its graph. Start an engine that has it."
+        )
     for task_id in task_ids or ():
         if task_id not in run.plan.nodes:
             raise AirflowNotFoundException(

@@ -68,7 +68,8 @@ class EventFilter(NamedTuple):
         ids = [(place, value) for place, value in enumerate(self[:3]) if value is not None]
         if not all(isinstance(value, str) for _, value in ids):
             raise InvalidRequest("dag_id=, run_id= and task_id= each take one id, as text.")
-        return [(place, {value}) for place, value in ids] + ([(5, states)] if states else [])
+        wanted: list[tuple[int, Collection[Any]]] = [(place, {value}) for place, value in ids]
+        return [*wanted, (5, states)] if states else wanted
 
 
 def check_since(since: object) -> None:

@@ -80,7 +80,7 @@ class HandlerMethods(EngineBase):
             own_name = getattr(handler, "__name__", "<unnamed>")
             if name is None and not own_name.isidentifier():
                 raise InvalidRequest("This handler has no name to store its position under. Give it one with name=.")
-            self.subscribe(name or own_name, handler, **({"state": states} if states else {}), **options)
+            self.subscribe(name or own_name, handler, **({"state": states, **options} if states else options))
             return handler
 
         return decorate

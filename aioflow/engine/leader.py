@@ -69,7 +69,7 @@ class Leader:
         self.alone = settings.alone
         self.stopping = self.starts_early = False
         self.pools: dict[str, int] = {}
-        self.failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
+        self.failure: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         """Resolves with the cause if the leader cannot go on."""
         self.timers = Timers(clock, self.fail)
         self.admission = Admission(settings.parallelism)
@@ -239,9 +239,6 @@ class Leader:
             return False
         now = time.monotonic()
         scopes: list[Scope] = [*self.attempts.running, *self.callbacks.running]
-        return all(
-            scope.ti is None or scope.ti.stopping is None
-            for scope in self.attempts.running
-        ) and all(
+        return all(scope.ti is None or scope.ti.stopping is None for scope in self.attempts.running) and all(
             scope.sleeping or now - scope.began > (WORKER_PATIENCE if scope.remote else PATIENCE) for scope in scopes
         )

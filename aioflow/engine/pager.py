@@ -40,7 +40,9 @@ class Pager:
             if state == "running":
                 live.active_runs = count
         if orphaned:
-            sql = f"UPDATE runs SET wake_at = {AT_ONCE} WHERE dag_id = ? AND state = ? AND wake_at >= 0 AND wake_at <= 0"
+            sql = (
+                f"UPDATE runs SET wake_at = {AT_ONCE} WHERE dag_id = ? AND state = ? AND wake_at >= 0 AND wake_at <= 0"
+            )
             await leader.commits.write([Execute(sql, orphaned)])
 
     def report_missing(self) -> None:

@@ -17,8 +17,7 @@ from aioflow.model import codec
 from aioflow.model.params import check_conf
 from aioflow.model.schedule import manual_interval
 from aioflow.model.states import FINISHED
-from aioflow.store.database import marks
-from aioflow.store.database import storable
+from aioflow.store.database import marks, storable
 from aioflow.store.schema import CALLBACKS
 
 if TYPE_CHECKING:

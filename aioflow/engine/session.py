@@ -64,7 +64,7 @@ class Session:
         self.secrets.fallback = secrets
         loop = self.loop = asyncio.get_running_loop()
         self._ready: asyncio.Future[None] = loop.create_future()
-        self._leave: asyncio.Future[None] = loop.create_future()
+        self._leave: asyncio.Future[Any] = loop.create_future()
         self._stir = asyncio.Event()
         self._candidate: Leader | None = None
         self._own_dags: set[str] = set()

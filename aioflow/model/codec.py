@@ -117,7 +117,9 @@ def _tag(value: Any, depth: int, text_keys: bool) -> Any:
         if text_keys:
             value = {_key_text(key): item for key, item in value.items()}
         if _TAG not in value and all(type(key) is str for key in value):
-            return {key: item if type(item) in _SCALARS else _tag(item, depth, text_keys) for key, item in value.items()}
+            return {
+                key: item if type(item) in _SCALARS else _tag(item, depth, text_keys) for key, item in value.items()
+            }
         pairs = [[_tag(key, depth, False), _tag(item, depth, text_keys)] for key, item in value.items()]
         return {_TAG: "dict", "value": pairs}
     name, content = _take_apart(value)

@@ -71,7 +71,9 @@ def _describe_task(task: "BaseOperator") -> dict[str, Any]:
         "pool_slots": task.pool_slots,
         "depends_on_past": bool(task.depends_on_past),
         "wait_for_downstream": bool(task.wait_for_downstream),
-        "retry_exponential_backoff": 2 if task.retry_exponential_backoff is True else task.retry_exponential_backoff or 0,
+        "retry_exponential_backoff": 2
+        if task.retry_exponential_backoff is True
+        else task.retry_exponential_backoff or 0,
         "queue": task.queue,
         "is_setup": task.is_setup,
         "is_teardown": task.is_teardown,

@@ -75,7 +75,8 @@ MIGRATIONS: list[str] = [
     CREATE INDEX logs_by_try ON logs (run, task_id, map_index, try_number, seq);
     CREATE TABLE events (last_seq {id}, at DOUBLE PRECISION NOT NULL, events TEXT NOT NULL);
     CREATE TABLE subscriptions (name TEXT PRIMARY KEY, seq BIGINT NOT NULL);
-    CREATE TABLE signals (name TEXT PRIMARY KEY, payload TEXT NOT NULL, sent_at DOUBLE PRECISION NOT NULL);
+    CREATE TABLE signals (name TEXT PRIMARY KEY, payload TEXT NOT NULL, sent_at DOUBLE PRECISION NOT NULL)
+        {clustered};
     CREATE TABLE kept_values (
         run BIGINT NOT NULL, owner TEXT NOT NULL, key TEXT NOT NULL, value TEXT NOT NULL,
         expires DOUBLE PRECISION NOT NULL,

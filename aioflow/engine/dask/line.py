@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from distributed.comm import connect
+from distributed.comm.core import connect
 from distributed.core import Status
 
 from aioflow.engine.workers.channel import READ_SIZE, Inbox, frame
