@@ -5,6 +5,8 @@
 
 import asyncio
 import functools
+import logging
+import os
 import sqlite3
 import tempfile
 import time
@@ -215,5 +217,6 @@ def copy_run(file, key, copies):
 
 
 if __name__ == "__main__":
+    logging.basicConfig(filename=os.devnull)
     sized = (templates, big_xcom, log_lines, bash_lines, deep_groups, wide_joins, retries, skipping, clearing)
     main(*sized, huge_mapping, slow_disk, full_store)

@@ -114,12 +114,12 @@ class Stopwatch:
         return after()
 
     @asynccontextmanager
-    async def lap(self):
+    async def lap(self, pause=0.005):
         self.reached.clear()
         self.began = time.perf_counter()
         yield
         await self.reached.wait()
-        await asyncio.sleep(0.005)
+        await asyncio.sleep(pause)
 
 
 async def parked_runs(n=1_000_000):
@@ -138,10 +138,16 @@ async def parked_runs(n=1_000_000):
             per_s = round(n / (time.perf_counter() - began))
             await all_parked(engine, n)
             figures = {"parked_per_s": per_s, "kb_each": kb_each(before, n), "idle_cpu_percent": await idle_cpu(5)}
-            for number in random.sample(range(1, n // 2), min(n // 2 - 1, 500)):
-                async with stopwatch.lap():
-                    await engine.send(f"go-{number}", None)
-            figures |= {f"signal_{name}": ms for name, ms in percentiles(stopwatch.samples).items()}
+            numbers = random.sample(range(1, n // 2), min(n // 2 - 1, 1000))
+            # A process that has slept has cold caches, and so has the disk's path.
+            for label, pause, some in (("signal", 0, numbers[::2]), ("signal_after_idle", 0.005, numbers[1::2])):
+                stopwatch.samples.clear()
+                for number in some:
+                    async with engine.events("signal", state="success", kind="run") as ends:
+                        async with stopwatch.lap(pause):
+                            await engine.send(f"go-{number}", None)
+                        await anext(ends)
+                figures |= {f"{label}_{name}": ms for name, ms in percentiles(stopwatch.samples).items()}
         async with stopwatch.lap(), Engine([signal, distant], home=home) as engine:
             await engine.send("go-0", None)
             await stopwatch.reached.wait()

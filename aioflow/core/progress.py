@@ -1,20 +1,17 @@
 """How a run moves: each change to a task costs its own edges, and nothing rescans the run."""
 
 from collections import deque
-from collections.abc import Iterator
 from typing import Protocol
 
 from aioflow.core.admission import Admission
-from aioflow.core.plan import Mapping, Node
-from aioflow.core.records import MAPPED, Changes, Fan, Head, Run, Task, adopt, inner_edges
+from aioflow.core.mappings import Mappings
+from aioflow.core.plan import Node
+from aioflow.core.records import Changes, Head, Run, Task
 from aioflow.core.retries import reschedule, retry_delay
 from aioflow.core.trigger_rules import FAILED, RUN, SKIPPED, SUCCESS, UPSTREAM_FAILED
 from aioflow.core.verdicts import count, is_done, judge
 from aioflow.model.states import FINISHED
 
-MAX_MAP_LENGTH = 10_000_000
-# How many instances of one mapping may be queued before it stops making more.
-FAN_AHEAD = 500
 # What a task's notes carry from one try to the next.
 LASTING_NOTES = ("free_tries", "interrupts", "first_started_at", "reschedules")
 
@@ -42,8 +39,7 @@ class Progress:
         self.shell = shell
         self.now = 0.0
         self.changes = Changes()
-        # Work as large as a mapping, done a slice at a time. Each pins its run.
-        self.chores: deque[tuple[Run, Iterator[None]]] = deque()
+        self.mappings = Mappings(self)
         # Queued tasks whose rows do not say so yet. Most start before that is worth writing.
         self.unrecorded: deque[Task] = deque()
         self._ended: deque[Task] = deque()
@@ -91,7 +87,7 @@ class Progress:
         for node in plan.roots:
             self.review(run.task(node))
         for mapping in plan.mappings:
-            self.resolve(run, mapping)
+            self.mappings.resolve(run, mapping)
         self.spread(run)
 
     def start_try(self, task: Task) -> None:
@@ -164,7 +160,7 @@ class Progress:
             if spare and node.operator.is_teardown and run.state == "running":
                 continue
             head = run.task(node)
-            for task in [head, *_unpacked(head)] if isinstance(head, Head) else [head]:
+            for task in [head, *head.unpacked] if isinstance(head, Head) else [head]:
                 if task.started_at and task.state not in FINISHED:
                     self.end(task, FAILED, reason)
                 else:
@@ -173,7 +169,7 @@ class Progress:
     def review(self, task: Task) -> None:
         node = task.node
         if node.mapping is not None and task.index < 0:
-            self.resolve(task.run, node.mapping, task)
+            self.mappings.resolve(task.run, node.mapping, task)
         elif not task.decided and (verdict := judge(task)) is not None:
             task.decided = True
             if node.gated and (verdict == RUN or (verdict == SKIPPED and node.skips_in_turn)):
@@ -194,21 +190,14 @@ class Progress:
         self.admission.push(task)
         self.unrecorded.append(task)
         if task.head is not None:
-            self._fan_of(task).queued += 1
-
-    def dequeued(self, task: Task) -> None:
-        """An instance of a mapping has left the queue, which may make room for more."""
-        fan = self._fan_of(task)
-        fan.queued -= 1
-        if fan.opened < fan.length and not fan.opening and fan.queued <= FAN_AHEAD // 2:
-            self.open(fan)
+            self.mappings.queued(task)
 
     def recall(self, task: Task) -> None:
         """Take a task out of the queue, and stop whatever it is doing or waiting for."""
         if task.ticket:
             self.admission.withdraw(task)
             if task.head is not None:
-                self.dequeued(task)
+                self.mappings.dequeued(task)
         if task.attempt is not None or task.timer is not None or task.wait is not None:
             self.shell.withdraw(task)
 
@@ -296,175 +285,19 @@ class Progress:
                 self.review(self.below(task, guarded))
         if done:
             for mapping in node.feeds:
-                self.resolve(run, mapping)
+                self.mappings.resolve(run, mapping)
 
     def _call_back(self, task: Task, state: str, error: str) -> None:
         if state in task.node.callback_states:
             self.changes.callbacks.append((task.run, task, state, task.try_number, error))
-
-    # Mappings.
-
-    def resolve(self, run: Run, mapping: Mapping, changed: Task | None = None) -> None:
-        """Expand a mapping once its input is settled; after that, pass on what its instances share."""
-        fan = run.fans.get(mapping) if run.fans else None
-        if fan is not None:
-            if fan.length and isinstance(changed, Head) and changed.records:
-                self._chore(run, self._review_lanes(changed))
-            elif not fan.length and changed is not None:
-                self._settle_unexpanded(changed)
-            return
-        first = run.task(mapping.nodes[0])
-        alone = len(mapping.nodes) == 1
-        verdict = judge(first) if alone else RUN
-        if verdict is None:
-            return
-        if verdict != RUN and mapping.expansion.sources:
-            self._collapse(run, mapping)
-            return
-        if not all(is_done(run, source) for source in mapping.sources):
-            return
-        problem = ""
-        try:
-            length = mapping.expansion.length(run)
-        except Exception as error:
-            length, problem = None, f"The mapping's input cannot be read: {error}"
-        if length is not None and length > MAX_MAP_LENGTH:
-            problem = f"A mapping of {length:,} is over the limit of {MAX_MAP_LENGTH:,}. Pass the items in batches."
-        if problem or length == 0:
-            for head in map(run.task, mapping.nodes):
-                if not head.decided:
-                    head.note(length=length)
-                    self.end(head, FAILED if problem else SKIPPED, problem)
-        if problem or not length:
-            self._collapse(run, mapping)
-            return
-        if alone:
-            first.note(verdict=verdict)
-        for head in map(run.task, mapping.nodes):
-            head.note(length=length)
-            head.state = MAPPED
-            self.save(head)
-        self.open(self.widen(run, mapping, length))
-        self._reuse_lanes(run, mapping, length)
-
-    def widen(self, run: Run, mapping: Mapping, length: int) -> Fan:
-        """Make the counters expect `length` instances of each of the mapping's tasks, in place of one."""
-        for node in mapping.nodes:
-            head = run.task(node)
-            assert isinstance(head, Head)
-            head.decided = True
-            head.left = length
-            head.pending -= inner_edges(node)
-            run.unfinished += length - 1
-            for child in node.downstream:
-                if child.mapping is not mapping:
-                    run.task(child).pending += length - 1
-        return self.add_fan(run, mapping, length)
-
-    def add_fan(self, run: Run, mapping: Mapping, length: int) -> Fan:
-        run.fans = run.fans or {}
-        fan = run.fans[mapping] = Fan(run, mapping, length)
-        return fan
-
-    def open(self, fan: Fan) -> None:
-        fan.opening = True
-        self._chore(fan.run, self._open_lanes(fan))
-
-    def do_chores(self, steps: int) -> None:
-        chores = self.chores
-        while chores and steps > 0:
-            run, chore = entry = chores.popleft()
-            for _ in chore:
-                steps -= 1
-                if steps <= 0:
-                    chores.append(entry)
-                    break
-            else:
-                steps -= 1
-                run.pins -= 1
-                self.touch(run)
-            self.spread(run)
-
-    def drop_chores(self, run: Run) -> None:
-        kept = [entry for entry in self.chores if entry[0] is not run]
-        run.pins -= len(self.chores) - len(kept)
-        # In place, since `do_chores` may be the caller's caller.
-        self.chores.clear()
-        self.chores.extend(kept)
-
-    def _chore(self, run: Run, chore: Iterator[None]) -> None:
-        run.pins += 1
-        self.chores.append((run, chore))
-
-    def _open_lanes(self, fan: Fan) -> Iterator[None]:
-        run, nodes = fan.run, fan.mapping.nodes
-        while fan.opened < fan.length and fan.queued < FAN_AHEAD:
-            index = fan.opened
-            fan.opened += 1
-            for node in nodes:
-                self.review(run.lane(node, index))
-                yield
-        fan.opening = False
-
-    def _review_lanes(self, head: Head) -> Iterator[None]:
-        for task in _unpacked(head):
-            self.review(task)
-            yield
-
-    def _collapse(self, run: Run, mapping: Mapping) -> None:
-        """With nothing to expand over, each of the tasks ends as one instance with index -1."""
-        self.add_fan(run, mapping, 0)
-        self._reuse_lanes(run, mapping, 0)
-        for node in mapping.nodes:
-            self._settle_unexpanded(run.task(node))
-
-    def _reuse_lanes(self, run: Run, mapping: Mapping, length: int) -> None:
-        """Instances from before a clearing keep their tries if the mapping still reaches their index."""
-        strays, rest = run.strays, []
-        for task in strays:
-            head = run.tasks.get(task.task_id)
-            if not isinstance(head, Head) or head.node.mapping is not mapping:
-                rest.append(task)
-            elif task.index < length:
-                adopt(head, task)
-                head.records[task.index] = task
-                task.state, task.decided, task.xcom = "", False, None
-                task.started_at = task.ended_at = 0.0
-                self.save(task)
-            else:
-                rest.append(task)
-                if task.state != "removed":
-                    self.record(task, "removed")
-        if strays:
-            run.strays = tuple(rest)
-
-    def _settle_unexpanded(self, head: Task) -> None:
-        if head.decided or (verdict := judge(head)) is None:
-            return
-        if verdict == RUN:
-            assert head.node.mapping is not None
-            sources = head.node.mapping.sources
-            skipped = all(head.run.task(source).state == SKIPPED for source in sources)
-            verdict = SKIPPED if skipped and len(head.node.mapping.nodes) > 1 else UPSTREAM_FAILED
-        self.end(head, verdict)
-
-    @staticmethod
-    def _fan_of(task: Task) -> Fan:
-        assert task.run.fans is not None and task.node.mapping is not None
-        return task.run.fans[task.node.mapping]
 
 
 def _a_failure(run: Run) -> str:
     """For whoever hears only of the run's end."""
     for first in run.tasks.values():
         for task in first.records.values() if isinstance(first, Head) and first.records else (first,):
-            if isinstance(task, Task) and task.state == FAILED:
+            if task.state == FAILED:
                 index = f"[{task.index}]" if task.index >= 0 else ""
                 error = task.noted("error", "").partition("\n")[0]
                 return f"Task {task.task_id!r}{index} failed{f': {error}' if error else '.'}"
     return ""
-
-
-def _unpacked(head: Head) -> list[Task]:
-    """The instances that may still change."""
-    return [record for record in head.records.values() if isinstance(record, Task)]

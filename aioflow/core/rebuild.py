@@ -17,7 +17,7 @@ def rebuild(progress: Progress, run: Run, plan: Plan) -> None:
     queued = [task for task in run.instances() if task.ticket]
     for task in queued:
         progress.admission.withdraw(task)
-    progress.drop_chores(run)
+    progress.mappings.drop_chores(run)
     run.plan, run.fans, run.leaf_failed, run.unfinished = plan, None, False, len(plan.nodes)
     run.forget_inputs()
     _attach(progress, run, live)
@@ -55,7 +55,7 @@ def rebuild(progress: Progress, run: Run, plan: Plan) -> None:
     fans: dict[Mapping, Fan] = run.fans or {}
     for fan in fans.values():
         if fan.length and not fan.opening:
-            progress.open(fan)
+            progress.mappings.open(fan)
     progress.spread(run)
 
 
@@ -116,7 +116,7 @@ def _restore_fan(progress: Progress, run: Run, mapping: Mapping, live: bool) -> 
     lengths = {head.noted("length") for head in heads if head.state == MAPPED}
     if not lengths:
         if any(head.state in FINISHED for head in heads):
-            progress.add_fan(run, mapping, 0)
+            progress.mappings.add_fan(run, mapping, 0)
         return
     length = max(lengths)
     for head in heads:
@@ -126,7 +126,7 @@ def _restore_fan(progress: Progress, run: Run, mapping: Mapping, live: bool) -> 
             head.note(length=length)
             if live:
                 progress.save(head)
-    progress.widen(run, mapping, length)
+    progress.mappings.widen(run, mapping, length)
 
 
 def interrupt(progress: Progress, task: Task, reason: str = INTERRUPTED) -> None:

@@ -1,5 +1,6 @@
 """Live runs and task instances, and the changes to them that await a commit."""
 
+import marshal
 from typing import TYPE_CHECKING, Any
 
 from aioflow.core.plan import Mapping, Node, Plan
@@ -17,8 +18,6 @@ PARKED = frozenset({TaskState.UP_FOR_RESCHEDULE, TaskState.DEFERRED})
 
 # dag_id, run_id, task_id, map_index, try_number, state and, for some, a reason.
 EventRow = tuple[Any, ...]
-# An instance of a mapping that has succeeded: its try number, start, end and result.
-Packed = tuple[int, float, float, str]
 
 
 class Task:
@@ -78,42 +77,57 @@ class Task:
 class Head(Task):
     """Index -1 of a mapped task. It counts the upstream that all its instances share."""
 
-    __slots__ = ("left", "records")
+    __slots__ = ("left", "packed", "records")
 
     def __init__(self, run: "Run", task_id: str) -> None:
         super().__init__(run, task_id)
-        self.records: dict[int, Task | Packed] = {}
+        self.records: dict[int, Task] = {}
+        # Plain successes, as bytes: the collector never walks such a dict, and so does not slow as it grows.
+        self.packed: dict[int, bytes] = {}
         self.left = 0
 
     @property
     def lanes(self) -> list[Task]:
-        """Every instance made so far, unpacked."""
-        return [self.lane(index) for index in self.records]
+        """Every instance made so far. This undoes their packing."""
+        return [self.lane(index) for index in sorted([*self.packed, *self.records])]
+
+    @property
+    def unpacked(self) -> list[Task]:
+        """The instances that may still change."""
+        return list(self.records.values())
 
     def lane(self, index: int) -> Task:
         """One instance, made on first use."""
-        record = self.records.get(index)
-        if isinstance(record, Task):
-            return record
-        task = self.records[index] = self.as_task(index, record)
+        task = self.records.get(index)
+        if task is None:
+            task = self.records[index] = self.as_task(index, self.packed.get(index))
+            self.packed.pop(index, None)
         return task
 
-    def as_task(self, index: int, packed: Packed | None) -> Task:
+    def record(self, index: int) -> Task | bytes | None:
+        """For threads: the loop may move an instance either way meanwhile, but always adds it before it removes it."""
+        return self.records.get(index) or self.packed.get(index) or self.records.get(index)
+
+    def snapshot(self) -> dict[int, Task | bytes]:
+        return {**self.records.copy(), **self.packed.copy(), **self.records.copy()}
+
+    def as_task(self, index: int, packed: bytes | None) -> Task:
         task = Task(self.run, self.task_id, index)
         adopt(self, task)
         if packed is not None:
             task.state, task.decided = "success", True
-            task.try_number, task.started_at, task.ended_at, result = packed
+            task.try_number, task.started_at, task.ended_at, result = marshal.loads(packed)
             task.xcom = {RETURN_VALUE: result} if result else None
         return task
 
     def pack(self, task: Task) -> None:
-        """Shrink a committed success to a tuple, which takes a third of the memory and none of the collector's time."""
+        """Shrink a committed success to a fraction of its memory."""
         xcom = task.xcom
         result = xcom.get(RETURN_VALUE, "") if xcom else ""
         plain = task.extra is None and not task.node.callback_states and len(xcom or ()) == bool(result)
         if plain and not task.dirty and self.records.get(task.index) is task:
-            self.records[task.index] = task.try_number, task.started_at, task.ended_at, result
+            self.packed[task.index] = marshal.dumps((task.try_number, task.started_at, task.ended_at, result))
+            del self.records[task.index]
 
 
 class Fan:
@@ -194,7 +208,7 @@ class Run:
         task = self.tasks.get(task_id)
         if index < 0:
             return task
-        return task.lane(index) if isinstance(task, Head) and index in task.records else None
+        return task.lane(index) if isinstance(task, Head) and task.record(index) else None
 
     def instances(self) -> list[Task]:
         """Every record that exists so far, heads included."""
@@ -212,7 +226,7 @@ class Run:
     def xcom(self, task_id: str, key: str, map_index: int) -> str | None:
         task = self.tasks.get(task_id)
         if map_index >= 0:
-            return _pushed(task.records.get(map_index), key) if isinstance(task, Head) else None
+            return _pushed(task.record(map_index), key) if isinstance(task, Head) else None
         return task.xcom.get(key) if task is not None and task.xcom else None
 
     def mapped_xcoms(self, task_id: str, key: str) -> list[str]:
@@ -222,7 +236,7 @@ class Run:
         done = head.state == MAPPED and not head.left
         found: list[str] | None = (self._inputs or {}).get((task_id, key)) if done else None
         if found is None:
-            records = head.records.copy()
+            records = head.snapshot()
             found = [text for index in sorted(records) if (text := _pushed(records[index], key))]
             if done:
                 self._remember(task_id, key, found)
@@ -264,7 +278,7 @@ class Run:
             record if isinstance(record, Task) else head.as_task(index, record)
             for head in tasks
             if isinstance(head, Head)
-            for index, record in head.records.copy().items()
+            for index, record in sorted(head.snapshot().items())
         ]
 
     def _items(self, task_id: str, key: str) -> codec.Items | None:
@@ -278,9 +292,9 @@ class Run:
         self._inputs = {**(self._inputs or {}), (task_id, key): value}
 
 
-def _pushed(record: Task | Packed | None, key: str) -> str | None:
-    if isinstance(record, tuple):
-        return record[3] or None if key == RETURN_VALUE else None
+def _pushed(record: Task | bytes | None, key: str) -> str | None:
+    if isinstance(record, bytes):
+        return marshal.loads(record)[3] or None if key == RETURN_VALUE else None
     return record.xcom.get(key) if record is not None and record.xcom else None
 
 

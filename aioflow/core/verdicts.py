@@ -61,9 +61,7 @@ def states_seen_by(task: Task, node: Node) -> list[str]:
         return [other.state]
     if node.mapping is task.node.mapping and task.index >= 0:
         return [task.run.lane(node, task.index).state]
-    return (
-        [""] if other.left else [lane.state if isinstance(lane, Task) else SUCCESS for lane in other.records.values()]
-    )
+    return [""] if other.left else [lane.state for lane in other.unpacked] + [SUCCESS] * len(other.packed)
 
 
 def _judge_setups(task: Task, rule: Rule) -> str | None:

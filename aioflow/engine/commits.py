@@ -13,7 +13,7 @@ from aioflow.engine.journal import log
 from aioflow.exceptions import EngineStopped, StoreError
 from aioflow.model.codec import to_json
 from aioflow.store.database import Execute, Row, Step, Table, Upsert, delete, storable
-from aioflow.store.schema import EVENTS, RUNS, TASKS, TRIES
+from aioflow.store.schema import EVENTS, LARGE_XCOMS, RUNS, TASKS, TRIES
 
 if TYPE_CHECKING:
     from aioflow.engine.attempts import Attempt
@@ -105,7 +105,7 @@ class Commits:
                 self._advance()
             progress.record_queued(8 if admission.has_work else BURST)
             await self._commit()
-            if progress.chores or progress.unrecorded or (admission.has_work and not leader.stopping):
+            if progress.mappings.chores or progress.unrecorded or (admission.has_work and not leader.stopping):
                 self._due = True
 
     def close(self, reason: EngineStopped) -> None:
@@ -121,8 +121,8 @@ class Commits:
         progress.now = leader.now()
         if not leader.stopping:
             leader.scheduler.advance()
-        if progress.chores:
-            progress.do_chores(BURST * 2)
+        if progress.mappings.chores:
+            progress.mappings.do_chores(BURST * 2)
         return not leader.stopping and leader.attempts.admit(BURST - len(self.batch.starting), self.batch.starting)
 
     def _advance_meanwhile(self) -> None:
@@ -169,7 +169,10 @@ class Commits:
         if run_rows:
             steps.append(Upsert(RUNS, run_rows))
         if changes.tasks:
-            steps.append(Upsert(TASKS, self.leader.rows.of_tasks(changes.tasks)))
+            task_rows, large = self.leader.rows.of_tasks(changes.tasks)
+            steps.append(Upsert(TASKS, task_rows))
+            if large:
+                steps.append(Upsert(LARGE_XCOMS, large))
         if changes.tries:
             steps.append(Upsert(TRIES, [(*row[:-1], storable(mask(row[-1]))) for row in changes.tries]))
         if changes.events:

@@ -12,6 +12,7 @@ from aioflow.model import codec
 from aioflow.model.states import FINISHED, RunState, RunType, TaskState
 from aioflow.model.task_instance import RETURN_VALUE
 from aioflow.store.database import Row, marks
+from aioflow.store.schema import XCOM_COLUMNS
 from aioflow.store.store import Store
 
 _TASK_COLUMNS = "task_id, map_index, state, try_number, started_at, ended_at, extra"
@@ -108,7 +109,8 @@ class History:
 
     async def xcoms(self, key: int, task_id: str | None = None, map_index: int | None = None) -> list[Row]:
         """Task id, index, state and the stored texts by key, for each instance."""
-        sql, parameters = "SELECT task_id, map_index, state, result, xcom FROM tasks WHERE run = ?", list[Any]((key,))
+        sql = f"SELECT task_id, map_index, state, {XCOM_COLUMNS} FROM tasks WHERE run = ?"
+        parameters: list[Any] = [key]
         for column, value in (("task_id", task_id), ("map_index", map_index)):
             if value is not None:
                 sql += f" AND {column} = ?"
@@ -191,7 +193,7 @@ class History:
         column = "result" if key == RETURN_VALUE else "xcom"
         offset = 0
         while rows := await self.store.rows(
-            f"SELECT result, xcom FROM runs JOIN tasks ON tasks.run = runs.key WHERE dag_id = ? AND {chosen} "
+            f"SELECT {XCOM_COLUMNS} FROM runs JOIN tasks ON tasks.run = runs.key WHERE dag_id = ? AND {chosen} "
             f"AND ? IN ('', task_id) AND map_index = ? AND {column} != '' "
             "ORDER BY logical_date DESC, runs.key DESC, tasks.ended_at DESC LIMIT 50 OFFSET ?",
             *(dag_id, which, task_id or "", map_index, offset),

@@ -11,6 +11,7 @@ from aioflow.core.records import MAPPED, Head, Run, Task
 from aioflow.model.task_instance import RETURN_VALUE
 from aioflow.model.waits import Wait
 from aioflow.store.database import Row, storable
+from aioflow.store.schema import LARGE_MARK, LARGE_XCOM
 
 _to_json = json.JSONEncoder(separators=(",", ":"), default=str, skipkeys=True).encode
 # Loaded runs would otherwise each hold their own copies of the same few names.
@@ -48,8 +49,10 @@ class Rows:
             self.seal(_to_json(run.extra)) if run.extra else "",
         )
 
-    def of_tasks(self, tasks: Iterable[Task]) -> list[Row]:
+    def of_tasks(self, tasks: Iterable[Task]) -> tuple[list[Row], list[Row]]:
+        """Their rows, and those of their large XComs."""
         rows: list[Row] = []
+        large: list[Row] = []
         sealing = secrets.any_known()
         for task in tasks:
             task.dirty = False
@@ -60,6 +63,9 @@ class Rows:
                 result = xcom.get(RETURN_VALUE, "")
                 if len(xcom) > bool(result):
                     others = _to_json({key: text for key, text in xcom.items() if key != RETURN_VALUE})
+                if len(result) + len(others) > LARGE_XCOM:
+                    large.append((task.run.key, task.task_id, task.index, result, others))
+                    result, others = result and LARGE_MARK, others and LARGE_MARK
             rows.append(
                 (
                     task.run.key,
@@ -74,7 +80,7 @@ class Rows:
                     others,
                 )
             )
-        return rows
+        return rows, large
 
     def of_wait(self, task: Task, wait: Wait) -> Row:
         return (

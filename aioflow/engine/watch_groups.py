@@ -13,6 +13,8 @@ from aioflow.model.host import Host
 
 # How many waits get their answer before the loop has a turn.
 SLICE = 1000
+# Routine rounds fall on multiples of this many seconds.
+GRID = 0.5
 
 _log = logging.getLogger("aioflow.watches")
 
@@ -163,9 +165,17 @@ class Group:
             self.early_at = now
             if len(keys) < len(self.members):
                 return keys, False
-        self.due = now + self.pace.vary(self.pause) if self.members else inf
+        self.due = self._next_round(now) if self.members else inf
         self.pause = inf
         return list(self.members), True
+
+    def _next_round(self, now: float) -> float:
+        """Within their jitter, groups fall due together, since waking an idle process costs more than a round does."""
+        due, slack = now + self.pace.vary(self.pause), self.pause * self.pace.jitter
+        if not 0 < slack < inf:
+            return due
+        grid = min(slack / 2, GRID)
+        return min(max(round(due / grid) * grid, now + self.pause - slack), now + self.pause + slack)
 
     async def _ask(self, keys: list[Hashable], full: bool) -> None:
         self.serial += 1

@@ -97,7 +97,7 @@ class Items:
         number, offset = divmod(index, CHUNK)
         chunk = self._open.get(number)
         if chunk is None:
-            chunk = self._open[number] = decode(self._chunks[number])
+            chunk = self._open[number] = tuple(decode(self._chunks[number]))
         item = chunk[offset]
         return item if type(item) in _SCALARS else decode(encode(item))
 

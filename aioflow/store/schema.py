@@ -48,6 +48,10 @@ MIGRATIONS: list[str] = [
         extra TEXT NOT NULL, result TEXT NOT NULL, xcom TEXT NOT NULL,
         PRIMARY KEY (run, task_id, map_index)
     ) {clustered};
+    CREATE TABLE large_xcoms (
+        run BIGINT NOT NULL, task_id TEXT NOT NULL, map_index BIGINT NOT NULL, result TEXT NOT NULL, xcom TEXT NOT NULL,
+        PRIMARY KEY (run, task_id, map_index)
+    );
     CREATE TABLE tries (
         run BIGINT NOT NULL, task_id TEXT NOT NULL, map_index BIGINT NOT NULL, try_number BIGINT NOT NULL,
         state TEXT NOT NULL, started_at DOUBLE PRECISION NOT NULL, ended_at DOUBLE PRECISION NOT NULL,
@@ -75,8 +79,7 @@ MIGRATIONS: list[str] = [
     CREATE INDEX logs_by_try ON logs (run, task_id, map_index, try_number, seq);
     CREATE TABLE events (last_seq {id}, at DOUBLE PRECISION NOT NULL, events TEXT NOT NULL);
     CREATE TABLE subscriptions (name TEXT PRIMARY KEY, seq BIGINT NOT NULL);
-    CREATE TABLE signals (name TEXT PRIMARY KEY, payload TEXT NOT NULL, sent_at DOUBLE PRECISION NOT NULL)
-        {clustered};
+    CREATE TABLE signals (name TEXT PRIMARY KEY, payload TEXT NOT NULL, sent_at DOUBLE PRECISION NOT NULL);
     CREATE TABLE kept_values (
         run BIGINT NOT NULL, owner TEXT NOT NULL, key TEXT NOT NULL, value TEXT NOT NULL,
         expires DOUBLE PRECISION NOT NULL,
@@ -108,6 +111,17 @@ RUNS = Table(
 )
 _INSTANCE = ("run", "task_id", "map_index")
 TASKS = Table("tasks", _INSTANCE, ("state", "try_number", "started_at", "ended_at", "extra", "result", "xcom"))
+# SQLite reads the whole of each clustered row that a search passes, so a long one would slow all writes near it.
+# XComs of more than this many characters lie in a table of their own, and the task's row has the mark instead.
+LARGE_XCOM = 800
+LARGE_MARK = "@"
+LARGE_XCOMS = Table("large_xcoms", _INSTANCE, ("result", "xcom"))
+XCOM_COLUMNS = ", ".join(
+    f"CASE WHEN tasks.{column} = '{LARGE_MARK}' THEN (SELECT large.{column} FROM large_xcoms AS large WHERE "
+    "large.run = tasks.run AND large.task_id = tasks.task_id AND large.map_index = tasks.map_index) "
+    f"ELSE tasks.{column} END"
+    for column in LARGE_XCOMS.changing
+)
 TRIES = Table("tries", (*_INSTANCE, "try_number"), ("state", "started_at", "ended_at", "error"))
 WAITS = Table("waits", _INSTANCE, ("key", "kind", "what", "since", "due", "deadline", "answer", "data"))
 CALLBACKS = Table("callbacks", (*_INSTANCE, "try_number", "state"), ("error",))
@@ -123,7 +137,7 @@ CONNECTIONS = Table("connections", ("conn_id",), ("value",))
 POOLS = Table("pools", ("name",), ("slots", "description"))
 REPLIES = Table("replies", ("id",), fixed=("at", "reply"))
 # What is deleted along with a run.
-BY_RUN = (TASKS, TRIES, WAITS, CALLBACKS, LOGS, KEPT_VALUES)
+BY_RUN = (TASKS, LARGE_XCOMS, TRIES, WAITS, CALLBACKS, LOGS, KEPT_VALUES)
 
 
 def pending_statements(version: int, where: str, **words: str) -> list[str]:

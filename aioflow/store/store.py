@@ -7,12 +7,13 @@ from typing import Any
 
 from aioflow.exceptions import StoreError
 from aioflow.store.database import Database, Row, Step, marks
-from aioflow.store.schema import CALLBACKS, RUNS, TASKS, WAITS
+from aioflow.store.schema import CALLBACKS, RUNS, TASKS, WAITS, XCOM_COLUMNS
 
 RUN_COLUMNS = ", ".join(RUNS.columns)
 _WHOLE_RUN = (
     f"SELECT {RUN_COLUMNS} FROM runs WHERE key IN",
-    *(f"SELECT {', '.join(table.columns)} FROM {table.name} WHERE run IN" for table in (TASKS, WAITS, CALLBACKS)),
+    f"SELECT {', '.join(TASKS.columns[:-2])}, {XCOM_COLUMNS} FROM tasks WHERE run IN",
+    *(f"SELECT {', '.join(table.columns)} FROM {table.name} WHERE run IN" for table in (WAITS, CALLBACKS)),
 )
 
 

@@ -20,7 +20,7 @@ KINDS = ["plain"] * 4 + ["literal", "fed", "group", "group", "branch", "signal",
 ENDED = {"success", "failed", "skipped", "upstream_failed", "removed"}
 # These bring what happens only to large runs within reach of small ones.
 SMALL_LIMITS = {
-    "core.progress.FAN_AHEAD": 1,
+    "core.mappings.FAN_AHEAD": 1,
     "engine.commits.BURST": 1,
     "engine.pager.PAGE": 1,
     "engine.pager.BACKLOG": 2,

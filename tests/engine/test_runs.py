@@ -346,3 +346,25 @@ async def test_a_mapping_over_nothing_gives_an_empty_list(home):
         run = await engine.trigger("one")
         await run.wait()
         assert await run.xcom("nap") == []
+
+
+async def test_large_xcoms_are_read_back_after_the_run_has_left_memory(home, clock):
+    texts = ["a" * 5000, "short"]
+
+    @task
+    async def produce(ti):
+        ti.xcom_push("beside", texts[0][:900])
+        return texts.pop(0)
+
+    with DAG("one") as dag:
+        made = produce()
+        made >> SignalSensor(task_id="go", name="go") >> task(len)(made)
+    async with Engine([dag], home=home, clock=clock) as engine:
+        run = await engine.trigger("one")
+        await clock.advance()
+        await engine.send("go")
+        await run.wait()
+        assert (await run.xcom("len"), await run.xcom("produce", "beside")) == (5000, "a" * 900)
+        await run.clear()
+        await run.wait()
+        assert (await run.xcom("len"), await run.xcom("produce")) == (5, "short")

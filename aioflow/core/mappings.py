@@ -1,0 +1,183 @@
+"""Mapped tasks and groups in a run: sized once their input is settled, and made as there is room."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from aioflow.core.plan import Mapping
+from aioflow.core.records import MAPPED, Fan, Head, Run, Task, adopt, inner_edges
+from aioflow.core.trigger_rules import FAILED, RUN, SKIPPED, UPSTREAM_FAILED
+from aioflow.core.verdicts import is_done, judge
+
+if TYPE_CHECKING:
+    from aioflow.core.progress import Progress
+
+MAX_MAP_LENGTH = 10_000_000
+# How many instances of one mapping may be queued before it stops making more.
+FAN_AHEAD = 500
+
+
+class Mappings:
+    def __init__(self, progress: "Progress") -> None:
+        self.progress = progress
+        # Work as large as a mapping, done a slice at a time. Each pins its run.
+        self.chores: deque[tuple[Run, Iterator[None]]] = deque()
+
+    def queued(self, task: Task) -> None:
+        self._fan_of(task).queued += 1
+
+    def dequeued(self, task: Task) -> None:
+        """An instance of a mapping has left the queue, which may make room for more."""
+        fan = self._fan_of(task)
+        fan.queued -= 1
+        if fan.opened < fan.length and not fan.opening and fan.queued <= FAN_AHEAD // 2:
+            self.open(fan)
+
+    def resolve(self, run: Run, mapping: Mapping, changed: Task | None = None) -> None:
+        """Expand a mapping once its input is settled; after that, pass on what its instances share."""
+        fan = run.fans.get(mapping) if run.fans else None
+        if fan is not None:
+            if fan.length and isinstance(changed, Head) and changed.records:
+                self._chore(run, self._review_lanes(changed))
+            elif not fan.length and changed is not None:
+                self._settle_unexpanded(changed)
+            return
+        first = run.task(mapping.nodes[0])
+        alone = len(mapping.nodes) == 1
+        verdict = judge(first) if alone else RUN
+        if verdict is None:
+            return
+        if verdict != RUN and mapping.expansion.sources:
+            self._collapse(run, mapping)
+            return
+        if not all(is_done(run, source) for source in mapping.sources):
+            return
+        problem = ""
+        try:
+            length = mapping.expansion.length(run)
+        except Exception as error:
+            length, problem = None, f"The mapping's input cannot be read: {error}"
+        if length is not None and length > MAX_MAP_LENGTH:
+            problem = f"A mapping of {length:,} is over the limit of {MAX_MAP_LENGTH:,}. Pass the items in batches."
+        if problem or length == 0:
+            for head in map(run.task, mapping.nodes):
+                if not head.decided:
+                    head.note(length=length)
+                    self.progress.end(head, FAILED if problem else SKIPPED, problem)
+        if problem or not length:
+            self._collapse(run, mapping)
+            return
+        if alone:
+            first.note(verdict=verdict)
+        for head in map(run.task, mapping.nodes):
+            head.note(length=length)
+            head.state = MAPPED
+            self.progress.save(head)
+        self.open(self.widen(run, mapping, length))
+        self._reuse_lanes(run, mapping, length)
+
+    def widen(self, run: Run, mapping: Mapping, length: int) -> Fan:
+        """Make the counters expect `length` instances of each of the mapping's tasks, in place of one."""
+        for node in mapping.nodes:
+            head = run.task(node)
+            assert isinstance(head, Head)
+            head.decided = True
+            head.left = length
+            head.pending -= inner_edges(node)
+            run.unfinished += length - 1
+            for child in node.downstream:
+                if child.mapping is not mapping:
+                    run.task(child).pending += length - 1
+        return self.add_fan(run, mapping, length)
+
+    def add_fan(self, run: Run, mapping: Mapping, length: int) -> Fan:
+        run.fans = run.fans or {}
+        fan = run.fans[mapping] = Fan(run, mapping, length)
+        return fan
+
+    def open(self, fan: Fan) -> None:
+        fan.opening = True
+        self._chore(fan.run, self._open_lanes(fan))
+
+    def do_chores(self, steps: int) -> None:
+        chores = self.chores
+        while chores and steps > 0:
+            run, chore = entry = chores.popleft()
+            for _ in chore:
+                steps -= 1
+                if steps <= 0:
+                    chores.append(entry)
+                    break
+            else:
+                steps -= 1
+                run.pins -= 1
+                self.progress.touch(run)
+            self.progress.spread(run)
+
+    def drop_chores(self, run: Run) -> None:
+        kept = [entry for entry in self.chores if entry[0] is not run]
+        run.pins -= len(self.chores) - len(kept)
+        # In place, since `do_chores` may be the caller's caller.
+        self.chores.clear()
+        self.chores.extend(kept)
+
+    def _chore(self, run: Run, chore: Iterator[None]) -> None:
+        run.pins += 1
+        self.chores.append((run, chore))
+
+    def _open_lanes(self, fan: Fan) -> Iterator[None]:
+        run, nodes = fan.run, fan.mapping.nodes
+        while fan.opened < fan.length and fan.queued < FAN_AHEAD:
+            index = fan.opened
+            fan.opened += 1
+            for node in nodes:
+                self.progress.review(run.lane(node, index))
+                yield
+        fan.opening = False
+
+    def _review_lanes(self, head: Head) -> Iterator[None]:
+        for task in head.unpacked:
+            self.progress.review(task)
+            yield
+
+    def _collapse(self, run: Run, mapping: Mapping) -> None:
+        """With nothing to expand over, each of the tasks ends as one instance with index -1."""
+        self.add_fan(run, mapping, 0)
+        self._reuse_lanes(run, mapping, 0)
+        for node in mapping.nodes:
+            self._settle_unexpanded(run.task(node))
+
+    def _reuse_lanes(self, run: Run, mapping: Mapping, length: int) -> None:
+        """Instances from before a clearing keep their tries if the mapping still reaches their index."""
+        strays, rest = run.strays, []
+        for task in strays:
+            head = run.tasks.get(task.task_id)
+            if not isinstance(head, Head) or head.node.mapping is not mapping:
+                rest.append(task)
+            elif task.index < length:
+                adopt(head, task)
+                head.records[task.index] = task
+                task.state, task.decided, task.xcom = "", False, None
+                task.started_at = task.ended_at = 0.0
+                self.progress.save(task)
+            else:
+                rest.append(task)
+                if task.state != "removed":
+                    self.progress.record(task, "removed")
+        if strays:
+            run.strays = tuple(rest)
+
+    def _settle_unexpanded(self, head: Task) -> None:
+        if head.decided or (verdict := judge(head)) is None:
+            return
+        if verdict == RUN:
+            assert head.node.mapping is not None
+            sources = head.node.mapping.sources
+            skipped = all(head.run.task(source).state == SKIPPED for source in sources)
+            verdict = SKIPPED if skipped and len(head.node.mapping.nodes) > 1 else UPSTREAM_FAILED
+        self.progress.end(head, verdict)
+
+    @staticmethod
+    def _fan_of(task: Task) -> Fan:
+        assert task.run.fans is not None and task.node.mapping is not None
+        return task.run.fans[task.node.mapping]
