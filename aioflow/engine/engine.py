@@ -148,7 +148,7 @@ class Engine(SchedulingMethods, OverviewMethods, SettingsMethods, BulkMethods, H
         store = self.history.store
         row = await store.find_run(dag_id, run_id)
         if row is None:
-            await posted_run(store, dag_id, run_id)
+            await posted_run(self, dag_id, run_id)
             row = await store.find_run(dag_id, run_id)
         if row is None:
             raise no_such_run(dag_id, run_id)

@@ -3,16 +3,17 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 from aioflow import exceptions
 from aioflow.connections.secrets import mask
 from aioflow.engine.journal import log
 from aioflow.model import codec
-from aioflow.model.attempt import format_error
+from aioflow.model.attempt import format_error, summarise
 from aioflow.store.schema import REPLIES
 
 if TYPE_CHECKING:
@@ -22,6 +23,8 @@ POLL = 1.0
 PAGE = 256
 # A reply that nobody has collected after this many seconds belongs to a process that has died.
 REPLY_LIFE = 3600.0
+# How the ids of requests from a caller's transaction begin.
+POSTED_RUN, POSTED_SIGNAL = "run", "signal"
 _WAITING = (
     "SELECT id, command, EXISTS (SELECT 1 FROM replies WHERE replies.id = inbox.id) FROM inbox ORDER BY seq LIMIT ?"
 )
@@ -36,6 +39,7 @@ class Inbox:
         self._taken: set[str] = set()
         self._answered: list[str] = []
         self._swept_at = 0.0
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def serve(self) -> None:
         leader = self.leader
@@ -71,15 +75,25 @@ class Inbox:
 
     async def _carry_out(self, name: str, command: str) -> None:
         leader = self.leader
+        # Nobody awaits the reply to what came in a caller's transaction, so nobody would send it again.
+        posted = name.startswith((POSTED_RUN, POSTED_SIGNAL))
         try:
-            reply = codec.encode({"value": await leader.handle(*codec.decode(leader.rows.unseal(command)))})
+            handle = partial(leader.handle, *codec.decode(leader.rows.unseal(command)))
+            reply = codec.encode({"value": await (self._in_turn(name, handle) if posted else handle())})
         except Exception as error:
-            if not isinstance(error, exceptions.AirflowException):
+            if posted:
+                log(logging.ERROR, "a request from a caller's transaction was dropped", reason=summarise(error))
+            elif not isinstance(error, exceptions.AirflowException):
                 log(logging.ERROR, "a command failed", reason=format_error(error))
             kind = next(kind for kind in type(error).__mro__ if kind is Exception or kind in vars(exceptions).values())
             reply = codec.encode({"error": kind.__name__, "message": mask(str(error))})
         leader.commits.put(REPLIES, (name, time.time(), leader.rows.seal(reply)))
         self._close(name)
+
+    async def _in_turn(self, name: str, handle: Callable[[], Awaitable[Any]]) -> Any:
+        """Requests for one run or signal keep their order, and outlast a store that cannot be read."""
+        async with self._turns.setdefault(name.rpartition(" ")[0], asyncio.Lock()):
+            return await self.leader.persist(handle)
 
     def _close(self, name: str) -> None:
         self.leader.commits.execute("DELETE FROM inbox WHERE id = ?", name)

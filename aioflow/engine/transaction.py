@@ -4,16 +4,17 @@ import asyncio
 import hashlib
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
 from aioflow.engine.base import EngineBase
+from aioflow.engine.inbox import POSTED_RUN, POSTED_SIGNAL
 from aioflow.engine.inputs import encode_conf, encode_input
 from aioflow.engine.records import timestamp
 from aioflow.engine.runs import check_name
 from aioflow.exceptions import InvalidRequest
 from aioflow.model import codec
-from aioflow.store.store import Store
 
 # What each driver's async connection has, and its pools and blocking connections lack.
 _MARKS = {"asyncpg": "is_in_transaction", "psycopg": "__aenter__"}
@@ -50,15 +51,20 @@ class Transaction:
             "logical_date": None if logical_date is None else timestamp(logical_date),
         }
         await self._engine.command("trigger", **arguments, dry_run=True)
-        await self._post(_topic(dag_id, str(arguments["run_id"])), "trigger", arguments | {"vouched": True})
+        await self._post(_topic(POSTED_RUN, dag_id, str(arguments["run_id"])), "trigger", arguments | {"vouched": True})
         return str(arguments["run_id"])
 
     async def send(self, name: str, payload: Any = None) -> None:
         check_name("signal's name", name)
         arguments = {"name": name, "payload": encode_input("The signal's payload", payload)}
-        await self._post("signal", "send", arguments)
+        await self._post(_topic(POSTED_SIGNAL, name), "send", arguments)
 
     async def _post(self, topic: str, name: str, arguments: dict[str, Any]) -> None:
+        if self._would_commit_at_once():
+            raise InvalidRequest(
+                "The connection has no open transaction, so a rollback could not undo this. "
+                "Call it inside `async with connection.transaction():`."
+            )
         values = f"{topic} {uuid.uuid4()}", self._engine.history.rows.seal(codec.encode([name, arguments]))
         marks = "$1, $2" if self._driver == "asyncpg" else "%s, %s"
         sql = (
@@ -67,14 +73,26 @@ class Transaction:
         )
         await self._connection.execute(sql, *(values if self._driver == "asyncpg" else [values]))
 
+    def _would_commit_at_once(self) -> bool:
+        connection = self._connection
+        if self._driver == "asyncpg":
+            return not connection.is_in_transaction()
+        return bool(connection.autocommit and connection.info.transaction_status.name == "IDLE")
 
-async def posted_run(store: Store, dag_id: str, run_id: str) -> None:
+
+async def posted_run(engine: EngineBase, dag_id: str, run_id: str) -> None:
     """Wait until the leader has taken up a trigger that a caller's transaction has committed, if there is one."""
-    topic = _topic(dag_id, run_id)
-    while await store.value("SELECT 1 FROM inbox WHERE id > ? AND id < ?", f"{topic} ", f"{topic}!"):
+    history, topic = engine.history, _topic(POSTED_RUN, dag_id, run_id)
+    sql = "SELECT command FROM inbox WHERE id > ? AND id < ?"
+    while posted := await history.store.value(sql, f"{topic} ", f"{topic}!"):
+        if not await engine.session.seat.is_taken():
+            # A pure client stands in for a leader only while it has a command of its own. A repeat makes no second run.
+            name, arguments = codec.decode(history.rows.unseal(posted))
+            with suppress(InvalidRequest):
+                await engine.command(name, **arguments)
         await asyncio.sleep(0.005)
 
 
-def _topic(dag_id: str, run_id: str) -> str:
-    """How the id of a run's request begins, so that `get_run` can look for it."""
-    return f"run {hashlib.sha256(repr((dag_id, run_id)).encode()).hexdigest()}"
+def _topic(kind: str, *names: str) -> str:
+    """How a request's id begins, so that `get_run` can look for it and the leader can keep a topic in order."""
+    return f"{kind} {hashlib.sha256(repr(names).encode()).hexdigest()}"

@@ -231,6 +231,69 @@ async def test_a_trigger_and_a_signal_commit_with_the_caller_s_transaction(host,
             await engine.within(connection).trigger("absent")
 
 
+async def test_a_committed_trigger_outlasts_a_read_that_fails(host, database, postgres_url):
+    runs = f"{database.rpartition('=')[2]}.runs"
+    end_reader = "SELECT pg_terminate_backend(pid) FROM pg_locks WHERE relation = $1::text::regclass AND NOT granted"
+    async with host() as engine, connected("asyncpg", postgres_url) as own, connected("asyncpg", postgres_url) as admin:
+        async with admin.transaction():
+            async with own.transaction():
+                await engine.within(own).trigger("echo", run_id="order")
+                await admin.execute(f"LOCK {runs}")
+            while not await admin.fetchval(end_reader, runs):
+                await asyncio.sleep(0.01)
+        assert await (await engine.get_run("echo", "order")).wait() == "success"
+
+
+async def test_a_committed_trigger_that_is_dropped_is_logged(host, postgres_url, caplog):
+    async with host() as engine, connected("asyncpg", postgres_url) as connection:
+        async with connection.transaction():
+            await engine.within(connection).trigger("echo", conf={"word": "late"}, run_id="order")
+            await engine.trigger("echo", conf={"word": "early"}, run_id="order")
+        async with asyncio.timeout(30):
+            while "was dropped" not in caplog.text:
+                await asyncio.sleep(0.01)
+        assert "already has a run 'order'" in caplog.text
+
+
+async def test_a_client_finds_its_committed_trigger_while_no_engine_runs(host, postgres_url):
+    async with host():
+        pass
+    async with host((), lead=False) as client, connected("asyncpg", postgres_url) as connection:
+        async with connection.transaction():
+            await client.within(connection).trigger("echo", conf={"word": "hi"}, run_id="order")
+            while await client.session.seat.is_taken():
+                await asyncio.sleep(0.01)
+        run = await asyncio.wait_for(client.get_run("echo", "order"), 30)
+        assert (await run.info()).conf == {"word": "hi"}
+    async with host() as engine:
+        assert await (await engine.get_run("echo", "order")).wait() == "success"
+
+
+@pytest.mark.parametrize("driver", ["asyncpg", "psycopg"])
+async def test_a_connection_with_no_open_transaction_is_refused(host, postgres_url, driver):
+    async with host() as engine, connected(driver, postgres_url) as connection:
+        for call in engine.within(connection).trigger("echo"), engine.within(connection).send("go"):
+            with pytest.raises(InvalidRequest, match="no open transaction"):
+                await call
+        if driver == "psycopg":
+            await connection.set_autocommit(False)
+            await engine.within(connection).trigger("echo", run_id="order")
+            await connection.commit()
+            assert await (await engine.get_run("echo", "order")).wait() == "success"
+
+
+async def test_the_last_signal_of_a_transaction_is_the_one_kept(host, postgres_url):
+    async with host() as engine, connected("asyncpg", postgres_url) as connection:
+        for _ in range(10):
+            async with connection.transaction():
+                for number in range(6):
+                    await engine.within(connection).send("go", number)
+            while await engine.history.store.value("SELECT 1 FROM inbox"):
+                await asyncio.sleep(0.005)
+            run = await engine.trigger("waits")
+            assert [await run.wait(), await run.xcom("go")] == ["success", 5]
+
+
 async def test_what_cannot_share_a_transaction_is_refused(host, postgres_url, tmp_path):
     async with host() as engine, asyncpg.create_pool(postgres_url, min_size=1) as pool:
         with closing(psycopg.connect(postgres_url)) as blocking:
