@@ -217,7 +217,7 @@ class Guard:
                 f"{self.language.remedy}, or move the expression to where no quotes surround it."
             )
         return UnsafeConf(
-            f"{self._where}: {_excerpt(text)} comes from the run's conf, and could change the meaning of "
+            f"{self._where}: {_excerpt(text)} comes from the run's conf or id, and could change the meaning of "
             f"{self.language.name}. {self.language.remedy}, or write {{{{ value | quote }}}} outside any quotes. "
             "If it is meant as code, add | safe, or turn on the setting trust_conf."
         )

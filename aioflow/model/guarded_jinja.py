@@ -19,7 +19,7 @@ from jinja2.visitor import NodeTransformer
 from aioflow.model.context import Lookup
 from aioflow.model.dag_run import DagRun
 from aioflow.model.guard import Guard
-from aioflow.model.quoting import HTML, SHELL, SQL, Language
+from aioflow.model.quoting import HTML, SHELL, SQL, Language, Place, is_plain
 from aioflow.model.task_instance import TaskInstance
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ _METHODS_THAT_FIND = frozenset({"get", "pop", "setdefault", "index", "count", "r
 
 
 class TemplateGuard(Guard):
-    """A guard that knows where a template can reach `conf`."""
+    """A guard that knows where a template can reach `conf`, and the run's id, which its trigger chooses too."""
 
     def __init__(self, language: Language, rendering: "Rendering") -> None:
         super().__init__(language, f"{rendering.field} of task {rendering.task.task_id!r}")
@@ -48,6 +48,8 @@ class TemplateGuard(Guard):
     def named(self, name: str, value: Any) -> Any:
         """What a template gets for a name of the context that may hold `conf`, unless it has reused the name."""
         ti, task = self._rendering.ti, self._rendering.task
+        if name == "run_id":
+            return self.conceal_run_id(value)
         if name != "params":
             return self.field(task, name, value) if value is getattr(task, name, None) else value
         if value is not (ti.context_values or {}).get(name, self):
@@ -57,7 +59,13 @@ class TemplateGuard(Guard):
     def field(self, owner: Any, name: Any, value: Any) -> Any:
         if owner is self._rendering.task and name in self._rendering.fields_from_conf:
             return self.source(value, self.conceal)
-        return value
+        return self.conceal_run_id(value) if name == "run_id" else value
+
+    def conceal_run_id(self, value: Any) -> Any:
+        run_id = self._rendering.ti.run_id
+        if not isinstance(value, str) or self.hides(value) or is_plain(run_id, Place.BARE):
+            return value
+        return value.replace(run_id, self.conceal(run_id))
 
 
 active: ContextVar[TemplateGuard] = ContextVar("aioflow_guard")
@@ -72,7 +80,7 @@ class _Rewriter(NodeTransformer):
     def generic_visit(self, node: Any, *args: Any, **kwargs: Any) -> Any:
         node = super().generic_visit(node)
         match node:
-            case nodes.Name(name="params" | "templates_dict", ctx="load"):
+            case nodes.Name(name="params" | "templates_dict" | "run_id", ctx="load"):
                 return self._hook("named", node, nodes.Const(node.name))
             case nodes.Getitem(arg=nodes.Slice() as cut):
                 bounds = (bound or nodes.Const(None) for bound in (cut.start, cut.stop, cut.step))
@@ -99,6 +107,8 @@ def _slice(guard: TemplateGuard, value: Any, *bounds: Any) -> Any:
 
 
 def _output(guard: TemplateGuard, value: Any) -> Any:
+    if isinstance(value, DagRun | TaskInstance):
+        return guard.conceal_run_id(str(value))
     # After a minus sign, a negative number would start a comment.
     negative = isinstance(value, int | float | Decimal) and str(value).startswith("-")
     return guard.stand_in(value) if negative and guard.language is SQL else value

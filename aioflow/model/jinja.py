@@ -20,7 +20,7 @@ from aioflow.model.guarded_jinja import GuardedEnvironment, TemplateGuard, activ
 from aioflow.model.host import block_on, on_loop
 from aioflow.model.macros import DATE_FILTERS
 from aioflow.model.pending import WouldBlock, force
-from aioflow.model.quoting import LANGUAGES, SHELL, Language
+from aioflow.model.quoting import LANGUAGES, SHELL, Language, Place, is_plain
 from aioflow.model.templates import Rendering, renders_natively
 
 if TYPE_CHECKING:
@@ -198,7 +198,7 @@ def render(rendering: Rendering, text: str, maybe_file: bool) -> Any:
     if kind is not None and kind not in LANGUAGES:
         raise DagDefinitionError(f"template_guards has {kind!r} for {rendering.field}. Use {', '.join(LANGUAGES)}.")
     language = LANGUAGES[kind or "shell"]
-    guarded = kind is not None and has_conf(ti.run) and not ti.host.trust_conf
+    guarded = kind is not None and not ti.host.trust_conf and (has_conf(ti.run) or not is_plain(ti.run_id, Place.BARE))
     environment = environment_for(task.dag, language, guarded, renders_natively(task))
     reads = conf_reads.get()
     try:

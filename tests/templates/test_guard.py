@@ -274,3 +274,28 @@ async def test_a_bash_function_s_own_quoting_is_not_undone_by_rendering(home):
     assert good.results == {"echo": '{"a": {"b": 1}} 1'}
     assert bad.state == "failed"
     assert "would be rendered" in bad.log
+
+
+@pytest.mark.parametrize(
+    ("run_id", "trust_conf", "bare"),
+    [("a; b", False, REFUSED), ("a; b", True, "a; b"), ("manual__00:00+01", False, "manual__00:00+01")],
+)
+async def test_a_run_id_is_checked_as_conf_text_is(home, run_id, trust_conf, bare):
+    routes = ["{{ run_id }}", "{{ dag_run.run_id }}", "{{ ti['run_id'] | lower }}", "{% set x = run_id %}{{ x }}"]
+    expected = dict.fromkeys(routes, bare) | {
+        "{{ dag_run }}": REFUSED if bare == REFUSED else f"<DagRun guard {run_id}>",
+        "{{ run_id | quote }}": shlex.quote(run_id),
+        "{{ run_id | safe }}": run_id,
+        "{{ run_id | length }} {{ run_id == dag_run.run_id }}": f"{len(run_id)} True",
+    }
+    with DAG("guard") as dag:
+        for number, text in enumerate(expected):
+            Show(task_id=f"t{number}", kind="shell", text=text)
+    async with Engine([dag], home=home, trust_conf=trust_conf) as engine:
+        run = await engine.trigger("guard", run_id=run_id)
+        await run.wait()
+        found = {
+            text: REFUSED if "UnsafeConf" in await run.log(f"t{number}") else await run.xcom(f"t{number}")
+            for number, text in enumerate(expected)
+        }
+    assert found == expected
