@@ -10,7 +10,7 @@ from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import Field
 
-from aioflow.exceptions import AirflowException
+from aioflow.exceptions import AirflowException, AirflowNotFoundException
 from aioflow.model.states import TaskState
 from aioflow.web import shapes
 from aioflow.web.wire import Body, Id, MapIndex, Name, Paging, TheEngine, TheRun, listing, masked_json, reply
@@ -64,6 +64,17 @@ async def get_waits(engine: TheEngine, asked: Annotated[WaitFilter, Query()]) ->
 @router.post("/dags/{dag_id}/dagRuns/{dag_run_id}/taskInstances/{task_id}/check", status_code=204)
 async def check_now(run: TheRun, task_id: Id, map_index: MapIndex = -1) -> None:
     await run.check_now(task_id, map_index)
+
+
+@router.post("/dags/{dag_id}/dagRuns/{dag_run_id}/taskInstances/{task_id}/signal", status_code=204)
+async def send_awaited_signal(
+    engine: TheEngine, run: TheRun, task_id: Id, map_index: MapIndex = -1, signal: Signal | None = None
+) -> None:
+    """Sends the signal that this task waits for. Its name in a reply may be masked, and then cannot be sent back."""
+    waits = await engine.waits(run.dag_id, run.run_id, task_id=task_id, map_index=map_index)
+    if not waits or waits[0].signal is None:
+        raise AirflowNotFoundException(f"Task {task_id!r} of run {run.run_id!r} is not waiting for a signal.")
+    await engine.send(waits[0].signal, signal and signal.payload)
 
 
 @router.post("/signals/{name}", status_code=204)

@@ -286,3 +286,14 @@ async def test_ids_that_hold_a_secret_still_lead_somewhere(home):
         address += f"/dagRuns/{run['dag_run_id']}/taskInstances"
         assert [one["task_id"] for one in (await get(address))["task_instances"]] == [task_id, f"{secret}.last"]
         assert (await get(f"{address}/{task_id}/xcomEntries/return_value"))["value"] == [{"task_id": "***"}]
+
+
+async def test_a_signal_whose_name_is_masked_is_sent_through_its_task(api, parked):
+    register("lynx_harbour")
+    run = await parked("lynx_harbour")
+    (wait,) = (await read(api, "/waits"))["waits"]
+    assert wait["signal"] == "ok/***"
+    address = f"/dags/approval/dagRuns/{wait['run_id']}/taskInstances"
+    assert (await api.post(f"{address}/pay/signal")).status_code == 404
+    assert (await api.post(f"{address}/approved/signal", json={"payload": 7})).status_code == 204
+    assert (await run.wait(), await run.xcom("approved")) == ("success", 7)

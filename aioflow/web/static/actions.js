@@ -154,16 +154,16 @@ export function cancel(dag, run) {
   });
 }
 
-export function approve(signal) {
+function approve(signal, address) {
   dialog({
     title: "Approve",
     verb: "Send the signal",
     body: [
       h("p", "Every task that waits for ", h("code", signal), " goes on."),
-      field("Payload", h("textarea", { name: "payload", rows: 3, placeholder: '{"by": "ada"}' }), "Optional JSON. It becomes the sensor's result."),
+      field("Payload", h("textarea", { name: "payload", rows: 3, placeholder: '{"approved": true}' }), "Optional JSON. It becomes the sensor's result."),
     ],
     async submit(inputs) {
-      await call("POST", path`signals/${signal}`, `{"payload": ${asJson("The payload", inputs.payload.value.trim() || "null")}}`);
+      await call("POST", address, `{"payload": ${asJson("The payload", inputs.payload.value.trim() || "null")}}`);
       return "The signal was sent.";
     },
   });
@@ -177,7 +177,7 @@ export function waitButtons(wait) {
   };
   return h(".buttons",
     wait.signal != null
-      ? h("button.primary", { onclick: () => approve(wait.signal) }, "Approve")
+      ? h("button.primary", { onclick: () => approve(wait.signal, `${taskPath(...place)}/signal?map_index=${wait.map_index}`) }, "Approve")
       : h("button", { onclick: action(check) }, "Check now"),
     h("button", { onclick: () => markAs("failed", ...place, wait.map_index) }, "Cancel"));
 }
