@@ -82,7 +82,7 @@ async def send(name: str, payload: str | None, home: Path | None) -> None:
     try:
         value = None if payload is None else json.loads(sys.stdin.buffer.read() if payload == "-" else payload)
     except (ValueError, RecursionError) as error:
-        advice = """Write it as in '{"by": "ada"}', or '"text"'."""
+        advice = """Write it as in '{"ok": true}', or '"text"'."""
         raise InvalidRequest(f"The payload is not JSON ({error}). {advice}") from None
     async with names.existing(home) as engine:
         await engine.send(name, value)

@@ -58,10 +58,6 @@ class CallsPython(BaseOperator):
             self._signature = signature_of(self.python_callable)
         return self._signature
 
-    @property
-    def callable_is_async(self) -> bool:
-        return self.signature.is_async
-
     def unfilled_parameters(self) -> list[str]:
         given = self.op_kwargs
         if isinstance(given, MappedKeywords) and given.expansion.names is not None:
