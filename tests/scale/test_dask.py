@@ -328,6 +328,21 @@ async def test_a_worker_that_falls_silent_is_taken_as_lost(cluster, dags, tmp_pa
         await until(lambda: not any(map(alive, pids)))
 
 
+async def test_an_engine_stops_just_after_its_scheduler_has_gone(home, own_cluster, dags):
+    flow = dags("""
+        with DAG("far") as far:
+            task(lambda: 1, task_id="one", queue="far")()
+    """)
+    own_cluster.start_scheduler()
+    own_cluster.add_worker()
+    async with Engine(flow, home=home, queues={"far": own_cluster.address}) as engine:
+        assert await (await engine.trigger("far")).wait() == "success"
+        own_cluster.kill(own_cluster.scheduler)
+        # The stop then comes while Dask's client is closing.
+        await asyncio.sleep(0.3)
+    assert not [each for each in asyncio.all_tasks() if "DaskQueue" in repr(each)]
+
+
 async def test_a_cluster_that_is_down_holds_up_no_other_task(home, own_cluster, dags):
     flow = dags("""
         with DAG("far") as far:

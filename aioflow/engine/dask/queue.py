@@ -152,6 +152,9 @@ class DaskQueue:
             try:
                 await self._accept_lines()
             except Exception as error:
+                # Dask's client swallows a cancellation that comes while it closes.
+                if (task := asyncio.current_task()) is not None and task.cancelling():
+                    return
                 if summarise(error) != self._fault:
                     log(
                         logging.ERROR, "Dask cannot be reached; trying again", queue=self._name, reason=summarise(error)
