@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 __all__ = ["DAG", "DagParam", "collecting", "dag"]
 
 P = ParamSpec("P")
+MAX_TASKS = 250_000
 _RENAMED = {
     "schedule_interval": "schedule",
     "timetable": "schedule",
@@ -204,6 +205,11 @@ class DAG:
             raise DagDefinitionError(
                 f"Task {task.task_id!r} belongs to DAG {other.dag_id!r}, so it cannot join {self.dag_id!r}. "
                 "Create a task for each DAG."
+            )
+        if len(self.task_dict) >= MAX_TASKS:
+            raise DagDefinitionError(
+                f"DAG {self.dag_id!r} is over the limit of {MAX_TASKS:,} tasks. "
+                "Map one task over the items with .expand()."
             )
         self.claim_id(task.task_id)
         group._hold(task)
