@@ -10,10 +10,11 @@ from typing import Any, Unpack
 
 from aioflow.connections import sql as database
 from aioflow.connections.drivers import PostgresDriver, driver_for
+from aioflow.connections.postgres_cursors import cut_after_query
 from aioflow.exceptions import AirflowException, AirflowFailException
 from aioflow.hooks.by_type import hook_for, provided_hook
 from aioflow.hooks.sql import HOOKS, hook_class_for
-from aioflow.model.host import Host, ambient, overridable
+from aioflow.model.host import Host, ambient, current_dialect, overridable
 from aioflow.model.options import SensorOptions
 from aioflow.model.runtime.checks import Check, NotYet, Nudge, Outage, Watch, frozen
 from aioflow.model.runtime.context import instance_of
@@ -84,7 +85,11 @@ class SqlSensor(ReturnsContent, SharedSensor):
             )
         if self._keyed and (self.key is None or not isinstance(self.key, Hashable) or isinstance(self.key, tuple)):
             raise AirflowFailException(f"key is {self.key!r}. Give one value, such as a number or text.")
-        if self.listen and not isinstance(driver_for(get_connection(self.conn_id)), PostgresDriver):
+        if current_dialect().postgres_reads_first_query and cut_after_query(self.sql)[1] and self._is_postgres():
+            raise AirflowFailException(
+                "sql goes on after its first query, and Airflow's versions differ on which they read. Give one query."
+            )
+        if self.listen and not self._is_postgres():
             raise AirflowFailException(f"Only PostgreSQL has LISTEN, and {self.conn_id!r} is not one. Drop listen=.")
         kind = KeyedQuery if self._keyed else Query
         identity = frozen((self.parameters, self.hook_params))
@@ -93,6 +98,9 @@ class SqlSensor(ReturnsContent, SharedSensor):
         )
         by_cell = self.success is None and self.failure is None and self.selector is None
         return Watch(check, self.key, _screen(self.fail_on_empty, by_cell, self._keyed))
+
+    def _is_postgres(self) -> bool:
+        return isinstance(driver_for(get_connection(self.conn_id)), PostgresDriver)
 
     @overridable
     async def judge(self, answer: Row, context: Any) -> Any:

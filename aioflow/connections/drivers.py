@@ -13,6 +13,7 @@ from typing import Any
 from urllib.parse import quote, urlencode
 from uuid import UUID
 
+from aioflow.connections.postgres_cursors import connection_class
 from aioflow.connections.services import flag, require
 from aioflow.exceptions import InvalidRequest
 from aioflow.model.settings.connection import Connection
@@ -211,7 +212,7 @@ class PostgresDriver(Driver):
         if cursor := _cursor_class(connection, self._CURSORS):
             options["cursor_factory"] = load(f"psycopg2.extras:{cursor}")
         address = _address(connection, host="host", port="port", login="user", password="password", schema="dbname")
-        conn = psycopg2.connect(**{**options, **address})
+        conn = psycopg2.connect(connection_factory=connection_class(), **{**options, **address})
         conn.autocommit = True
         # A server on Windows refuses the setting.
         with suppress(psycopg2.DataError):

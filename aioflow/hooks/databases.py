@@ -15,12 +15,6 @@ from aioflow.model.support.importing import load
 
 FilePath = str | os.PathLike[str]
 
-_GIVES_ROWS = re.compile(
-    r"(?:[\s(]|--[^\n]*|/\*.*?\*/)*+"
-    r"(?:SELECT|WITH|VALUES|TABLE|SHOW|EXPLAIN|(?:INSERT|UPDATE|DELETE|MERGE)\b[^;]*\bRETURNING)\b",
-    re.IGNORECASE | re.DOTALL,
-)
-
 
 class SqliteHook(DbApiHook):
     conn_name_attr = "sqlite_conn_id"
@@ -46,18 +40,6 @@ class PostgresHook(DbApiHook):
     def __init__(self, *args: str, options: str | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._extras = {"options": options}
-
-    def _cut_after_result(self, sql: str) -> tuple[str, str]:
-        if (
-            current_dialect().postgres_reads_first_query
-            and ";" in self.strip_sql_string(sql)
-            and _GIVES_ROWS.match(sql)
-        ):
-            first, *others = self.split_sql_string(sql)
-            # The splitter takes a backslash before a quote for an escape, and the server does not.
-            if others and "\\'" not in first:
-                return first, sql.partition(first)[2]
-        return sql, ""
 
     @dual
     async def copy_expert(self, sql: str, filename: FilePath) -> None:

@@ -12,6 +12,7 @@ from aioflow.connections.drivers import Driver, database_type
 from aioflow.connections.held import hold
 from aioflow.connections.services import require
 from aioflow.connections.sql import Session, in_session, in_unpooled_session
+from aioflow.connections.statements import split_statements
 from aioflow.exceptions import InvalidRequest
 from aioflow.hooks.base import BaseHook
 from aioflow.hooks.support import stop_with_attempt
@@ -182,12 +183,9 @@ class DbApiHook(BaseHook):
         split = self.driver.splits_statements if split_statements is None else split_statements
         single = self.returns_one_result(sql, split_statements, return_last)
         options = self.driver.script_options if isinstance(sql, str) and not split else {}
-        read, unread = sql, ""
-        if handler is not None and isinstance(sql, str) and not split and not parameters:
-            read, unread = self._cut_after_result(sql)
 
         def work(session: Session, cursor: Any) -> list[tuple[Any, Any]]:
-            script = (self.split_sql_string(read) if split else [read]) if isinstance(read, str) else read
+            script = (self.split_sql_string(sql) if split else [sql]) if isinstance(sql, str) else sql
             statements = [statement for statement in script if statement.strip()]
             if not statements:
                 raise InvalidRequest("There is no SQL to run: `sql` is empty.")
@@ -206,21 +204,13 @@ class DbApiHook(BaseHook):
                         description = cursor.description
                         results.append((handler(cursor), description))
                     self.driver.finish(cursor)
-                if unread:
-                    session.check()
-                    self.driver.execute(cursor, unread, None)
             return results[-1:] if single else results
 
-        # Sent whole, the text would be one transaction even with autocommit.
-        results = await self.in_transaction(work, autocommit and not unread)
+        results = await self.in_transaction(work, autocommit)
         self.descriptions = [description for _, description in results]
         if handler is None:
             return None
         return results[0][0] if single else [result for result, _ in results]
-
-    def _cut_after_result(self, sql: str) -> tuple[str, str]:
-        """The text up to the statement whose result is read, and the rest."""
-        return sql, ""
 
     # These name the class, since a subclass may replace `run` with a `def` that would block the loop.
     @dual
@@ -243,13 +233,7 @@ class DbApiHook(BaseHook):
     def strip_sql_string(sql: str) -> str:
         return sql.strip().rstrip(";")
 
-    @staticmethod
-    def split_sql_string(sql: str) -> list[str]:
-        from sqlparse.engine import FilterStack
-
-        statements = FilterStack().run(sql.removeprefix("\ufeff"))  # type: ignore[no-untyped-call]
-        # Drivers refuse a statement that is only a comment or a semicolon.
-        return [str(each).strip() for each in statements if str(each.token_first(skip_cm=True) or ";") != ";"]
+    split_sql_string = staticmethod(split_statements)
 
     @dual
     async def get_df(self, sql: str, parameters: Any = None, *, df_type: str = "pandas", **kwargs: Any) -> Any:

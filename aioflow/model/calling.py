@@ -88,7 +88,7 @@ class CallsPython(BaseOperator):
             self._check_shadowing(taken, context)
         given = self.op_kwargs
         kwargs = {**given} if given else {}
-        if kwargs and type(context) is Context:
+        if kwargs and isinstance(context, Context):
             context.take_arguments(kwargs)
         if kwargs and not kwargs.keys() <= signature.keywords:
             kwargs = {name: given[name] for name in given if signature.accepts(name)}
@@ -113,7 +113,7 @@ class CallsPython(BaseOperator):
     def _rest_of(self, context: Mapping[str, Any], placed: set[str]) -> dict[str, Any]:
         """What only `**kwargs` takes. It may never be read, so it must not cost a read of the store."""
         names = [name for name in context if name not in placed]
-        rest = context.peek_at(names) if type(context) is Context else {name: context[name] for name in names}
+        rest = context.peek_at(names) if isinstance(context, Context) else {name: context[name] for name in names}
         if "templates_dict" not in placed:
             rest["templates_dict"] = self.templates_dict
         return rest
@@ -131,7 +131,7 @@ class CallsPython(BaseOperator):
     @awaitable
     def call_python(self, context: Mapping[str, Any]) -> Any:
         """Call the function. This is awaited on a loop, where a `def` goes to a thread, and blocks anywhere else."""
-        if not STORE_KEYS.isdisjoint(self._signature.keywords) and type(context) is Context:
+        if not STORE_KEYS.isdisjoint(self._signature.keywords) and isinstance(context, Context):
             return then(invoke(context.fetch, self._signature.keywords), lambda _: self._call_now(context))
         return self._call_now(context)
 

@@ -481,7 +481,7 @@ class BaseOperator(TaskSettings, TaskNode):
             task._dag = ti.task.dag
         # What the attempt's context has too is read from there, where the guard on `conf` can see it.
         own = ti.context
-        given = {} if context is None or type(context) is Context else context
+        given = {} if context is None or isinstance(context, Context) else context
         names = {name: item for name, item in given.items() if name not in own or item is not own.peek(name)}
         return render_value(value, ti, task=task, field=field, names=names or None)
 

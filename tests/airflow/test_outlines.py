@@ -446,11 +446,14 @@ async def test_a_pushed_xcom_is_seen_at_once_and_outlives_its_process(flow, home
 
 async def test_callbacks_see_the_context_keys_that_a_task_replaced(flow, home, tmp_path):
     file = flow("""
+        import json
         from airflow.operators.python import PythonOperator
         from airflow.sdk import get_current_context
         def work(ds):
             context = get_current_context()
             context["ts"] = "written"
+            dumped = json.loads(json.dumps(context, default=str))
+            assert (dumped["ts"], dumped.keys()) == ("written", {**context}.keys())
             return [isinstance(context, dict), (context | {"more": 1})["ds"]]
         def after(context):
             tell("keys", context["ds"], context["ts"], context["ti"].state.value)

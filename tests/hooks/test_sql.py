@@ -28,7 +28,9 @@ from aioflow.connections import Connection, sql
 from aioflow.exceptions import InvalidRequest
 from aioflow.hooks.databases import MsSqlHook, MySqlHook, PostgresHook, SqliteHook
 from aioflow.hooks.sql import DbApiHook, fetch_all_handler
+from aioflow.model.support.importing import load
 from aioflow.secrets import masking as secrets
+from aioflow.sensors import SqlSensor
 
 servers_only = pytest.mark.parametrize("db", ["postgres", "mariadb"], indirect=True)
 postgres_only = pytest.mark.parametrize("db", ["postgres"], indirect=True)
@@ -429,3 +431,27 @@ async def test_which_statement_of_a_text_gives_the_rows(db, table, home, kind, r
         task(query, runner="thread")()
     _, found, log = (await run_dag(dag, home))["query"]
     assert found == [read, "z", "z", ";", "5%"], log
+
+
+@postgres_only
+@pytest.mark.parametrize(("kind", "read"), [(SdkDAG, "a"), (AirflowDAG, "z")])
+async def test_cursors_and_frames_read_the_same_statement_as_the_hook(db, home, kind, read):
+    text = "SELECT 'a' AS s; SELECT 'z' AS s"
+
+    def query():
+        with closing(db.get_conn()) as conn, conn.cursor(cursor_factory=load("psycopg2.extras:DictCursor")) as cursor:
+            cursor.execute(text)
+            return [cursor.fetchone()["s"], db.get_df(text)["s"][0], db.get_df(text, df_type="polars")["s"][0]]
+
+    with kind("d", schedule=None) as dag:
+        task(query, runner="thread")()
+    _, found, log = (await run_dag(dag, home))["query"]
+    assert found == [read] * 3, log
+
+
+@postgres_only
+async def test_an_airflow_3_sensor_refuses_several_queries(db, home):
+    with SdkDAG("d", schedule=None) as dag:
+        SqlSensor(task_id="wait", conn_id=db.get_conn_id(), sql="SELECT false; SELECT true")
+    state, _, log = (await run_dag(dag, home))["wait"]
+    assert (state, "Give one query" in log) == ("failed", True)

@@ -183,15 +183,8 @@ STORE_KEYS = frozenset({*_FROM_STORE, "prev_execution_date_success"})
 class Context(MutableMapping[str, Any]):
     """A view of one attempt. Every view of an attempt shares its values, and what is written to them."""
 
-    __slots__ = ("_ti",)
-
     def __init__(self, ti: "TaskInstance") -> None:
         self._ti = ti
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """Airflow 3 gives a dict, and `isinstance` asks this."""
-        return Context if self._ti.task.dag.dialect.legacy_context else dict
 
     def __or__(self, other: Mapping[str, Any]) -> dict[str, Any]:
         return {**self.as_keywords(), **other}
@@ -275,7 +268,26 @@ class Context(MutableMapping[str, Any]):
     __copy__ = copy
 
     def _sources(self) -> dict[str, Source]:
-        return _WITH_LEGACY if self._ti.task.dag.dialect.legacy_context else _CURRENT
+        return _WITH_LEGACY
+
+
+class DictContext(Context, dict[str, Any]):  # type: ignore[misc]
+    """Airflow 3's context is a dict, and `json` takes nothing else for one."""
+
+    def __init__(self, ti: "TaskInstance") -> None:
+        self._ti = ti
+        # `json` asks for the items only of a dict that is not empty.
+        dict.__init__(self, run_id=ti.run.run_id)
+
+    def __ior__(self, other: Any) -> "DictContext":  # type: ignore[misc,override]
+        self.update(other)
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (self.as_keywords(),)
+
+    def _sources(self) -> dict[str, Source]:
+        return _CURRENT
 
 
 def get_current_context() -> Context:

@@ -11,7 +11,7 @@ from aioflow.exceptions import AirflowFailException, UnstorableValue
 from aioflow.model.dag_run import DagRun, TaskSummary, moment, moment_if_set, previous_instance, task_url
 from aioflow.model.host import Host, RunData
 from aioflow.model.runtime import stored_runs, xcoms
-from aioflow.model.runtime.context import Context
+from aioflow.model.runtime.context import Context, DictContext
 from aioflow.model.runtime.effects import NO_EFFECTS, Effects
 from aioflow.model.runtime.member_states import TaskInstanceState, as_member
 from aioflow.model.runtime.pending import Pending, settle
@@ -125,7 +125,7 @@ class TaskInstance:
 
     @property
     def context(self) -> Context:
-        return Context(self)
+        return Context(self) if self.task.dag.dialect.legacy_context else DictContext(self)
 
     @property
     def task_id(self) -> str:
