@@ -1,6 +1,7 @@
 """Prints each workload beside the floor and the peers, measured in the same run: run.py [SUITE ...].
 
-Every figure comes from a process of its own. `uv` installs each peer in an environment of its own.
+Every figure comes from a process of its own. `uv` installs each peer in an environment of its own, unless
+PEER_PYTHON names an interpreter that has them all.
 """
 
 import json
@@ -15,6 +16,8 @@ from pathlib import Path
 HERE = Path(__file__).parent
 ROUNDS = 5
 PEERS = {"unhinged": "peers/unhinged_peer.py", "DBOS": "peers/dbos_peer.py"}
+PEER_PYTHON = os.environ.get("PEER_PYTHON")
+PEER_RUNNER = [PEER_PYTHON] if PEER_PYTHON else [sys.executable, "-m", "uv", "run", "--quiet", "--no-project"]
 SIZES = {"chain": 1000, "fan": 5000, "runs": 1000}
 SHAPES = ("fan", "mapped", "layers", "tree", "fan_watched", "fan_threads", "fan_processes")
 OTHER_SUITES = (
@@ -27,13 +30,14 @@ OTHER_SUITES = (
     "postgres",
     "dask_runner",
     "tenants",
+    "targets",
 )
 # Workloads that DBOS runs too, and its size for each, which is smaller so that it ends in about a minute.
 BESIDE_DBOS = {("tenants", "keys"): 10_000, ("tenants", "rate"): 10_000}
 
 
 def measure(script, *arguments):
-    runner = [sys.executable, "-m", "uv", "run", "--quiet", "--no-project"] if "peers/" in script else [sys.executable]
+    runner = PEER_RUNNER if "peers/" in script else [sys.executable]
     done = subprocess.run([*runner, HERE / script, *map(str, arguments)], stdout=subprocess.PIPE, text=True, check=True)
     return json.loads(done.stdout.splitlines()[-1])
 
@@ -79,9 +83,9 @@ def show(script, name, *size, label=""):
 
 
 def suite(name):
-    if name == "features":
+    if name in ("features", "targets"):
         print(flush=True)
-        subprocess.run([sys.executable, HERE / "features.py"], check=True)
+        subprocess.run([sys.executable, HERE / f"{name}.py"], check=True)
         return
     heading(name, "Figures")
     for workload in measure(f"{name}.py", "--list"):
