@@ -21,7 +21,10 @@ class _Argument:
 
 
 class AssetDecorator:
-    """A parameter of the function is `self` (the asset), `context`, a context key, or the name of another asset."""
+    """Declares an asset, and a DAG of one task that updates it: `@asset(schedule=...)`. The result's `dag` is the DAG.
+
+    A parameter of the function is `self` (the asset), `context`, a context key, or the name of another asset.
+    """
 
     def __init__(self, dag_class: type[DAG] = DAG) -> None:
         self._dag_class = dag_class

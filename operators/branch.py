@@ -131,6 +131,8 @@ async def _is_latest(dag: DAG, ti: TaskInstance) -> bool:
 
 
 class WeekDay(IntEnum):
+    """The days, for `week_day`. Their names work too."""
+
     MONDAY = 1
     TUESDAY = 2
     WEDNESDAY = 3

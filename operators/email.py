@@ -39,6 +39,12 @@ async def _message(
 
 
 class EmailOperator(BaseOperator):
+    """Sends an email through `SmtpHook`. `html_content` may name an `.html` template.
+
+    A line break in an address, the subject or a header fails the task. If the server refuses only some recipients, it
+    fails with no retry, since the others have their copy.
+    """
+
     template_fields: Sequence[str] = (*_MESSAGE_FIELDS, "conn_id")
     template_ext: Sequence[str] = (".html",)
     template_guards = {"html_content": "html"}
@@ -89,6 +95,8 @@ def _attachments(files: Any) -> Any:
 
 @dataclass(eq=False, repr=False)
 class SmtpNotifier(BaseNotifier):
+    """A callback that sends an email. With no subject or body, it describes the task."""
+
     # An annotation would make this an argument.
     template_fields = cast("Sequence[str]", (*_MESSAGE_FIELDS, "smtp_conn_id"))
     template_guards = {"html_content": "html"}

@@ -7,6 +7,8 @@ from aioflow.model.runtime.invoke import awaitable, invoke
 
 
 class EmptyOperator(BaseOperator):
+    """Does nothing. Use it to join branches, or to mark a place in the graph."""
+
     ui_color = "#e8f7e4"
 
     @property

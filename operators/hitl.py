@@ -46,7 +46,13 @@ class _PlainText:
 
 
 class HITLOperator(BaseOperator):
-    """Shows a person `subject`, `body`, `options` and a form made of `params`, and returns the answer."""
+    """Shows a person `subject`, `body`, `options` and a form made of `params`, and returns the answer.
+
+    The answer is a dict of `chosen_options`, `params_input`, `responded_at` and `responded_by_user`, which is None
+    after a timeout. `subject` and `body` are templates, and the web form shows `body` as Markdown. `notifiers` are
+    called with the context once the request is on disk. `assigned_users` restricts who may answer, though not who may
+    mark the task. A request and an answer may each have 1 MB.
+    """
 
     template_fields: Collection[str] = ("subject", "body")
     xcom_from_outside = True
@@ -202,7 +208,10 @@ class HITLOperator(BaseOperator):
 
 
 class ApprovalOperator(HITLOperator, SkipMixin):
-    """Offers Approve and Reject. A rejection skips what follows, teardowns apart, or fails the try."""
+    """Offers Approve and Reject. A rejection skips what follows, teardowns apart, or fails the try.
+
+    It skips its children, or with `ignore_downstream_trigger_rules` everything below it.
+    """
 
     APPROVE = "Approve"
     REJECT = "Reject"
@@ -293,6 +302,9 @@ def request_input(
 
     The task parks here. With the answer, its function runs again from the start, and this call then returns.
     `key`, by default the subject, tells the function's questions apart.
+
+    The arguments and the answer are those of `HITLOperator`, and the answer also has `timedout`. A `timeout` with no
+    `defaults` fails the try without running the function, so it cannot be caught.
     """
     ti = running.get()
     if ti is None or ti.state != "running" or not isinstance(ti.task, PythonOperator | LoopGateOperator):

@@ -29,7 +29,24 @@ class OnFinishAction(StrEnum):
 
 
 class KubernetesPodOperator(BaseOperator):
-    """Creates a pod, copies its log, and ends as its first container does. A later try finds a pod that runs on."""
+    """Creates a pod, copies its log, and ends as its first container does. A later try finds a pod that runs on.
+
+    It needs the `kubernetes` extra, and the rights to create, get, list, patch and delete `pods`, with `pods/log`,
+    `pods/exec` for XCom and `events` for `log_events_on_failure`. `KubernetesHook` says how it finds the cluster.
+
+    - The arguments win over `full_pod_spec`, and that over the pod template. Parts may be models or dicts.
+    - The status and the log are read every `poll_interval` seconds. A failing API is retried for five minutes.
+    - With `do_xcom_push`, the result is the JSON in `/airflow/xcom/return.json`, read through a sidecar whose image is
+      the connection's `xcom_sidecar_container_image`.
+    - A cancel or a timeout deletes the pod. After a restart of the engine the pod is found again, at no cost in
+      retries, unless `reattach_on_restart` is off. A restored backup takes over the original's pods.
+    - A pod is left behind if its run is cancelled before it is found again: bound it with `active_deadline_seconds`. A
+      crash between its clean-up and the task's commit runs it again.
+    - Untrusted text is guarded only if `cmds` or `arguments` names a shell. Otherwise pass it in `env_vars`.
+
+    `callbacks`, `progress_callback`, `log_formatter` and Airflow 1.10's dict forms are not supported. It is tested on a
+    real API server, with a stand-in for the kubelet.
+    """
 
     template_fields: Sequence[str] = (
         *("image", "name", "namespace", "hostname", "cmds", "arguments", "env_vars", "env_from", "configmaps"),

@@ -49,7 +49,10 @@ class PythonOperator(CallsPython):
 
 
 class BranchPythonOperator(PythonOperator, BranchMixIn):
-    """The function returns the ids of the children to follow. The others are skipped."""
+    """The function returns the ids of the children to follow. The others are skipped.
+
+    An id is the full id of a task or a group, and None follows none. A child that lies below a chosen task is spared.
+    """
 
     @awaitable
     def execute(self, context: Any) -> Any:
@@ -57,7 +60,10 @@ class BranchPythonOperator(PythonOperator, BranchMixIn):
 
 
 class ShortCircuitOperator(PythonOperator, SkipMixin):
-    """Skips what follows if the function's result is false. Teardowns are spared."""
+    """Skips what follows if the function's result is false. Teardowns are spared.
+
+    With `ignore_downstream_trigger_rules=False` it skips only its children.
+    """
 
     def __init__(self, *, ignore_downstream_trigger_rules: bool = True, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -8,7 +8,11 @@ from aioflow.model.runtime.context import instance_of
 
 
 class ResumableJobMixin(ABC):
-    """Put it before `BaseOperator`, and return `execute_resumable(context)` from a `def execute`."""
+    """Put it before `BaseOperator`, and return `execute_resumable(context)` from a `def execute`.
+
+    It keeps an outside job's id in `task_state_store`. A retry goes back to a job that is active, takes the result of
+    one that has succeeded, and otherwise submits another.
+    """
 
     external_id_key = "remote_job_id"
     """Where the job's id is kept in `task_state_store`."""

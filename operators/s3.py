@@ -52,6 +52,8 @@ class _BucketOperator(S3Operator):
 
 
 class S3CreateBucketOperator(_BucketOperator):
+    """Creates a bucket, unless it exists."""
+
     @overridable
     async def execute(self, context: Context) -> None:
         if await self.hook.check_for_bucket(self.bucket_name):
@@ -61,6 +63,8 @@ class S3CreateBucketOperator(_BucketOperator):
 
 
 class S3DeleteBucketOperator(_BucketOperator):
+    """Deletes a bucket. With `force_delete`, its objects go first."""
+
     def __init__(self, *, force_delete: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.force_delete = force_delete
@@ -74,6 +78,8 @@ class S3DeleteBucketOperator(_BucketOperator):
 
 
 class S3GetBucketTaggingOperator(ReturnsContent, _BucketOperator):
+    """Returns a bucket's tags."""
+
     @overridable
     async def execute(self, context: Context) -> Any:
         try:
@@ -85,6 +91,8 @@ class S3GetBucketTaggingOperator(ReturnsContent, _BucketOperator):
 
 
 class S3PutBucketTaggingOperator(_BucketOperator):
+    """Sets a bucket's tags."""
+
     def __init__(self, *, key: str | None = None, value: str | None = None, tag_set: Any = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.key = key
@@ -97,12 +105,16 @@ class S3PutBucketTaggingOperator(_BucketOperator):
 
 
 class S3DeleteBucketTaggingOperator(_BucketOperator):
+    """Removes a bucket's tags."""
+
     @overridable
     async def execute(self, context: Context) -> None:
         await self.hook.delete_bucket_tagging(self.bucket_name)
 
 
 class S3CreateObjectOperator(S3Operator):
+    """Writes text or bytes to a key."""
+
     template_fields: Sequence[str] = ("s3_bucket", "s3_key", "data", *AWS_FIELDS)
 
     def __init__(
@@ -140,6 +152,8 @@ class S3CreateObjectOperator(S3Operator):
 
 
 class S3ReadObjectOperator(ReturnsContent, S3Operator):
+    """Returns an object's text."""
+
     template_fields: Sequence[str] = ("s3_bucket", "s3_key", *AWS_FIELDS)
 
     def __init__(self, *, s3_bucket: str | None = None, s3_key: str, **kwargs: Any) -> None:
@@ -153,6 +167,8 @@ class S3ReadObjectOperator(ReturnsContent, S3Operator):
 
 
 class S3CopyObjectOperator(S3Operator):
+    """Copies an object of up to 5 GB."""
+
     template_fields: Sequence[str] = (
         *("source_bucket_key", "dest_bucket_key", "source_bucket_name", "dest_bucket_name"),
         *AWS_FIELDS,
@@ -193,6 +209,12 @@ class S3CopyObjectOperator(S3Operator):
 
 
 class S3DeleteObjectsOperator(S3Operator):
+    """Deletes `keys`, or those that match a prefix and dates.
+
+    Unlike in Airflow, it deletes nothing if the prefix is empty and there are no dates, or if a template for either
+    comes out empty.
+    """
+
     template_fields: Sequence[str] = ("keys", "bucket", "prefix", "from_datetime", "to_datetime", *AWS_FIELDS)
 
     def __init__(
@@ -249,6 +271,8 @@ class _ListOperator(S3Operator):
 
 
 class S3ListOperator(_ListOperator):
+    """Returns the keys under a prefix."""
+
     def __init__(self, *, apply_wildcard: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.apply_wildcard = apply_wildcard
@@ -259,6 +283,8 @@ class S3ListOperator(_ListOperator):
 
 
 class S3ListPrefixesOperator(_ListOperator):
+    """Returns the folders under a prefix."""
+
     @overridable
     async def execute(self, context: Context) -> Any:
         return await self.hook.list_prefixes(self.bucket, self.prefix, self.delimiter)
@@ -315,6 +341,8 @@ class S3FileTransformOperator(BaseOperator):
 
 
 class LocalFilesystemToS3Operator(S3Operator):
+    """Uploads a local file."""
+
     template_fields: Sequence[str] = ("filename", "dest_key", "dest_bucket", *AWS_FIELDS)
 
     def __init__(

@@ -20,6 +20,8 @@ def _given(owner: object, *names: str) -> dict[str, Any]:
 
 
 class SlackWebhookOperator(BaseOperator):
+    """Posts a message through `SlackWebhookHook`."""
+
     template_fields: Sequence[str] = (
         *("message", "attachments", "blocks", "channel", "username", "proxy"),
         *("slack_webhook_conn_id", "webhook_token"),
@@ -118,6 +120,8 @@ class SlackAPIOperator(BaseOperator):
 
 
 class SlackAPIPostOperator(SlackAPIOperator):
+    """Posts a message through `SlackHook`."""
+
     template_fields: Sequence[str] = (
         *("username", "text", "attachments", "blocks", "channel", "thread_ts", "slack_conn_id"),
     )
@@ -149,6 +153,8 @@ class SlackAPIPostOperator(SlackAPIOperator):
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class SlackWebhookNotifier(BaseNotifier):
+    """A callback that posts through `SlackWebhookHook`, with known secrets masked."""
+
     # An annotation would make this an argument.
     template_fields = cast(
         "Sequence[str]", ("slack_webhook_conn_id", "text", "attachments", "blocks", "proxy", "timeout")
@@ -173,6 +179,8 @@ class SlackWebhookNotifier(BaseNotifier):
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class SlackNotifier(BaseNotifier):
+    """A callback that posts through `SlackHook`, with known secrets masked."""
+
     template_fields = cast("Sequence[str]", ("text", "channel", "username", "attachments", "blocks", "slack_conn_id"))
 
     slack_conn_id: str = SlackHook.default_conn_name

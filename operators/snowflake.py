@@ -55,7 +55,11 @@ def _name_columns(results: list[Any], descriptions: list[Any]) -> list[Any]:
 
 
 class SnowflakeOperator(_OnSnowflake, SQLExecuteQueryOperator):
-    """Returns each row as a dict."""
+    """Runs a script on Snowflake, and returns the last statement's rows as dicts.
+
+    Each Snowflake operator takes `snowflake_conn_id`, `warehouse`, `database`, `schema`, `role`, `authenticator` and
+    `session_parameters`.
+    """
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -63,19 +67,23 @@ class SnowflakeOperator(_OnSnowflake, SQLExecuteQueryOperator):
 
 
 class SnowflakeCheckOperator(_OnSnowflake, SQLCheckOperator):
-    pass
+    """`SQLCheckOperator` on Snowflake."""
 
 
 class SnowflakeValueCheckOperator(_OnSnowflake, SQLValueCheckOperator):
-    pass
+    """`SQLValueCheckOperator` on Snowflake."""
 
 
 class SnowflakeIntervalCheckOperator(_OnSnowflake, SQLIntervalCheckOperator):
-    pass
+    """`SQLIntervalCheckOperator` on Snowflake."""
 
 
 class CopyFromExternalStageToSnowflakeOperator(_OnSnowflake):
-    """Runs `COPY INTO`. `file_format`, `copy_options` and `validation_mode` are SQL, and the rest is quoted."""
+    """Runs `COPY INTO`. `file_format`, `copy_options` and `validation_mode` are SQL, and the rest is quoted.
+
+    `file_format="csv"` means your format of that name if there is one, and otherwise `(TYPE = CSV)`. Each statement
+    loads up to 1,000 files. An empty list of files loads nothing, where Airflow loads the whole stage.
+    """
 
     template_fields: Sequence[str] = ("files", "prefix", "pattern", *BaseSQLOperator.template_fields)
     template_ext: Sequence[str] = ()

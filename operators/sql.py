@@ -21,6 +21,12 @@ from aioflow.operators.branch import SkipMixin
 
 
 class BaseSQLOperator(BaseOperator):
+    """The base of the SQL operators. The connection's type chooses the hook.
+
+    Names of tables and columns are always quoted, so one cannot be a subquery. A plain name means what it would
+    unquoted: put a part in quotes to keep its capitals.
+    """
+
     template_fields: Sequence[str] = ("conn_id", "database", "hook_params")
     template_ext: Sequence[str] = (".sql",)
     template_guards = {"sql": "sql", "partition_clause": "sql"}
@@ -69,7 +75,10 @@ class BaseSQLOperator(BaseOperator):
 
 
 class SQLExecuteQueryOperator(ReturnsContent, BaseSQLOperator):
-    """Runs `sql`, which is text, a list of statements or the name of a .sql file, and returns its rows."""
+    """Runs `sql`, which is text, a list of statements or the name of a .sql file, and returns its rows.
+
+    All of it is one transaction, unless `autocommit` is set. Pass untrusted values in `parameters`.
+    """
 
     template_fields: Sequence[str] = ("sql", "parameters", *BaseSQLOperator.template_fields)
 
@@ -124,6 +133,8 @@ class SQLExecuteQueryOperator(ReturnsContent, BaseSQLOperator):
 
 
 class PostgresOperator(SQLExecuteQueryOperator):
+    """`SQLExecuteQueryOperator`, with `postgres_conn_id`."""
+
     hook_class = PostgresHook
 
     def __init__(
@@ -143,6 +154,8 @@ class PostgresOperator(SQLExecuteQueryOperator):
 
 
 class MySqlOperator(SQLExecuteQueryOperator):
+    """`SQLExecuteQueryOperator`, with `mysql_conn_id`."""
+
     hook_class = MySqlHook
 
     def __init__(
@@ -152,6 +165,8 @@ class MySqlOperator(SQLExecuteQueryOperator):
 
 
 class SqliteOperator(SQLExecuteQueryOperator):
+    """`SQLExecuteQueryOperator`, with `sqlite_conn_id`."""
+
     hook_class = SqliteHook
 
     def __init__(
@@ -161,6 +176,8 @@ class SqliteOperator(SQLExecuteQueryOperator):
 
 
 class MsSqlOperator(SQLExecuteQueryOperator):
+    """`SQLExecuteQueryOperator`, with `mssql_conn_id`."""
+
     hook_class = MsSqlHook
 
     def __init__(

@@ -116,7 +116,10 @@ class SQLThresholdCheckOperator(SQLCheckOperator):
 
 
 class SQLIntervalCheckOperator(_Check):
-    """Passes if each metric on the run's date is near its value `days_back` days before."""
+    """Passes if each metric on the run's date is near its value `days_back` days before.
+
+    Negative values are compared by size, and a change of sign fails `max_over_min`.
+    """
 
     template_fields: Sequence[str] = ("table", *BaseSQLOperator.template_fields)
 

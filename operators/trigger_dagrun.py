@@ -31,6 +31,12 @@ class TriggerDagRunOperator(BaseOperator):
 
     So `poke_interval` and `deferrable` change only how the wait is shown. A try that follows one which a crash or a
     shutdown cut off finds that try's run, and does not start another.
+
+    An ordinary retry does start another. If the named run exists, the task fails, unless it has `reset_dag_run` or
+    `skip_when_already_exists`. The run's id is the XCom `trigger_run_id`.
+
+    Under `aioflow run`, a run that it waits for needs its DAG in the given file or folder. One that it does not wait
+    for is left `queued` for the home's next engine.
     """
 
     template_fields: Collection[str] = (

@@ -166,7 +166,11 @@ def source_of(function: Callable[..., Any]) -> str:
 
 
 class ExternalPythonOperator(_ForeignPython):
-    """Calls the function in the interpreter `python`."""
+    """Calls the function in the interpreter `python`.
+
+    Only the function's source is sent, so it imports what it needs in its body. Arguments and the result cross by
+    `pickle`, or by `serializer`. Of the context it gets text, numbers, dates and `params`, but not `ti`.
+    """
 
     template_fields: Collection[str] = (*CallsPython.template_fields, "python")
 
@@ -183,7 +187,11 @@ class ExternalPythonOperator(_ForeignPython):
 
 
 class PythonVirtualenvOperator(_ForeignPython):
-    """Calls the function in a virtual environment that has `requirements`. The environment is built once."""
+    """Calls the function in a virtual environment that has `requirements`. The environment is built once.
+
+    It is kept in `venv_cache_path`, by default `~/.cache/aioflow/environments`: pin versions, or delete that folder to
+    get newer ones. The function is called as in `ExternalPythonOperator`.
+    """
 
     template_fields: Collection[str] = (
         *CallsPython.template_fields,

@@ -70,7 +70,13 @@ class DataIntervalEnd(_RunTime):
 
 
 class AssetEventSensor(BaseSensor):
-    """Waits until enough of an asset's updates pass its filters, and returns them as dicts."""
+    """Waits until enough of an asset's updates pass its filters, and returns them as dicts.
+
+    It needs at least one filter, and searches all the updates that pruning has kept. Over about 100,000 matches fail
+    it, unless it has a `limit`. `process_result` turns the matches into the list that is counted, and `count_policy` is
+    "minimum" or "exact". `aioflow.sensors.asset` has the bounds `RunStart`, `RunAfter`, `LogicalDate`,
+    `DataIntervalStart` and `DataIntervalEnd`, which take `offset=`.
+    """
 
     template_fields = ("partition_key", "partition_key_regexp_pattern", "extra", "after", "before")
     # The `extra` of an update may come from a watcher's message or from the REST API.

@@ -29,7 +29,11 @@ from aioflow.sensors._external_states import ids_of, look, name_run
 
 
 class ExternalTaskSensor(BaseSensor):
-    """Waits until the other DAG's run, or all the named tasks in it, are in `allowed_states`."""
+    """Waits until the other DAG's run, or all the named tasks in it, are in `allowed_states`.
+
+    It looks at the latest run with the same logical date, unless `execution_delta`, `execution_date_fn` or
+    `external_run_id` chooses another. That run's events wake it, so it polls only for several dates.
+    """
 
     template_fields = (
         "external_dag_id",
@@ -179,7 +183,10 @@ class ExternalTaskSensor(BaseSensor):
 
 
 class ExternalTaskMarker(EmptyOperator):
-    """An empty task that a task of another DAG depends on. Clearing it clears that task, and all below that."""
+    """An empty task that a task of another DAG depends on. Clearing it clears that task, and all below that.
+
+    Markers among those are followed in turn, up to `recursion_depth`. If one cannot be, nothing is cleared.
+    """
 
     template_fields = ("external_dag_id", "external_task_id", "logical_date")
     ui_color = "#4db7db"

@@ -27,6 +27,16 @@ class FileSensor(SharedSensor):
     """Waits for a file, a glob's match or a folder with a file in it, and returns the path.
 
     It counts once it has been seen unchanged for `settle` seconds, has no known writer, and its `marker` exists.
+
+    - `filepath`: `**` needs `recursive`, and wildcards pass over hidden names. Its folders need not exist yet. Of
+      several matches, the first by name is returned.
+    - `fs_conn_id`: a relative path is under this connection's extra `path`. With no `fs_default`, it is under the
+      working folder, or under `/` in an Airflow file.
+    - `marker`: a file such as "_SUCCESS" beside the match, or inside it for a folder, or "{name}.done".
+
+    All waits under one folder share a listing, and on Linux a kernel watch, which also tells when a writer has closed
+    the file. On network mounts and below a wildcard folder there is only polling, so only `settle` and `marker` guard
+    against half an upload. A folder settles as a whole, so for a busy one use `folder/*`.
     """
 
     template_fields = ("filepath", "marker")

@@ -29,7 +29,15 @@ LARGEST_KEPT_BODY = 2**20
 
 
 class HttpSensor(ReturnsContent, SharedSensor):
-    """Waits until a request succeeds and `response_check`, if given, accepts the response."""
+    """Waits until a request succeeds and `response_check`, if given, accepts the response.
+
+    Give `url`, or `http_conn_id` and `endpoint`. `response_error_codes_allowlist` has the codes that mean "not yet":
+    404 by default, and "5" covers all 5xx. `extra_options` are those of `HttpHook`.
+
+    Equal requests share one request for each interval, which is conditional where the server allows. A wait never gets
+    a response from before it began. After three failures in a row a server gets a rest of up to 30 s, and `Retry-After`
+    is honoured for up to an hour.
+    """
 
     template_fields = ("endpoint", "request_params", "headers", "http_conn_id")
     jitter = 0.1

@@ -30,6 +30,14 @@ class NewFiles(FileTimetable):
     """One run for each file that matches a path, a glob or a URL, with the file's path in `params["path"]`.
 
     A file counts once it has been seen unchanged for `settle` seconds and has no known writer.
+
+    `**` matches any depth, and wildcards pass over hidden names. A URL such as `s3://bucket/in/*.csv` needs the `paths`
+    extra and fsspec's library for it. The time between listings is `poke_interval`, and grows to 1 ms for each local
+    file and 10 ms for each remote one. On Linux, a file in a single local folder is noticed at once.
+
+    A file is known by its path, size and time of modification. That record shares the run's commit, outlasts pruning,
+    and ends when the file has been gone for 30 days. Runs have the type `asset_triggered`, and are made only between
+    the DAG's `start_date` and `end_date`.
     """
 
     description = "For each new file"

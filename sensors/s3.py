@@ -138,7 +138,11 @@ def _search_or_explain(client: Any, bucket: str, wanted: Iterable[Wanted]) -> di
 
 
 class S3KeySensor(S3Operator, SharedSensor):
-    """Waits until every one of `bucket_key` exists, and `check_fn` accepts the files that it matches."""
+    """Waits until every one of `bucket_key` exists, and `check_fn` accepts the files that it matches.
+
+    Waits in one bucket and folder share a listing. So it needs `s3:ListBucket`, and a store that lists keys in order,
+    which S3's directory buckets do not. A missing bucket means "not yet".
+    """
 
     template_fields: Sequence[str] = ("bucket_key", "bucket_name", *AWS_FIELDS)
 

@@ -15,7 +15,15 @@ _NOT_SENT = NotYet("not sent")
 
 
 class SignalSensor(BaseSensor):
-    """Waits for a signal, and returns its payload. One that came early counts too, but only once for this task."""
+    """Waits for a signal, and returns its payload. One that came early counts too, but only once for this task.
+
+    - If it is waiting when the signal is sent, it gets that payload, whatever is sent next.
+    - If it comes to wait later, it gets the latest payload.
+    - A send that this task had before its run was made, or its loop's iteration began, does not count again.
+    - If it is cleared, it gets the send that it had.
+
+    Each task counts for itself, with all its mapped instances, so two DAGs can both have one send.
+    """
 
     template_fields = ("signal",)
     xcom_from_outside = True

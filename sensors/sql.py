@@ -36,6 +36,12 @@ class SqlSensor(ReturnsContent, SharedSensor):
     """Waits until the first cell of the query's first row is true, or `success` accepts it.
 
     With `key`, the query has `IN ({keys})` and selects the key and then the cell. Waits then share queries.
+
+    One query then serves 2,000 keys, and if only the key is selected a row is enough. A query that outlasts
+    `query_timeout` is stopped, and counts as an outage.
+
+    `listen` names a PostgreSQL channel whose notifications bring the check forward. Send the key as the payload, or
+    nothing to have all keys checked. `key` and `listen` need one of the built-in databases.
     """
 
     template_fields = ("sql", "parameters", "key", "hook_params", "conn_id")

@@ -126,14 +126,20 @@ class WaitSensor(_MomentSensor):
 
 
 class DateTimeSensorAsync(DateTimeSensor):
+    """`DateTimeSensor` that parks as `deferred`."""
+
     deferrable = True
 
 
 class TimeSensorAsync(TimeSensor):
+    """`TimeSensor` that parks as `deferred`."""
+
     deferrable = True
 
 
 class TimeDeltaSensorAsync(TimeDeltaSensor):
+    """`TimeDeltaSensor` that parks as `deferred`."""
+
     deferrable = True
 
 

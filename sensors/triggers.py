@@ -107,7 +107,11 @@ class FileTrigger(BaseTrigger):
 
 
 class FileDeleteTrigger(BaseEventTrigger):
-    """Fires with `True` when a file of exactly this name appears, and deletes the file."""
+    """Fires with `True` when a file of exactly this name appears, and deletes the file.
+
+    The file is first renamed to `.aioflow-taken-*`, and deleted once its event is stored. So a crash can repeat an
+    event, but loses none.
+    """
 
     def __init__(self, filepath: str | os.PathLike[str], poke_interval: float = 5, *, queue: str | None = None) -> None:
         super().__init__(queue=queue)
@@ -138,7 +142,7 @@ class FileDeleteTrigger(BaseEventTrigger):
 
 
 class DirectoryFileDeleteTrigger(FileDeleteTrigger):
-    """The same, with the payload `{"filepath": ...}`."""
+    """As `FileDeleteTrigger`, with the payload `{"filepath": ...}`."""
 
     def __init__(self, *, directory: str | os.PathLike[str], filename: str, poke_interval: float = 5) -> None:
         super().__init__(os.path.join(directory, filename), poke_interval)

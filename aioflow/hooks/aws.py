@@ -20,6 +20,16 @@ DEFAULT_REGIONS = ("us-east-1", "aws-global")
 
 
 class AwsBaseHook(BaseHook):
+    """A boto3 session from a connection, whose login and password are the key.
+
+    The extras are `region_name`, `endpoint_url`, `verify`, `aws_session_token`, `profile_name`, `role_arn`,
+    `assume_role_kwargs`, `config_kwargs` and `service_config`. A role is assumed at Amazon's STS, unless
+    `service_config` has `{"sts": {"endpoint_url": ...}}`. SAML and web-identity roles are not supported.
+
+    If `aws_default` is not defined, or `aws_conn_id` is None, boto3 looks for credentials itself. Unlike in Airflow,
+    any other undefined id is an error.
+    """
+
     conn_name_attr = "aws_conn_id"
     default_conn_name = "aws_default"
     conn_type = "aws"

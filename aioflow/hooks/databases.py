@@ -17,6 +17,8 @@ FilePath = str | os.PathLike[str]
 
 
 class SqliteHook(DbApiHook):
+    """For `sqlite:///absolute.db` or `sqlite://relative.db`. Parameters are `?` or `:name`."""
+
     conn_name_attr = "sqlite_conn_id"
     default_conn_name = "sqlite_default"
     conn_type = "sqlite"
@@ -30,7 +32,10 @@ class SqliteHook(DbApiHook):
 
 
 class PostgresHook(DbApiHook):
-    """`get_conn` gives a psycopg2 connection."""
+    """For `postgres://`, on psycopg2 from the `postgres` extra. Parameters are `%s` or `%(name)s`.
+
+    It has no IAM login, `upsert_rows` or `replace_target`: use `insert_rows(replace=True)`.
+    """
 
     conn_name_attr = "postgres_conn_id"
     default_conn_name = "postgres_default"
@@ -132,7 +137,11 @@ class _CopyFile:
 
 
 class MySqlHook(DbApiHook):
-    """For MySQL and MariaDB. `get_conn` gives a PyMySQL connection."""
+    """For `mysql://`, on PyMySQL from the `mysql` extra. Parameters are `%s` or `%(name)s`. It is tested on MariaDB.
+
+    `bulk_load` needs `local_infile`. The `ssl_mode`s `VERIFY_CA` and `VERIFY_IDENTITY` need the extra
+    `"ssl": {"ca": PATH}`. To read each result of a script, pass `split_statements=True`.
+    """
 
     conn_name_attr = "mysql_conn_id"
     default_conn_name = "mysql_default"
@@ -161,7 +170,11 @@ class MySqlHook(DbApiHook):
 
 
 class MsSqlHook(DbApiHook):
-    """`get_conn` gives a pymssql connection."""
+    """For `mssql://`, on pymssql from the `mssql` extra. Parameters are `%s` or `%(name)s`.
+
+    `insert_rows(replace=True)` needs `replace_index`. To read each result of a script, pass `split_statements=True`.
+    Stopping a task does not stop a query on `get_conn()`. It is tested only against a stand-in that runs no SQL.
+    """
 
     conn_name_attr = "mssql_conn_id"
     default_conn_name = "mssql_default"

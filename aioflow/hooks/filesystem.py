@@ -5,6 +5,8 @@ from aioflow.hooks.support import connection_or_default
 
 
 class FSHook(BaseHook):
+    """A folder that a connection names."""
+
     conn_name_attr = "fs_conn_id"
     default_conn_name = "fs_default"
     conn_type = "fs"

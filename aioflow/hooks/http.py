@@ -14,9 +14,25 @@ from aioflow.model.settings.connection import Connection, fetch_connections
 
 
 class HttpHook(BaseHook):
-    """With `http_conn_id=None`, endpoints are full URLs.
+    """Sends requests through a connection. With `http_conn_id=None`, endpoints are full URLs.
 
-    Requests go through the engine's pool, unless an `adapter` or a subclass's `get_conn` sets up a session for them.
+    A connection such as `https://login:password@api.example.com/v1` gives the address and basic auth. Its extras are
+    sent as headers, except for these options, which `extra_options` can also set:
+
+    - `timeout`: seconds for the whole request (60), or None.
+    - `max_bytes`: the largest body after decompression (64 MiB). Bodies are always read whole.
+    - `allow_redirects`, `max_redirects` (30): a redirect to another server carries no credentials or headers.
+    - `verify`, `cert`: `verify` may be the path of a CA certificate, and otherwise follows `REQUESTS_CA_BUNDLE`,
+      `CURL_CA_BUNDLE` or `SSL_CERT_FILE`.
+    - `proxies`, `trust_env`: `HTTP_PROXY` and its kin apply, except to loopback addresses.
+    - `check_response`: whether a status of 400 or more raises.
+
+    A process sends up to 32 requests to one host at a time (`AIOFLOW_HTTP_PER_HOST`), and 512 in all. No cookie is
+    kept, and a POST or PATCH is never repeated. Responses have the attributes of `requests.Response`. Errors are
+    `HttpError` and its subclasses, which the matching errors of `requests` also catch.
+
+    With an `adapter`, or a subclass's `get_conn`, requests go through a `requests.Session` instead, with no pool, size
+    cap or cancelling. Sessions and `retry_args` need the `requests` extra.
     """
 
     conn_name_attr = "http_conn_id"

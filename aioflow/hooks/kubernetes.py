@@ -47,6 +47,13 @@ def pod_path(namespace: str, name: str = "") -> str:
 
 
 class KubernetesHook(BaseHook):
+    """A client of the Kubernetes API.
+
+    The cluster comes from the arguments, else from the connection's extras `kube_config`, `kube_config_path`,
+    `cluster_context`, `in_cluster` and `namespace`, else from the pod that the engine runs in, else from `KUBECONFIG`
+    or `~/.kube/config`.
+    """
+
     conn_name_attr = "kubernetes_conn_id"
     default_conn_name = "kubernetes_default"
     conn_type = "kubernetes"

@@ -24,7 +24,11 @@ _PURE = {
 
 @dataclass(init=False, repr=False)
 class ObjectStoragePath:
-    """It has the methods of `pathlib.Path`, and blocks as they do. As a dataclass it can pass through XCom."""
+    """A path on any file system of fsspec, with the blocking methods of `pathlib.Path`. It needs the `paths` extra.
+
+    It can be a template, and can pass through XCom. `s3://conn_id@bucket/key` uses that AWS connection, and needs
+    `s3fs`. Other protocols take their credentials as keywords, which travel with the path.
+    """
 
     url: str
     conn_id: str | None

@@ -18,7 +18,12 @@ from aioflow.secrets import masking as secrets
 
 
 class S3Hook(BucketMethods):
-    """A `key` may be a whole `s3://bucket/key` URL when no `bucket_name` is given."""
+    """A `key` may be a whole `s3://bucket/key` URL when no `bucket_name` is given.
+
+    It needs the `s3` extra. Errors are those of Airflow's hook, except that `check_for_bucket` raises when access is
+    denied. Stopping the task stops a transfer and aborts a multipart upload, whose parts stay after a `kill -9`. S3
+    Select is not supported. It is tested only against moto.
+    """
 
     def __init__(
         self,

@@ -43,6 +43,12 @@ class _SlackBase(BaseHook):
 
 
 class SlackWebhookHook(_SlackBase):
+    """Posts to an incoming webhook. The password of `slack_default` is its URL, or the part after `/services/`.
+
+    Both Slack hooks need the `slack` extra, and take the extras `timeout` and `proxy`. Without `retry_handlers`, a 429
+    is retried three times and a broken connection once. They are tested only against a stand-in.
+    """
+
     conn_name_attr = "slack_webhook_conn_id"
     default_conn_name = "slack_default"
     conn_type = "slackwebhook"
@@ -120,6 +126,8 @@ class SlackWebhookHook(_SlackBase):
 
 
 class SlackHook(_SlackBase):
+    """Calls the Web API. The password of `slack_api_default` is the token. `client` has slack_sdk's other methods."""
+
     conn_name_attr = "slack_conn_id"
     default_conn_name = "slack_api_default"
     conn_type = "slack"

@@ -47,6 +47,22 @@ def airflow_option(section: str, name: str) -> str | None:
 
 
 class SmtpHook(BaseHook):
+    """Sends email. It needs the `smtp` extra, and has no OAuth login.
+
+    Each setting comes from the connection `smtp_default`, such as
+    `smtp://robot:password@mail.example.com:587?from_email=flows@example.com`, or else from Airflow's `[smtp]` and
+    `[email]` options. The connection's extras are:
+
+    - `from_email`: by default the login, if that is an address.
+    - `disable_ssl`: TLS is otherwise implicit on any port but 25 and 587.
+    - `disable_tls`: STARTTLS is otherwise required, unless TLS is implicit.
+    - `ca_file`, `ssl_context`: "none" turns off the check of certificates.
+    - `timeout` (30 s), `retry_limit` (5): further tries to connect. A message is never sent twice.
+    - `subject_template`, `html_content_template`: files for an operator or a notifier that gives none.
+
+    Tasks' alerts take their templates from `[email]`. With no server set up they are only logged.
+    """
+
     conn_name_attr = "smtp_conn_id"
     default_conn_name = "smtp_default"
     conn_type = "smtp"
@@ -262,6 +278,7 @@ async def send_email(
     custom_headers: Mapping[str, Any] | None = None,
     from_email: str | None = None,
 ) -> None:
+    """Send one email through `SmtpHook`."""
     await SmtpHook(conn_id).send_email_smtp(
         to=to,
         subject=subject,

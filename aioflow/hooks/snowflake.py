@@ -125,6 +125,16 @@ def as_dictionaries(rows: Any, description: Any) -> Any:
 
 
 class SnowflakeHook(DbApiHook):
+    """For Snowflake, on its own connector from the `snowflake` extra. It is tested only against a stand-in.
+
+    Extras such as `account`, `database`, `warehouse` and `role` go to the connector. With `private_key_file` or
+    `private_key_content`, the password is the key's passphrase. OAuth needs a ready `token`. The connector's probe of
+    cloud metadata services is turned off, unless `SNOWFLAKE_DISABLE_PLATFORM_DETECTION` is set.
+
+    Stopping the task cancels its queries. After a `kill -9` they run on, unless the session sets
+    `ABORT_DETACHED_QUERY`.
+    """
+
     conn_name_attr = "snowflake_conn_id"
     default_conn_name = "snowflake_default"
     conn_type = "snowflake"

@@ -42,6 +42,17 @@ _KILL_TIMEOUT = 30
 
 @dataclass(eq=False)
 class SparkSubmitHook(BaseHook):
+    """Runs `spark-submit`, from `PATH`, from `SPARK_HOME` or from beside Python.
+
+    The connection names the master: `{"conn_type": "spark", "host": "local[*]"}`, `spark://master:7077`,
+    `spark://yarn?deploy-mode=cluster&queue=etl`, or a host such as `k8s://https://api:443`. With `conn_id=None`,
+    Spark's own configuration does. A standalone master is asked at the extras `rest-scheme` and `rest-port` (6066).
+
+    Cluster mode needs Spark's `INFO` logging, since the driver's id is read from the output. After a `kill -9` such a
+    driver runs on. Other users of the machine can see a command line, so keep secrets in a `properties_file`. The tests
+    run real Spark in local mode only.
+    """
+
     conn_name_attr = "conn_id"
     default_conn_name = "spark_default"
     conn_type = "spark"

@@ -35,10 +35,12 @@ HOOKS = {
 
 
 def fetch_all_handler(cursor: Any) -> list[Any] | None:
+    """A `handler` that gives all of a statement's rows."""
     return None if cursor.description is None else list(cursor.fetchall())
 
 
 def fetch_one_handler(cursor: Any) -> Any:
+    """A `handler` that gives a statement's first row."""
     return None if cursor.description is None else cursor.fetchone()
 
 
@@ -48,7 +50,16 @@ def hook_class_for(connection: Connection) -> type["DbApiHook"]:
 
 
 class DbApiHook(BaseHook):
-    """A subclass sets `driver`, or defines `get_conn`."""
+    """The base of the database hooks. A subclass sets `driver`, or defines `get_conn`.
+
+    A connection's extras go to the library as arguments, apart from `cursor`, such as "dictcursor", and `pool_size`.
+    Errors are the library's own. `get_df` needs the `pandas` or `polars` extra.
+
+    A process opens up to 16 connections to a database for tasks and 4 for sensors, or `pool_size` for each. No task
+    sees another's temporary tables, settings or locks. When a task is cancelled or times out, its query is stopped on
+    the server and its transaction is rolled back. `get_conn`, `get_cursor` and `get_sqlalchemy_engine` always block,
+    and are not pooled.
+    """
 
     conn_name_attr = "conn_id"
     default_conn_name = "default_conn_id"
