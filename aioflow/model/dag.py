@@ -54,7 +54,37 @@ _MOST_TASKS_HINTED = 100
 
 
 class DAG(Generic[Result]):
-    """For type checkers, `Result` is what `run.result()` gives."""
+    """A graph of tasks, with its schedule. For type checkers, `Result` is what `run.result()` gives.
+
+    A task joins the DAG of the open `with` block, the one that it is given as `dag=`, or that of a task that it is
+    joined to. A DAG has up to 250,000 tasks. An id has up to 250 letters, digits, `-`, `_` and `.`. A duration is a
+    `timedelta` or seconds, and a date with no zone is in UTC.
+
+    - `schedule`: None, a cron expression, a duration, assets, `NewFiles` or one of `aioflow.timetables`.
+    - `start_date`, `end_date`: inclusive bounds of the logical date. With no `start_date`, the schedule begins when the
+      DAG is first active. One that moves, such as `days_ago(2)`, keeps its first value while the DAG is active.
+    - `catchup`: whether every missed interval runs, oldest first, or only the latest. It is on by default.
+    - `params`: defaults for a run's `conf`, each a value or a `Param`.
+    - `default_args`: arguments for every task. A group's win over them, and a task's own over those.
+    - `max_active_runs`: without it, the scheduler keeps 16 runs going, and triggered runs have no limit.
+    - `max_active_tasks`: its running tasks, over all runs. Once 10,000 wait for slots, its new runs stay `queued`.
+    - `limits`: each `Limit` bounds its runs by key.
+    - `dagrun_timeout`: counts from a run's start, and then stops its tasks and fails it. `fail_fast` does so at the
+      first failed task.
+    - `max_consecutive_failed_dag_runs`: pauses the DAG. Runs of named schedules do not count.
+    - `on_success_callback`, `on_failure_callback`: get the context of the task that failed, or else of the last to end,
+      with `reason`. Its `exception` is a `RemoteError`.
+    - `sla_miss_callback`: gets `dag, task_list, blocking_task_list, slas, blocking_tis` when a task misses its `sla`.
+    - `deadline`: a `DeadlineAlert`, or a list of them.
+    - `pipelined`: a task starts before its upstream's end is on disk. That is faster, but after a crash a task may run
+      again although its successor had begun.
+    - `template_searchpath`: folders of template files, after the DAG file's own.
+    - `user_defined_macros`, `user_defined_filters`: more names for templates. One may be an `async def`.
+    - `render_template_as_native_obj`: templates give Python values, and text such as "12" becomes a number.
+
+    An unknown argument or a bad value raises `DagDefinitionError` on its line. A cycle, or a parameter that nothing
+    fills, raises it when the engine starts.
+    """
 
     dialect: Dialect = NATIVE
     default_timezone: tzinfo = UTC

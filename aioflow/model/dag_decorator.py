@@ -35,7 +35,10 @@ class _DagDecorator(Protocol[WithId, WithoutId]):
 
 
 def declare_dag(dag_id: Any = "", *args: Any, dag_class: type[DAG] = DAG, **settings: Any) -> Any:
-    """Make a function that declares tasks into one that returns their DAG. Its parameters become params."""
+    """Make a function that declares tasks into one that returns their DAG. Its parameters become params.
+
+    It takes the arguments of `DAG`. A task's output that the function returns is what `run.result()` gives.
+    """
 
     def decorate(function: Callable[..., object]) -> Callable[..., DAG]:
         if inspect.iscoroutinefunction(function):

@@ -154,6 +154,8 @@ def run_type_in(dialect: Dialect, stored: str) -> str:
 
 
 class DagRun(Partitioned):
+    """`dag_run` in a task's context, with the run's `run_id`, `conf`, `run_type`, `state` and dates."""
+
     note = None
 
     def __init__(self, run: RunData, host: Host, dag: "DAG") -> None:
@@ -236,7 +238,10 @@ class DagRun(Partitioned):
 
     @staticmethod
     def find(*args: Any, **filters: Any) -> Any:
-        """The stored runs that match, in order of logical date. Await it in async code."""
+        """The stored runs that match, in order of logical date. Await it in async code.
+
+        More than 10,000 is an error. Each has `get_task_instances()` and `refresh_from_db()`, and cannot be changed.
+        """
         from aioflow.model.runtime.stored_runs import find
 
         return find(*args, **filters)

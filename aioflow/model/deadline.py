@@ -25,7 +25,10 @@ class Reference:
 
 
 class BaseDeadlineReference:
-    """A reference of your own. `_evaluate_with` is called on the engine's loop, so it must be quick."""
+    """A reference of your own. `_evaluate_with` is called on the engine's loop, so it must be quick.
+
+    Write `_evaluate_with(self, *, session, dagrun)`, and give a time or None. `session` is None.
+    """
 
     max_runs = min_runs = 0
 
@@ -58,6 +61,14 @@ def _fixed(seconds: float, run: DagRun, start: float) -> float:
 
 
 class DeadlineReference:
+    """What a `DeadlineAlert` counts from.
+
+    - `DAGRUN_QUEUED_AT`: a manual run's trigger or `run_after`, or another run's start.
+    - `DAGRUN_LOGICAL_DATE`, `FIXED_DATETIME(moment)`: that moment.
+    - `AVERAGE_RUNTIME(max_runs=10, min_runs=max_runs)`: the first, plus the average length of the latest successful
+      runs. With fewer than `min_runs` of those there is no deadline.
+    """
+
     class TYPES:
         """When Airflow evaluates a custom reference. Here a run is queued as it is made, so they are the same."""
 
@@ -111,6 +122,11 @@ class DeadlineCallback:
 
 @dataclass(frozen=True)
 class DeadlineAlert:
+    """Calls back if the run has not ended by `reference + interval`. The run goes on.
+
+    A callback with a `context` parameter gets a run callback's context, with `deadline` added.
+    """
+
     reference: Reference | BaseDeadlineReference
     interval: timedelta
     """It may be negative, for a warning ahead of the reference."""

@@ -27,7 +27,10 @@ _NAMELESS_GATE = "__loop_gate"
 
 @dataclass(frozen=True)
 class LoopDecision:
-    """An answer of `until` that comes with a reason, which is kept in the gate's log and XComs."""
+    """An answer of `until` that comes with a reason, which is kept in the gate's log and XComs.
+
+    The reason has up to 512 bytes, and its XCom is `_airflow_loop_decision_reason`.
+    """
 
     stop: bool
     reason: str | None = None

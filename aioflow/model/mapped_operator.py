@@ -26,6 +26,8 @@ _FROM_CLASS = (
 
 
 class OperatorPartial:
+    """What `Operator.partial(...)` gives. Scheduling arguments such as `retries` go to `partial`, not to `expand`."""
+
     def __init__(self, operator_class: type[BaseOperator], arguments: dict[str, Any]) -> None:
         self.operator_class, self.arguments = operator_class, arguments
         if "task_id" not in arguments:
@@ -39,7 +41,12 @@ class OperatorPartial:
         return f"{self.operator_class.__name__}.partial(task_id={self.arguments['task_id']!r}) without .expand()"
 
     def expand(self, **inputs: Any) -> "MappedOperator":
-        """One instance for each combination of the inputs' items."""
+        """One instance for each combination of the inputs' items.
+
+        The last keyword varies fastest, and a dict gives key and value pairs. An empty input leaves one skipped
+        instance. A mapping has up to 10,000,000 instances, or 1,000,000 if its items are written in the file, and they
+        stay in memory until the run ends. None is allowed inside a mapped group.
+        """
         check_no_clash(self.arguments, inputs)
         return self._map(Expansion(inputs), inputs, strict=True)
 

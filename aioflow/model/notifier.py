@@ -13,7 +13,10 @@ from aioflow.model.templates.rendering import render_value
 
 
 class BaseNotifier:
-    """Pass an instance as any `on_*_callback`. A subclass defines `notify`, with `def` or `async def`."""
+    """Pass an instance as any `on_*_callback`. A subclass defines `notify`, with `def` or `async def`.
+
+    Its `template_fields` see the task's context and `exception`.
+    """
 
     template_fields: Sequence[str] = ()
     template_ext: Sequence[str] = ()

@@ -43,7 +43,47 @@ _RENDERING = (
 
 
 class BaseOperator(TaskSettings, TaskNode):
-    """Subclass this and write `execute(self, context)`, as `async def` or `def`."""
+    """The base of every task. Subclass it and write `execute(self, context)`, as `async def` or `def`.
+
+    Every operator, and `@task`, takes these arguments. A duration is a `timedelta` or seconds.
+
+    - `retries` (0), `retry_delay` (5 minutes), `retry_exponential_backoff`, `max_retry_delay` (24 hours).
+    - `retry_on`: an exception class, several, or a function of the error. Other errors get no retry.
+    - `retry_policy`: an `ExceptionRetryPolicy` or another `RetryPolicy`.
+    - `execution_timeout`: stops a try that takes longer.
+    - `on_interrupt`: whether a try that a crash cut off runs again at no cost ("rerun"), or has failed ("fail").
+    - `trigger_rule`: the `TriggerRule` that its upstream tasks must meet.
+    - `depends_on_past`: wait until it has succeeded or been skipped in the previous run by logical date. With a
+      schedule and catchup, manual runs do not count. `wait_for_downstream` asks the same of its children, and
+      `wait_for_past_depends_before_skipping` also delays a skip by its trigger rule.
+    - `start_date`, `end_date`: it is part only of runs with a logical date between these.
+    - `runner`: "thread" or "process". By default an `async def` runs on the loop, and a `def` in a thread.
+    - `queue`: sends it to Dask, if the engine's `queues` has that name.
+    - `pool`, `pool_slots`, `limits`, `max_active_tis_per_dag`, `max_active_tis_per_dagrun`: how many run at once.
+    - `priority_weight`, `weight_rule`: the order within a DAG, and within a named pool. Otherwise DAGs take turns.
+    - `on_success_callback`, `on_failure_callback`, `on_retry_callback`, `on_skipped_callback`: a function of the
+      context, or a list. They run at least once, after the state is on disk. One that raises is logged.
+    - `on_execute_callback`, `pre_execute`, `post_execute`: called within the try.
+    - `email`, `email_on_failure`, `email_on_retry`: alerts, sent as `SmtpHook` describes.
+    - `sla`: counts from when the run was due. A task that has not succeeded or been skipped by then goes on, with an
+      `sla_missed` event, an email and a call of the DAG's `sla_miss_callback`.
+    - `do_xcom_push`, `multiple_outputs`: whether its result is stored, and also each key of a dict.
+    - `inlets`, `outlets`: the assets that it reads, and that its success updates.
+    - `was`: the id that it had before a rename.
+    - `params`, `owner`, `doc_md`, `task_display_name`, `map_index_template`: as in Airflow.
+
+    `executor`, `executor_config` and `resources` have no effect, and `run_as_user` is refused.
+
+    A subclass may set these attributes:
+
+    - `template_fields`: attributes that sandboxed Jinja renders before each try, also inside lists and dicts. An
+      undefined name fails the try. Values that arrive by XCom or params are not rendered.
+    - `template_ext`: text with one of these endings names a template file, in UTF-8 or in UTF-16 with a BOM.
+    - `template_guards`, `xcom_from_outside`: see `UnsafeConf`.
+
+    Each try runs on a copy of the operator, with its own copy of each list, dict and set attribute. To have a type
+    checker see its options, annotate `**kwargs: Unpack[OperatorOptions]`, from `aioflow.model.options`.
+    """
 
     template_fields: Collection[str] = ()
     template_ext: Sequence[str] = ()

@@ -26,7 +26,12 @@ _LONGEST_MESSAGE = 300
 
 
 class Param:
-    """A default, and the JSON Schema that any value must fit, as keywords or as `schema=`."""
+    """A default, and the JSON Schema that any value must fit, as keywords or as `schema=`.
+
+    One with no default is required. `format` is checked for dates, times, durations and email addresses. A `conf` that
+    does not fit is refused with `ParamValidationError`, and no run is made. A DAG with a schedule needs defaults that
+    fit. `title`, `description` and `values_display` label it in the web UI's form.
+    """
 
     needs_zone = True
     """Whether the format `date-time` refuses a time that has no offset."""

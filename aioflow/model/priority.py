@@ -8,6 +8,8 @@ if TYPE_CHECKING:
 
 
 class PriorityWeightStrategy:
+    """Subclass this, and give an instance or its dotted path as `weight_rule`. It cannot read the store."""
+
     def get_weight(self, ti: "TaskInstance") -> int:
         """Called on the engine's loop, so it must be quick. `ti.try_number` counts the tries made so far."""
         raise NotImplementedError(f"{type(self).__name__} must define get_weight(self, ti).")

@@ -17,6 +17,15 @@ if TYPE_CHECKING:
 
 
 class RetryAction(Enum):
+    """What follows a failed try.
+
+    - `RETRY`: a retry, if one is left.
+    - `FAIL`: the task has failed.
+    - `RESCHEDULE`: a try that uses no retry and calls no `on_retry_callback`, up to the rule's `max_reschedules` or
+      `reschedule_timeout`. Unlike in Airflow, the state is `up_for_retry` and the try number rises.
+    - `DEFAULT`: the task's own settings decide, or the next policy of a chain.
+    """
+
     RETRY = "retry"
     FAIL = "fail"
     DEFAULT = "default"
@@ -26,6 +35,8 @@ class RetryAction(Enum):
 
 @dataclass(frozen=True)
 class RetryDecision:
+    """A policy's answer: an action, and perhaps a delay and a reason."""
+
     action: RetryAction = RetryAction.DEFAULT
     retry_delay: timedelta | float | None = None
     reason: str | None = None
@@ -62,6 +73,12 @@ class RetryDecision:
 
 
 class RetryPolicy:
+    """Chooses by the error what follows a failed try. Subclass it and write `evaluate` for one of your own.
+
+    It is asked after `retry_on`, and never about `AirflowFailException` or a sensor's timeout. One that raises leaves
+    the decision to the task's settings.
+    """
+
     def evaluate(self, exception: BaseException, try_number: int, max_tries: int, context: Any = None) -> RetryDecision:
         raise NotImplementedError(f"{type(self).__name__} must define evaluate.")
 

@@ -70,7 +70,25 @@ def _stays_in_its_thread(function: Callable[..., Coroutine[Any, Any, Any]]) -> C
 
 
 class BaseSensor(BaseOperator):
-    """A task that waits until `poke`, which may be `def` or `async def`, returns something true."""
+    """A task that waits until `poke`, which may be `def` or `async def`, returns something true.
+
+    `BaseSensorOperator` is another name for it. Every sensor takes these arguments:
+
+    - `mode`: "reschedule" parks the task between checks, and each check gets a fresh copy of the operator. "poke" keeps
+      the coroutine, `self` and its pool slot. Built-in sensors default to the first, and subclasses of this to the
+      second. `deferrable` also parks, as `deferred`.
+    - `poke_interval`: the pause between checks: 30 s, or 60 s in an Airflow file.
+    - `timeout`: 7 days, or none for a sensor that waits for a time. It counts from the first check, across retries and
+      restarts. The sensor then checks once more, and fails with no retry. None is no limit.
+    - `execution_timeout`: bounds each try, parked or not, and is retried. Only this stops a check that hangs.
+    - `exponential_backoff`: each pause is as long as the wait so far, from `poke_interval` up to `max_wait`.
+    - `jitter`: each pause varies by up to this share, either way.
+    - `soft_fail`: a timeout or `AirflowFailException` skips the task. With `never_fail`, any error does.
+    - `silent_fail`: an error in a check counts as "not yet".
+
+    In a native DAG, a refused connection, a 429, a 5xx or a database that is down is "not yet" too. The log of a parked
+    try has its first check and its last.
+    """
 
     ui_color = "#e6f1f2"
     valid_modes: Sequence[str] = ("poke", "reschedule")
@@ -256,7 +274,10 @@ class BaseSensor(BaseOperator):
 
 
 class SharedSensor(BaseSensor):
-    """A sensor whose waits are checked many at a time. A subclass defines `watch`, and often `judge`."""
+    """A sensor whose waits are checked many at a time. A subclass defines `watch`, and often `judge`.
+
+    A subclass that overrides `poke`, or that runs in a worker process, asks for itself and shares nothing.
+    """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         # One that is written for shared checks keeps no state between them.

@@ -22,6 +22,8 @@ class TaskState(StrEnum):
 
 
 class RunState(StrEnum):
+    """The state of a run. Like those of the other enumerations, each member equals its text."""
+
     QUEUED = "queued"
     RUNNING = "running"
     SUCCESS = "success"
@@ -29,6 +31,8 @@ class RunState(StrEnum):
 
 
 class RunType(StrEnum):
+    """What started a run."""
+
     MANUAL = "manual"
     SCHEDULED = "scheduled"
     BACKFILL = "backfill"
@@ -36,6 +40,8 @@ class RunType(StrEnum):
 
 
 class TriggerRule(StrEnum):
+    """What a task needs of the tasks directly above it. Otherwise it is skipped or `upstream_failed`."""
+
     ALL_SUCCESS = "all_success"
     ALL_FAILED = "all_failed"
     ALL_DONE = "all_done"
@@ -55,6 +61,8 @@ class TriggerRule(StrEnum):
 
 
 class WeightRule(StrEnum):
+    """Whose `priority_weight` is added to a task's own: that of the tasks below it, of those above it, or of none."""
+
     DOWNSTREAM = "downstream"
     UPSTREAM = "upstream"
     ABSOLUTE = "absolute"

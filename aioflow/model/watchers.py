@@ -14,7 +14,13 @@ from aioflow.model.values import codec
 
 
 class BaseEventTrigger(BaseTrigger):
-    """A trigger that can watch an asset. Each event is on disk before `run` goes on from its `yield`."""
+    """A trigger that can watch an asset. Each event is on disk before `run` goes on from its `yield`.
+
+    So acknowledge a message after the `yield`. `self.asset_state_store` keeps values such as an offset, and is not
+    awaited here. A value that is set just before a `yield` is stored in the event's own commit.
+
+    A shared stream moves in step with its slowest trigger. One that spends 300 s on a message gets `AckTimeout`.
+    """
 
     asset_state_store: Any = None
     """While it watches: the state store of its assets."""
@@ -45,7 +51,12 @@ class BaseEventTrigger(BaseTrigger):
 
 
 class AssetWatcher:
-    """Give it to `Asset(watchers=[...])`. The trigger is rebuilt from `serialize()` each time it starts."""
+    """Give it to `Asset(watchers=[...])`. The trigger is rebuilt from `serialize()` each time it starts.
+
+    It runs in the leader while an active DAG is scheduled on the asset, and equal triggers run once. Each event becomes
+    an update with `extra={"from_trigger": True, "payload": ...}`. A trigger that ends is started again after 1 s. If it
+    raised or gave no event, the pause doubles up to 60 s, and `explain()` tells of it.
+    """
 
     def __init__(self, name: str, trigger: BaseEventTrigger) -> None:
         self.name = check.text("A watcher's name", name)

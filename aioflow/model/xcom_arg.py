@@ -40,7 +40,16 @@ class Reference:
 
 
 class XComArg(Reference, TaskNode, Generic[R_co]):
-    """Passing one to a task makes that task depend on the producer. `XComArg(operator, key)` makes one by hand."""
+    """A task's result, before it exists. Passing one to a task makes that task depend on the producer.
+
+    Calling a `@task` gives one, and so does an operator's `.output`. It can be indexed by key, used in an f-string, or
+    mapped over. `XComArg(operator, key)` makes one by hand.
+
+    Results are stored as JSON, and nothing is unpickled. Tuples, sets, bytes, dates, times, durations, decimals, UUIDs,
+    dataclasses, attrs classes, pandas DataFrames (with `pyarrow`) and objects with `serialize()` and
+    `deserialize(data, version)` come back as they were, or as a dict where their class is not loaded. Pydantic models,
+    numpy numbers and Enums of text or numbers reach tasks as plain data. Any other type fails the task.
+    """
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "XComArg[Any]":
         return object.__new__(PlainXComArg if cls is XComArg else cls)

@@ -88,7 +88,14 @@ class AssetAccessControl:
 
 
 class Asset(AssetRef):
-    """Two assets are the same if their URIs are. One with no URI has its name as its URI."""
+    """A name for data. A task's success updates its `outlets`, which starts the DAGs that are scheduled on them.
+
+    Two assets are the same if their URIs are, and one with no URI has its name as its URI. `Asset.ref(name=)` and
+    `Asset.ref(uri=)` stand for one that is declared elsewhere.
+
+    A task attaches up to 1 MB of JSON to an update with `outlet_events[asset].extra`. It reads what started its run in
+    `triggering_asset_events[asset]`, and all updates of one of its `inlets` in `inlet_events[asset]`.
+    """
 
     def __init__(
         self,
@@ -130,7 +137,10 @@ class Dataset(Asset):
 
 
 class AssetAlias(AssetRef):
-    """An outlet whose assets the task names as it runs. A DAG scheduled on the alias runs for any of them."""
+    """An outlet whose assets the task names as it runs. A DAG scheduled on the alias runs for any of them.
+
+    The task calls `outlet_events[alias].add(asset)`.
+    """
 
     def __init__(self, name: str, *, group: str = "asset") -> None:
         super().__init__("alias", name)
@@ -161,6 +171,8 @@ class _Joined(AssetCondition):
 
 
 class AssetAll(_Joined):
+    """`a & b`: met once each of them has been updated."""
+
     sign = "&"
 
     def is_met(self, updated: Container[str]) -> bool:
@@ -168,6 +180,8 @@ class AssetAll(_Joined):
 
 
 class AssetAny(_Joined):
+    """`a | b`: met once any of them has been updated."""
+
     sign = "|"
 
     def is_met(self, updated: Container[str]) -> bool:

@@ -24,7 +24,12 @@ def batching(asked: bool | None, needed: bool) -> bool | None:
 
 
 class AssetTriggeredTimetable(NumericTimetable):
-    """Runs when the assets have been updated."""
+    """Runs when the assets have been updated.
+
+    With `batch_asset_events`, one run takes all the updates that wait, and otherwise each gets its own. Batching is the
+    default except in Airflow 3 files, and a condition with `&` needs it. A batch of over 10,000 updates of an asset, or
+    about 16 MB, is split over several runs.
+    """
 
     periodic = False
     can_be_scheduled = False

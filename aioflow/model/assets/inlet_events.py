@@ -41,7 +41,11 @@ class _Older:
 
 
 class InletEvents(Sequence[AssetEvent]):
-    """Oldest first. The filters can be chained, and `limit` always applies last. Awaiting it reads all that match."""
+    """Oldest first. The filters can be chained, and `limit` always applies last. Awaiting it reads all that match.
+
+    The filters are `after`, `before`, `extra`, `partition_key`, `partition_key_regexp_pattern`, `ascending` and
+    `limit`. The latest 1,000 updates are read before the task starts, so async code awaits it only for older ones.
+    """
 
     def __init__(self, events: Iterable[AssetEvent], older: _Older | None = None) -> None:
         self._latest_first = list(events)[::-1]

@@ -16,7 +16,10 @@ LARGEST_WINDOW = 200_000
 
 
 class PartitionMapper:
-    """Subclass this, and write `to_downstream`, for a mapper of your own."""
+    """Subclass this, and write `to_downstream`, for a mapper of your own.
+
+    An update that fans out to more than `max_downstream_keys` (1,000) is refused.
+    """
 
     is_rollup: ClassVar[bool] = False
     expected_decoded_type: ClassVar[type] = str
@@ -103,6 +106,8 @@ def only_key(mapper: PartitionMapper, key: str) -> str:
 
 
 class IdentityMapper(PartitionMapper):
+    """Gives the same key. This is the default."""
+
     def to_downstream(self, key: str) -> str:
         return key
 
@@ -130,6 +135,8 @@ class AllowedKeyMapper(PartitionMapper):
 
 
 class FixedKeyMapper(PartitionMapper):
+    """Always gives one key."""
+
     def __init__(self, downstream_key: str, *, max_downstream_keys: int | None = None) -> None:
         super().__init__(max_downstream_keys=max_downstream_keys)
         self.downstream_key = checked_key(downstream_key)
@@ -204,7 +211,10 @@ class WindowedMapper(PartitionMapper):
 
 
 class RollupMapper(WindowedMapper):
-    """Many keys feed one run, which waits until enough of its window's keys have arrived for the policy."""
+    """Many keys feed one run, which waits until enough of its window's keys have arrived for the policy.
+
+    A window has up to 200,000 keys. It counts on the wall clock, so give the mapper the producer's `timezone`.
+    """
 
     is_rollup: ClassVar[bool] = True
 

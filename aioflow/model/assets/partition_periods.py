@@ -67,6 +67,8 @@ def _midnight(moment: datetime) -> datetime:
 
 
 class StartOfHourMapper(_TemporalMapper):
+    """Gives keys such as `2030-01-09T08`."""
+
     default_output_format = "%Y-%m-%dT%H"
 
     def normalize(self, moment: datetime, /) -> datetime:
@@ -74,6 +76,8 @@ class StartOfHourMapper(_TemporalMapper):
 
 
 class StartOfDayMapper(_TemporalMapper):
+    """Gives keys such as `2030-01-09`."""
+
     default_output_format = "%Y-%m-%d"
 
     def normalize(self, moment: datetime, /) -> datetime:
@@ -81,7 +85,7 @@ class StartOfDayMapper(_TemporalMapper):
 
 
 class StartOfWeekMapper(_TemporalMapper):
-    """Weeks begin on Monday."""
+    """Gives keys such as `2030-01-07 (W02)`. Weeks begin on Monday."""
 
     default_output_format = "%Y-%m-%d (W%V)"
 
@@ -99,6 +103,8 @@ class StartOfWeekMapper(_TemporalMapper):
 
 
 class StartOfMonthMapper(_TemporalMapper):
+    """Gives keys such as `2030-01`."""
+
     default_output_format = "%Y-%m"
 
     def normalize(self, moment: datetime, /) -> datetime:
@@ -106,7 +112,7 @@ class StartOfMonthMapper(_TemporalMapper):
 
 
 class StartOfQuarterMapper(_TemporalMapper):
-    """`{quarter}` in `output_format` is a number from 1 to 4."""
+    """Gives keys such as `2030-Q1`. `{quarter}` in `output_format` is a number from 1 to 4."""
 
     default_output_format = "%Y-Q{quarter}"
 
@@ -131,6 +137,8 @@ class StartOfQuarterMapper(_TemporalMapper):
 
 
 class StartOfYearMapper(_TemporalMapper):
+    """Gives keys such as `2030`."""
+
     default_output_format = "%Y"
 
     def normalize(self, moment: datetime, /) -> datetime:

@@ -18,7 +18,11 @@ _LARGEST_OFFSET = 1000
 
 
 class CronPartitionTimetable(CronTriggerTimetable):
-    """Runs at each tick, for the partition that lies `run_offset` ticks from it. That is also the logical date."""
+    """Runs at each tick, for the partition that lies `run_offset` ticks from it. That is also the logical date.
+
+    A key is the tick's wall time, by default as `2030-01-01T08:00:00`. When the clocks go back, two hourly runs have
+    the same key, so stay in UTC if output is stored by key. A backfill takes a range of partition dates.
+    """
 
     partitioned = True
 
@@ -80,7 +84,12 @@ class PartitionedAtRuntime(NullTimetable):
 
 
 class PartitionedAssetTimetable(AssetTriggeredTimetable):
-    """Runs once for each partition whose assets have been updated."""
+    """Runs once for each partition whose assets have been updated.
+
+    `partition_mapper_config` gives single assets their own mappers. Under `&` or a roll-up, updates wait on disk until
+    their partition is complete, and a later update of a key replaces the earlier. An update whose key is missing or
+    refused starts nothing, and `explain()` says so. When the mappers are edited, waiting keys that still fit are kept.
+    """
 
     partitioned = True
 

@@ -11,7 +11,11 @@ from aioflow.model.assets.partition import checked_key
 
 
 class Window:
-    """Subclass this, and write `to_upstream`, for a window of your own."""
+    """Subclass this, and write `to_upstream`, for a window of your own.
+
+    With `direction="backward"` a period ends at the key. To pair a subclass with a `StartOf` mapper, set
+    `expected_decoded_type = datetime`.
+    """
 
     class Direction(StrEnum):
         FORWARD = "forward"
@@ -123,6 +127,8 @@ class SegmentWindow(Window):
 
 @dataclass(frozen=True)
 class PartitionSatisfaction:
+    """What a wait policy's `is_satisfied_by_keys` returns."""
+
     satisfied: bool
     unreachable: bool = False
     unreachable_reason: str | None = None
@@ -150,6 +156,8 @@ class WaitPolicy:
 
 @dataclass(frozen=True)
 class WaitForAll(WaitPolicy):
+    """Waits for every key of the window. This is the default."""
+
     def is_satisfied(self, matched: int, expected: int) -> bool:
         return matched == expected
 

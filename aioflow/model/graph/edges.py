@@ -151,4 +151,5 @@ def chain_linear(*elements: Nodes) -> None:
 
 
 def cross_downstream(from_tasks: Nodes, to_tasks: Nodes) -> None:
+    """Run each of `to_tasks` after all of `from_tasks`."""
     link(as_nodes(from_tasks), as_nodes(to_tasks))

@@ -20,6 +20,8 @@ Child = TypeVar("Child", bound=Node)
 
 
 class TaskGroup(Node):
+    """Tasks made in its `with` block get the prefix `group_id.` and its `default_args`. It can stand beside `>>`."""
+
     expansion: "Expansion | None" = None
     """What this group, or one around it, is mapped over."""
     loop_group: "LoopTaskGroup | None" = None

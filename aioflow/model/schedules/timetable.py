@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 
 class DataInterval(NamedTuple):
+    """The period that a run covers."""
+
     start: datetime
     end: datetime
 
@@ -32,6 +34,8 @@ class TimeRestriction(NamedTuple):
 
 
 class DagRunInfo(NamedTuple):
+    """One run of a timetable: when it is due, and what it covers."""
+
     run_after: datetime
     data_interval: DataInterval | None
     partition_date: datetime | None = None
@@ -93,7 +97,12 @@ _now: ContextVar[float | None] = ContextVar("aioflow_timetable_now", default=Non
 
 
 class Timetable:
-    """Subclass this, and write `next_dagrun_info` and `infer_manual_data_interval`, for a schedule of your own."""
+    """Subclass this, and write `next_dagrun_info` and `infer_manual_data_interval`, for a schedule of your own.
+
+    It needs no plugin. The engine's loop waits for it, so it must be quick. Each run must have a later logical date
+    than the one before. If it raises, only its DAG stops: `explain()` shows the error, and it is asked again a minute
+    later. For runs with keys, set `partitioned = True` and write `next_dagrun_info_v2`.
+    """
 
     description = ""
     periodic = True

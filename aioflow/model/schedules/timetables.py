@@ -30,6 +30,8 @@ def _within(bounds: Bounds, moment: float) -> bool:
 
 
 class NullTimetable(NumericTimetable):
+    """Runs only when triggered, as `schedule=None` does."""
+
     description = "Only when triggered"
     summary = "None"
     periodic = False
@@ -37,6 +39,8 @@ class NullTimetable(NumericTimetable):
 
 
 class OnceTimetable(NumericTimetable):
+    """`@once`: one run, at `start_date`."""
+
     description = "Once"
     summary = "@once"
     periodic = False
@@ -47,6 +51,8 @@ class OnceTimetable(NumericTimetable):
 
 
 class ContinuousTimetable(NumericTimetable):
+    """`@continuous`: one run at a time, back to back, and at most one a second."""
+
     description = "Whenever the run before has ended, at most once a second"
     summary = "@continuous"
     periodic = False
@@ -94,7 +100,10 @@ class CronDataIntervalTimetable(NumericTimetable):
 
 
 class DeltaDataIntervalTimetable(NumericTimetable):
-    """A run covers one step, and starts when that has passed."""
+    """A run covers one step, and starts when that has passed.
+
+    Steps count in UTC from `start_date`. Without catchup, fixed steps line up with the Unix epoch.
+    """
 
     def __init__(self, delta: Duration) -> None:
         self._step = period(delta)

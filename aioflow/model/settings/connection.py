@@ -28,6 +28,13 @@ _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 class Connection:
+    """Where a system is, and how to log in to it.
+
+    Its text is a URI, `type://login:password@host:port/schema?name=value`, or a JSON object of its fields. In a URI,
+    percent-encode any `/`, `?` or `%` in the password. `extra_dejson` has the extras as a dict, and `get_hook()` gives
+    the hook for its type.
+    """
+
     def __init__(
         self,
         conn_id: str | None = None,
@@ -235,7 +242,13 @@ def _backends_connection(backend: Any, conn_id: str) -> str | None:
 
 
 def get_connection(conn_id: str) -> Connection:
-    """The connection as it is now: from the secrets back end, else from the environment, else from the engine."""
+    """The connection as it is now, from the first source that has it.
+
+    1. The secrets back end that `AIRFLOW__SECRETS__BACKEND` names. Code on a loop may get an answer that is 30 s old.
+    2. `AIOFLOW_CONN_NAME`, and then `AIRFLOW_CONN_NAME`.
+    3. The engine's `secrets("connection", name)`. It gives text or None, and must be quick, since the loop calls it.
+    4. The store.
+    """
     conn_id = str(conn_id)
     text = from_backend(_backends_connection, conn_id) or from_environment(ENV_PREFIXES, conn_id)
     if not text and (source := current_secrets()) is not None:

@@ -60,7 +60,10 @@ def _backends_variable(backend: Any, key: str) -> str | None:
 
 
 class Variable:
-    """Reads wait only for a secrets back end. Writes are awaited in `async def` code and block elsewhere."""
+    """Named text. It comes from the same sources as `get_connection`, with `AIOFLOW_VAR_NAME` in the environment.
+
+    Reads wait only for a secrets back end. Writes are awaited in `async def` code and block elsewhere.
+    """
 
     @classmethod
     def get(

@@ -34,7 +34,29 @@ Origins = dict[int, tuple[Any, Any]]
 
 
 class UnsafeConf(AirflowFailException):
-    """Untrusted text would have changed the meaning of a command or a query."""
+    """Untrusted text would have changed the meaning of a command or a query.
+
+    The task fails with no retry. In a shell command or SQL, such text must be plain: a number, or letters, digits and
+    `_@%+=:,./-` with no leading or doubled `-`. It may have spaces if the template has put it in quotes. In HTML it is
+    escaped. This holds through filters, loops, macros and included files.
+
+    Untrusted are a run's `conf` and id, a partition key or an asset update's `extra` that a caller gave, signals,
+    people's answers, and the names of files and keys that operators list. In native DAGs, so are the HTTP bodies, SQL
+    results and objects that operators fetch, and whatever a provider's operators return.
+
+    Params' defaults, variables, and what functions, commands and pods return are not checked. Nor is text that an
+    object or a macro finds by itself, and hands to the template. One `xcom_pull` of several tasks is checked whole if
+    any of them is untrusted. What a function or filter makes of untrusted text must be plain as a whole, except with
+    `~`, `+`, `%`, `format`, `join` and `tojson`.
+
+    `| quote` adds the quotes, so it is refused inside others. It quotes each item of a list. In SQL it refuses a
+    backslash, which databases read differently.
+
+    An operator names its fields with `template_guards = {"script": "shell"}`, or "sql", "html" or "windows". A name
+    such as "job.query" guards one key of a dict. `xcom_from_outside = True` says that its own XComs are untrusted. A
+    provider's fields are guarded by their `template_fields_renderers`, and by usual names such as `command`, `sql`,
+    `query` and `table`. If it builds a command from any other field, name that in a subclass.
+    """
 
 
 def _rebuild(container: Any, change: Callable[[Any], Any]) -> Any:

@@ -1,4 +1,8 @@
-"""`macros` in templates, and the date filters."""
+"""`macros` in templates, and the date filters.
+
+Besides these functions, `macros` has `datetime`, `timedelta`, `dateutil`, `json`, `random`, `time`, `uuid` and `yaml`.
+The added filters are `ds`, `ds_nodash`, `ts`, `ts_nodash`, `ts_nodash_with_tz` and `quote`.
+"""
 
 # `X as X` marks what is imported only for templates to use.
 import json as json
@@ -38,6 +42,7 @@ def ds_add(ds: str, days: int) -> str:
 
 
 def ds_format(ds: str, input_format: str, output_format: str) -> str:
+    """Read a date in one `strftime` format, and write it in another."""
     return _parsed(str(ds), input_format).strftime(output_format)
 
 
@@ -51,6 +56,7 @@ def ds_format_locale(ds: str, input_format: str, output_format: str, locale: Any
 
 
 def datetime_diff_for_humans(dt: datetime, since: datetime | None = None) -> str:
+    """The time from `since`, or from now, in words."""
     import pendulum
 
     return pendulum.instance(dt).diff_for_humans(pendulum.instance(since) if since else None)
