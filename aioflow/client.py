@@ -183,6 +183,10 @@ class Client(_Blocking):
 
     It runs no task. It connects on first use, and again after a fork. `with` or `close()` ends it, as does the end
     of the program.
+
+    A call that times out raises `TimeoutError`, and may still take effect. It can be a module's global under a server
+    that forks, unless a call or a stream is open at the fork. A handler that calls its own client must be a plain
+    `def`. `within` is missing, since it needs an async connection.
     """
 
     is_leader: bool
@@ -203,6 +207,7 @@ class Client(_Blocking):
         self.close()
 
     def close(self) -> None:
+        """Disconnect from the store."""
         self._thread.close()
 
     def on(self, *states: str, name: str | None = None, **options: Any) -> Callable[[Handler], Handler]:

@@ -132,7 +132,13 @@ class ParamValidationError(InvalidRequest):
 
 
 class UnstorableValue(InvalidRequest, TypeError):
-    """A value has a type, size or depth that the store does not take."""
+    """A value has a type, size or depth that the store does not take.
+
+    A `conf` or a signal's payload may have 16 MB, and an XCom 256 MB. Each may be nested 100 deep.
+
+    It is also raised if the database refuses a row, as for a constraint that someone has added. What shared that row's
+    commit stands, such as the runs that a task's asset updates started. So add no constraints to these tables.
+    """
 
 
 class StoreError(AirflowException):
@@ -144,7 +150,11 @@ class SchemaTooNew(StoreError):
 
 
 class StoreDamaged(StoreError):
-    """The store's file is corrupt. Unlike other faults of the store, this one does not pass."""
+    """The store's file is corrupt. Unlike other faults of the store, this one does not pass.
+
+    The file is left as it is, and the engine dies at its next write. A backup reads every table, so regular ones find
+    damage early.
+    """
 
 
 class UnusableHome(StoreError):

@@ -22,7 +22,17 @@ _TRY_ENDS = ("success", "failed", "skipped", "up_for_retry")
 
 
 def export_metrics(engine: Engine, registry: CollectorRegistry = REGISTRY, *, name: str = "prometheus") -> None:
-    """Keep aioflow's metrics in a registry. Of several processes one counts at a time, so sum over them."""
+    """Keep aioflow's metrics in a registry. Of several processes one counts at a time, so sum over them.
+
+    - `aioflow_runs_total`, `aioflow_tasks_total`: runs and task instances that entered each state.
+    - `aioflow_run_duration_seconds`, `aioflow_task_duration_seconds`: histograms of runs, and of tries.
+    - `aioflow_tasks_running`: tries that began since this process took up the counting.
+    - `aioflow_oldest_waiting_task_seconds`: how long each DAG's oldest ready task has waited for a slot. Only the
+      leader's own registry has it, and not in multiprocess mode.
+
+    For workers behind one port, use prometheus_client's multiprocess mode. The counting is the subscription `name`. It
+    needs the `prometheus` extra.
+    """
     engine.subscribe(name, _Metrics(engine, registry).count, retries=3)
     registry.register(_LongestWaits(engine))
 

@@ -23,7 +23,10 @@ __all__ = ["Fake", "ThrowawayEngine", "VirtualClock", "call", "in_turn"]
 
 
 class ThrowawayEngine(Engine):
-    """An engine on a virtual clock, whose store is deleted at the end. `AIOFLOW_DATABASE` cannot redirect it."""
+    """An engine on a virtual clock, whose store is deleted at the end. `AIOFLOW_DATABASE` cannot redirect it.
+
+    `run.wait()` moves no clock, so use `finish` for a run that needs time to pass. `clock` is its `VirtualClock`.
+    """
 
     def __init__(
         self,
@@ -109,6 +112,9 @@ class Fake:
 
     An answer is returned, an exception is raised, and a function is called with the arguments.
     The methods are awaited in an `async def` task, and plain in a `def` task.
+
+    `calls` lists the calls, each equal to one such as `call.charge(7)`. It is also an async context manager, so
+    `per_attempt(lambda: fake)` stands in for a transaction.
     """
 
     def __init__(self, **answers: Any) -> None:

@@ -23,7 +23,12 @@ _SPANS_PER_FLUSH = 256
 
 
 def export_spans(engine: Engine, provider: trace.TracerProvider | None = None, *, name: str = "opentelemetry") -> None:
-    """The spans are made from the store when a run ends, so a trace is whole across restarts and takeovers."""
+    """The spans are made from the store when a run ends, so a trace is whole across restarts and takeovers.
+
+    The run is the root span and each try is a child, with attributes such as `aioflow.dag_id` and `aioflow.state`.
+    Spans that task code opens are not part of it. The provider, by default the global one, is flushed every 256 spans,
+    so keep `OTEL_BSP_MAX_QUEUE_SIZE` above that. It needs the `opentelemetry` extra.
+    """
     tracer = trace.get_tracer("aioflow", tracer_provider=provider)
     spans = itertools.count(1)
 

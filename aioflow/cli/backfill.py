@@ -41,7 +41,10 @@ async def backfill(
     as_json: bool,
     **settings: Any,
 ) -> None:
-    """Run a range of a DAG's schedule, and show progress until it ends."""
+    """Run a range of a DAG's schedule, and show progress until it ends.
+
+    If no engine is running, it loads the DAG's file and runs the backfill itself, paused or not.
+    """
     if cancelling:
         if start or end:
             raise click.UsageError("--cancel stops the whole backfill that is under way. Leave out --from and --to.")

@@ -48,7 +48,12 @@ from aioflow.model.settings.environment import register_environment
 def check(
     path: Path, as_json: bool, home: Path | None, airflow_version: str | None, timeout: float, against: str | None
 ) -> None:
-    """Load a DAG file or folder and report every problem. No task is run."""
+    """Load a DAG file or folder and report every problem. No task is run.
+
+    It exits with 1 if there is an error or no DAG, or if --against finds runs that would be held. That judges the runs
+    as they are now, and is safe beside a running engine. To read the store's variables and connections, it needs the
+    key in AIOFLOW_SECRET_KEY or in the home.
+    """
     # Otherwise Python takes every DAG apart as it exits, which takes a third as long as loading it.
     atexit.register(gc.freeze)
     install()

@@ -98,4 +98,10 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="aioflow")
 def main() -> None:
-    """Run and steer durable workflows."""
+    """Run and steer durable workflows.
+
+    Commands on a home need no token, and work with or without a running engine. AIOFLOW_DATABASE names a store outside
+    the home. Any RUN may be `latest`. Times are in UTC, and secrets are masked unless a command says otherwise.
+
+    The exit status is 0 for success, 1 for a failed run, check or store, and 2 for wrong use.
+    """

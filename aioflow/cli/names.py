@@ -74,6 +74,8 @@ def completion(context: click.Context, shell: str) -> None:
     """Print the script that completes commands and ids.
 
     For bash, add this to ~/.bashrc: eval "$(aioflow completion bash)"
+
+    For zsh, do the same in ~/.zshrc. For fish, add: aioflow completion fish | source
     """
     from click.shell_completion import shell_complete
 

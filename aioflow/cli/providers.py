@@ -13,7 +13,11 @@ def providers() -> None:
 
 @providers.command()
 def enable() -> None:
-    """Prepare this Python environment, so that pip and uv install a provider without Airflow."""
+    """Prepare this Python environment, so that pip and uv install a provider without Airflow.
+
+    It records a package `apache-airflow`, version 3.4.1, whose only module makes `import airflow` give aioflow's
+    objects. It refuses if Airflow itself is installed. To undo it, uninstall the providers and then that package.
+    """
     site = record.enable()
     click.echo(f"Providers are enabled in {site}. Install one as in `pip install apache-airflow-providers-ssh`.")
 

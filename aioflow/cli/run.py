@@ -47,7 +47,12 @@ def run(
     as_json: bool,
     **settings: Any,
 ) -> None:
-    """Run one DAG once, to its end."""
+    """Run one DAG once, to its end.
+
+    Progress and the tasks' output go to stderr. The default home's variables, connections and pools serve even when the
+    state is thrown away. A home with a running engine is refused. `depends_on_past` is ignored, and a pool that the
+    home lacks has no limit.
+    """
     given = {"conf": common.parse_json(conf, "--conf"), "logical_date": logical_date, "partition_key": partition_key}
     with ExitStack() as stack:
         if file.is_file() and b"airflow" in file.read_bytes():

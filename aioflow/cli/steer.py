@@ -64,7 +64,11 @@ async def unpause(dag_id: str, since: str | None, dry_run: bool, home: Path | No
 async def clear(
     dag_id: str, run_id: str, task_ids: tuple[str, ...], home: Path | None, as_json: bool, **choice: Any
 ) -> None:
-    """Run tasks again, by default all of the run. Earlier tries and their logs are kept."""
+    """Run tasks again, by default all of the run. Earlier tries and their logs are kept.
+
+    If no engine is running, the DAG is loaded from its file, and the work starts with the next engine. A DAG that was
+    given to `Engine` as an object can be repaired only while that runs.
+    """
     async with with_code(home, dag_id) as engine:
         touched = await (await names.find_run(engine, dag_id, run_id)).clear(task_ids or None, **choice)
     _report(touched, "cleared", choice["dry_run"], as_json)

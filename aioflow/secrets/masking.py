@@ -83,7 +83,16 @@ _index = _Index()
 
 
 def register(secret: str | None) -> None:
-    """Mask this text from now on, as it is and in the forms that URLs, JSON, `repr`, HTML and shells give it."""
+    """Mask this text from now on, as it is and in the forms that URLs, JSON, `repr`, HTML and shells give it.
+
+    A secret shows as `***` in logs, errors, events, rendered fields and the API. Connections' passwords are secrets
+    without this call, and so are extras, variables and JSON fields with a sensitive name: one with a word such as
+    `password`, `secret`, `token`, `authorization`, `credential`, `api_key` or `private_key`.
+
+    A secret of 4 to 6 bytes is masked only as a whole word. A shorter one, or a stock word such as `postgres`, is
+    masked only in a URL or after `password=`. One that a task has cut up or hashed is not found. Ids and XCom keys are
+    stored and listed as they are, so keep secrets out of them.
+    """
     if not secret or secret in _known:
         return
     _known.add(secret)

@@ -13,7 +13,10 @@ _COMPARISONS = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": ope
 
 
 class Condition(NamedTuple):
-    """No condition holds for a time that has not been set. Times are seconds since the epoch."""
+    """No condition holds for a time that has not been set. Times are seconds since the epoch.
+
+    It is for the `conditions` of a listing. The tests are `>=`, `>`, `<=`, `<`, `in`, `like` and `starts`.
+    """
 
     field: str
     test: Literal[">=", ">", "<=", "<", "in", "like", "starts"]

@@ -15,6 +15,8 @@ NO_LIMIT = 2**62 - 1
 
 @dataclass(frozen=True, slots=True)
 class Page(Generic[T]):
+    """Part of a list, and the length of the whole. With `capped`, counting stopped early and there may be more."""
+
     items: list[T]
     total: int
     capped: bool = False

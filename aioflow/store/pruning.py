@@ -40,6 +40,8 @@ _KEEP_CLAIMS = (
 
 @dataclass(slots=True)
 class Pruned:
+    """How much a pruning deleted. `held_by` names a subscription that keeps older events."""
+
     runs: int = 0
     events: int = 0
     signals: int = 0

@@ -16,6 +16,11 @@ _LAST_SECOND = datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC).timestamp()
 
 @dataclass(frozen=True, slots=True)
 class RunInfo:
+    """A run as it was read. Times are in UTC, or None until they come.
+
+    `reason` says why it failed, and `held` why a deploy holds it. `version` names the graph that it ran.
+    """
+
     dag_id: str
     run_id: str
     run_type: RunType
@@ -40,6 +45,8 @@ class RunInfo:
 
 @dataclass(frozen=True, slots=True)
 class WaitInfo:
+    """What a parked task waits for. `checks` begins again after a restart, or when the run leaves memory."""
+
     dag_id: str
     run_id: str
     task_id: str
@@ -56,6 +63,8 @@ class WaitInfo:
 
 
 class RunBrief(NamedTuple):
+    """One of a DAG's recent runs."""
+
     run_id: str
     state: str
     logical_date: datetime
@@ -63,6 +72,8 @@ class RunBrief(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class DagInfo:
+    """A DAG as it was last loaded. `loaded` is false if its code is gone or broken."""
+
     dag_id: str
     loaded: bool
     """False once its file is gone or broken. Its history is still there."""
@@ -90,6 +101,8 @@ class DagInfo:
 
 
 class LoadError(NamedTuple):
+    """Why a DAG file does not load."""
+
     file: str
     line: int | None
     message: str

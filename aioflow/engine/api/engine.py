@@ -59,7 +59,28 @@ class Engine(
     HandlerMethods,
     MaintenanceMethods,
 ):
-    """Runs DAGs durably on the current event loop, for as long as its `async with` block lasts."""
+    """Runs DAGs durably on the current event loop, for as long as its `async with` block lasts.
+
+    Calls are made inside the block, on the loop that entered it. Those that change something return once that is on
+    disk. The engine sets no signal handler, configures no logging, and never exits or changes folder.
+
+    An argument wins over its variable, such as `AIOFLOW_HOME` for `home`. An empty variable counts as unset. A duration
+    is a `timedelta` or seconds.
+
+    - `dags`: a list of DAGs, or the path of a file or folder. A folder's DAGs start paused.
+    - `home`: the state folder, by default `./.aioflow`.
+    - `database`: a `sqlite:///` or `postgresql://` URL, in place of the SQLite file in the home.
+    - `resources`: objects that tasks ask for by the name of a parameter.
+    - `parallelism`: how many tasks run at once (1,000). With several DAGs, the last tenth goes only to those that hold
+      fewer slots than are left, so that one DAG cannot take them all.
+    - `grace`: how long running tasks, callbacks and handlers get when the block is left (10 s).
+    - `callback_timeout`: how long the callbacks of one state may take together (600 s). 0 is no limit.
+    - `lease`: how long a leader on PostgreSQL may be silent before it is replaced (15 s).
+    - `base_url`: where users see the web UI, for `ti.log_url` and the check of Host headers.
+    - `trust_conf`: let text from outside into commands and SQL unchecked. See `UnsafeConf`.
+    - `airflow_version`: read Airflow files as this version, whatever they import.
+    - `clock`: a `VirtualClock`, for tests.
+    """
 
     _role: type[Leader] = FullLeader
     _inherit: StoredSecrets | None = None
@@ -139,6 +160,7 @@ class Engine(
 
     @property
     def is_leader(self) -> bool:
+        """Whether this process is the one that schedules."""
         return self._running.leader is not None
 
     async def trigger(
@@ -155,6 +177,16 @@ class Engine(
         """Start a run, and return once it is on disk. The same `run_id` and `conf` again give the same run.
 
         `runs(labels=)` finds it by its `labels`. Until `run_after`, a time or a duration, it waits and holds no slot.
+
+        `dag_id` may be the DAG itself, which gives `run.result()` its type. `conf` is a dict or a Pydantic model of up
+        to 16 MB. A `run_id` has up to 250 printable characters, and is not `.`, `..` or `~`. If it is taken by a run
+        with another `conf` or `logical_date`, this raises `RunConflict`. A repeat ignores `labels` and `run_after`.
+
+        A run has up to 32 labels. Names and values have 1 to 250 characters, and a name has no `=`. Runs that its tasks
+        start inherit them.
+
+        A run that waits for `run_after` is `queued`. That time is its logical date unless one is given, and SLAs count
+        from it.
         """
         dag_id = id_of(dag_id)
         key, name = await self._submit(
@@ -169,6 +201,7 @@ class Engine(
         return Run(self, dag_id, name, key)
 
     async def get_run(self, dag_id: str, run_id: str) -> Run:
+        """The handle on a run, live or finished. Raises `AirflowNotFoundException` if there is none."""
         store = self._store
         row = await store.runs.find(dag_id, run_id)
         if row is None:
@@ -181,7 +214,10 @@ class Engine(
         raise no_such_run(dag_id, run_id)
 
     async def send(self, name: str, payload: Any = None) -> None:
-        """Send a durable signal. Every `SignalSensor` that waits for the name gets it, and so may one that is late."""
+        """Send a durable signal. Every `SignalSensor` that waits for the name gets it, and so may one that is late.
+
+        A name has up to 250 printable characters, and a payload up to 16 MB.
+        """
         await self._submit(Signals.send, name=name, payload=encode_input("The signal's payload", payload))
 
     def within(self, connection: Any) -> Transaction:
@@ -202,5 +238,10 @@ class Engine(
         state: str | Collection[str] | None = None,
         kind: Literal["run", "task"] | None = None,
     ) -> Events:
-        """State changes from now on, or those whose `seq` is above `since`."""
+        """State changes from now on, or those whose `seq` is above `since`.
+
+        Enter the result with `async with`, and read it with `async for`. `state` is one state or several, and `kind` is
+        "run" or "task". `since=0` starts at the oldest event that is kept. One that has been pruned, or is past the
+        last event, raises `InvalidRequest`. A slow reader loses nothing and holds nobody up.
+        """
         return Events(self._running.hub, since, EventFilter(dag_id, run_id, task_id, state, kind))

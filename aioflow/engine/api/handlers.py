@@ -16,6 +16,8 @@ Handler = TypeVar("Handler", bound=Callable[[Event], Any])
 
 @dataclass(frozen=True, slots=True)
 class SubscriptionInfo:
+    """A named subscription: the last `seq` that it has passed, and how many events it is behind."""
+
     name: str
     position: int
     """The last `seq` that it is known to have passed."""
@@ -53,6 +55,10 @@ class HandlerMethods(EngineBase):
 
         A new name starts from now, or after `since`. A known one goes on from its stored position.
         An event whose handler raises is tried again until it passes, or `retries` times.
+
+        The pause between tries doubles from 1 to 60 s, and the subscription's later events wait. The position is saved
+        four times a second, so a crash repeats the last few events. A `def` handler runs in a thread. This is not
+        awaited, and also works before the engine is entered.
         """
         check_name("subscription's name", name)
         if name in self._subscriptions:

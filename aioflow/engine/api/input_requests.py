@@ -22,6 +22,12 @@ STATES = (WAITING, ANSWERED, TIMED_OUT, WITHDRAWN)
 
 @dataclass(frozen=True, slots=True)
 class InputRequest(Prompt):
+    """A task's question to a person, with the answer once there is one.
+
+    Its `state` is `waiting`, `answered`, `timed_out` or `withdrawn`. It belongs to one try, and a task instance's
+    requests are numbered from 1. A try that follows a crash gets the earlier answers if it asks the same.
+    """
+
     dag_id: str
     run_id: str
     task_id: str
@@ -76,6 +82,9 @@ class InputMethods(ListingMethods):
         """Answer a task's request, and return it once that is on disk. `user` is taken on the caller's word.
 
         With `number`, the answer is refused if the task has since made another request.
+
+        A refused answer changes nothing. It raises `InvalidRequest` for bad `options`, `ParamValidationError` for bad
+        `params`, `NotAssigned`, or `RequestClosed`. In a loop, `task_id` must name the iteration, as `ask@2` does.
         """
         if not all(isinstance(name, str) for name in (dag_id, run_id, task_id)):
             raise InvalidRequest("Name the request by the ids of its DAG, its run and its task.")

@@ -70,6 +70,7 @@ class ListingMethods(EngineBase):
         )
 
     async def get_dag(self, dag_id: str, recent: int = 1) -> DagInfo:
+        """One DAG, with its `recent` latest runs."""
         for found in (await self.dags(dag_id=dag_id, recent=recent)).items:
             return found
         raise await self._no_such_dag(dag_id)
@@ -94,6 +95,7 @@ class ListingMethods(EngineBase):
         return mask(await self._store.dags.file_text(file)) or None
 
     async def dag_tags(self) -> list[str]:
+        """The tags that any DAG has."""
         return sorted(await self._store.dags.tags())
 
     async def load_errors(self) -> list[LoadError]:

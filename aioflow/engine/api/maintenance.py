@@ -27,6 +27,16 @@ _ADOPTED_AT_ONCE = 200
 
 @dataclass(frozen=True, slots=True)
 class Health:
+    """What `engine.health()` found.
+
+    - `ok`: a trigger would be accepted and run. If not, `problems` says why.
+    - `store_ok`: the store answers reads, and in the leader also commits.
+    - `role`: `leader`, `follower`, `client` or `stopped`.
+    - `warnings`: failing handlers in this process, and held runs. The leader adds runs whose DAG is missing, stopped
+      tasks that still run, work that has waited ten minutes for a slot or a limit, broken schedules, and callbacks that
+      ran out of time.
+    """
+
     ok: bool
     """Whether a trigger would be accepted and run."""
     store_ok: bool
@@ -110,7 +120,20 @@ class MaintenanceMethods(EngineBase):
         await self._running.ended()
 
     async def prune(self, older_than: timedelta | str, *, dry_run: bool = False) -> Pruned:
-        """Delete the runs that ended that long ago, and events and signals of that age. Text is such as "30d"."""
+        """Delete the runs that ended that long ago, and events and signals of that age. Text is such as "30d".
+
+        The units are `s`, `min`, `h`, `d` and `w`. It works in small commits, beside other work. These stay:
+
+        - For each DAG's next run and each live one, the runs that it may read: the latest, the latest success, the
+          latest failure, the latest scheduled one, and the latest to have each XCom key. So keep dates and ids out of
+          XCom keys.
+        - A run that another waits on, or that has a callback due.
+        - Events that a named subscription has not passed.
+        - Signals and asset updates that a live run may still wait for, and each asset's latest 1,000 updates.
+
+        A pruned run's id is free again, and a backfill treats its date as never run. The schedule does not repeat it.
+        SQLite reuses the freed space, and does not shrink its file.
+        """
         age = setting("older_than", older_than, float("inf"), retention)
         delete_runs = partial(self._submit, RunDeleter.delete_runs)
         return await Pruning(self._store, delete_runs, self._clock.now(), age, dry_run).run()

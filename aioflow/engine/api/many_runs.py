@@ -27,7 +27,11 @@ class ManyRunsMethods(ListingMethods):
         dry_run: bool = False,
         **filters: Unpack[RunFilters],
     ) -> int:
-        """Cancel the unfinished runs among those that `runs()` finds with these filters, and give their number."""
+        """Cancel the unfinished runs among those that `runs()` finds with these filters, and give their number.
+
+        It needs at least one filter. The runs are chosen as the call begins and changed a hundred at a time, the queued
+        ones first. If the caller dies midway, those that it had reached stay cancelled.
+        """
 
         async def cancel(run: RunName) -> bool:
             await Run(self, run.dag_id, run.run_id, run.key).cancel(reason, stop_teardowns=stop_teardowns)
@@ -50,7 +54,10 @@ class ManyRunsMethods(ListingMethods):
         dry_run: bool = False,
         **filters: Unpack[RunFilters],
     ) -> int:
-        """Clear the runs that `runs()` finds with these filters, and give the number that had a task to clear."""
+        """Clear the runs that `runs()` finds with these filters, and give the number that had a task to clear.
+
+        It works as `cancel_runs` does, and changes nothing if one of their DAGs is not loaded.
+        """
 
         async def clear(run: RunName, dry_run: bool = dry_run) -> bool:
             touched = await self._submit(

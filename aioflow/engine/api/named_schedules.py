@@ -21,6 +21,8 @@ _LONGEST_STEP = 100 * 365 * 86400
 
 @dataclass(frozen=True, slots=True)
 class ScheduleInfo:
+    """A schedule that `set_schedule` has stored."""
+
     name: str
     dag_id: str
     schedule: str | timedelta
@@ -46,7 +48,16 @@ class NamedScheduleMethods(ListingMethods):
         catchup: bool = False,
         paused: bool = False,
     ) -> None:
-        """Run a DAG at each tick after now of a cron expression or a duration. The same call again changes nothing."""
+        """Run a DAG at each tick after now of a cron expression or a duration. The same call again changes nothing.
+
+        The tick is the run's logical date. A duration is at least a second. A new `conf` or `labels` keeps the ticks,
+        and any other change starts them anew. Of the ticks that are missed, only the latest gets a run, or each one
+        with `catchup`. A schedule waits while 16 of its runs, or the DAG's `max_active_runs`, have not ended.
+
+        Each schedule is a history of its own, with run ids such as `scheduled__2030-01-31T05:00:00+00:00__NAME`.
+        `depends_on_past`, the previous run and searches by date see only that schedule's runs and those that they have
+        started. To wait for a run of another schedule, give `ExternalTaskSensor` its `external_run_id`.
+        """
         arguments = schedule_arguments(name, dag, schedule, timezone, conf, labels, catchup, paused)
         await self._submit(NamedSchedules.set_schedule, **arguments)
 

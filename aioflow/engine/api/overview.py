@@ -26,6 +26,8 @@ LOG_PIECE = 2**19
 
 
 class LogPiece(NamedTuple):
+    """Part of a log. `position` is the `after` of the next read."""
+
     text: str
     position: int
     more: bool
@@ -46,6 +48,7 @@ class OverviewMethods(ListingMethods):
         ]
 
     async def task_instance(self, run: Run, task_id: str, map_index: int = -1) -> TaskInfo:
+        """One task instance of a run."""
         task_id = await self._store.history.latest(run._key, run.dag_id, task_id)
         for found in (await self.task_instances(run.dag_id, run.run_id, task_id=task_id, map_index=map_index)).items:
             return found.task

@@ -25,6 +25,8 @@ from aioflow.store.records import moment, timestamp
 
 @dataclass(frozen=True, slots=True)
 class Unpaused:
+    """How many runs are due, and their first and last logical dates. `more` says that counting stopped at 100,000."""
+
     runs: int | None
     """How many runs are due. None if the DAG's code is not loaded."""
     more: bool
@@ -35,6 +37,8 @@ class Unpaused:
 
 @dataclass(frozen=True, slots=True)
 class NextRun:
+    """The run that a DAG's schedule makes next."""
+
     logical_date: datetime
     data_interval_start: datetime
     data_interval_end: datetime
@@ -43,6 +47,8 @@ class NextRun:
 
 @dataclass(frozen=True, slots=True)
 class PlannedRun:
+    """One date of a backfill, and what the backfill does about it."""
+
     logical_date: datetime
     data_interval_end: datetime
     run_after: datetime
@@ -53,6 +59,8 @@ class PlannedRun:
 
 @dataclass(frozen=True, slots=True)
 class BackfillProgress:
+    """A backfill's state, and its runs by outcome."""
+
     state: str
     """running, success, failed or cancelled; or planned, for a dry run."""
     total: int
@@ -69,6 +77,8 @@ class BackfillProgress:
 
 @dataclass(frozen=True, slots=True)
 class BackfillInfo:
+    """What a backfill was asked for, and its progress."""
+
     start: datetime
     end: datetime
     reprocess: str
@@ -82,6 +92,8 @@ class BackfillInfo:
 
 @dataclass(frozen=True, slots=True)
 class Backfill:
+    """The handle on a backfill. `planned` has the first 1,000 of its `total` runs."""
+
     _engine: EngineBase = field(repr=False, compare=False)
     id: int
     """0 if nothing was started: a dry run, or a range with no runs."""
@@ -95,6 +107,7 @@ class Backfill:
     """The first 1,000 runs."""
 
     async def progress(self) -> BackfillProgress:
+        """Its state and counts now."""
         if (job := await self._engine._store.backfills.find(self.id)) is None:
             return BackfillProgress("planned" if self.total else "success", self.total)
         return _progress(job)
@@ -141,7 +154,11 @@ def _is_zoneless(date: datetime | str) -> bool:
 
 class ScheduleMethods(EngineBase):
     async def unpause(self, dag_id: str, *, since: datetime | str | None = None, dry_run: bool = False) -> Unpaused:
-        """Let a DAG run, and say how many runs that starts. Those that were due before `since` are never made."""
+        """Let a DAG run, and say how many runs that starts. Those that were due before `since` are never made.
+
+        Updates of assets from before `since` start no run either. Until the next scheduled run is made, another `since`
+        replaces the first, so a mistyped date can be corrected.
+        """
         cut_over = None
         if since is not None:
             cut_over = self._clock.now() if since == "now" else timestamp(since, "The cut-over")
@@ -159,7 +176,15 @@ class ScheduleMethods(EngineBase):
         conf: Mapping[str, Any] | None = None,
         dry_run: bool = False,
     ) -> Backfill:
-        """Run the schedule's logical dates from `start` to `end`, both included. Returns once that is on disk."""
+        """Run the schedule's logical dates from `start` to `end`, both included. Returns once that is on disk.
+
+        The range may lie before `start_date`. Intervals that have not ended are left out. A date that has a run is
+        skipped, unless `reprocess` is "failed" or "completed": then that run is cleared, and takes the backfill's
+        `conf` if it has one.
+
+        A DAG has one backfill at a time, of up to 200,000 runs. The same call again gives the one under way. It shares
+        the DAG's `max_active_runs`, waits while the DAG is paused, and goes on after a restart.
+        """
         first, last = timestamp(start, "The start"), timestamp(end, "The end")
         number, total, existing, listed = await self._submit(
             Backfills.backfill,
@@ -192,6 +217,7 @@ class ScheduleMethods(EngineBase):
         return [_handle(self, job) for job in jobs]
 
     async def get_backfill(self, backfill_id: int) -> Backfill:
+        """The handle on an earlier backfill."""
         if (job := await self._store.backfills.find(backfill_id)) is None:
             raise AirflowNotFoundException(f"There is no backfill {backfill_id}. List a DAG's backfills for their ids.")
         return _handle(self, job)
@@ -227,5 +253,8 @@ class ScheduleMethods(EngineBase):
         return await self._submit(AssetQueues.update_assets, updates=[update])
 
     async def reload(self) -> list[str]:
-        """Load changed DAG files now, not at the next look. Gives the ids of the DAGs that changed."""
+        """Load changed DAG files now, not at the next look. Gives the ids of the DAGs that changed.
+
+        The engine looks by itself every 2 s, or up to 60 s apart if the folder is slow to read.
+        """
         return await self._submit(Reloader.reload_now)

@@ -24,7 +24,11 @@ from aioflow.store.records import timestamp
 
 
 class Transaction:
-    """The leader acts on these once the caller commits, and never if the caller rolls back."""
+    """The leader acts on these once the caller commits, and never if the caller rolls back.
+
+    The connection must be to the store's database. If two open transactions use one run id with different `conf`, the
+    first to commit wins, and the leader logs an error for the other.
+    """
 
     def __init__(self, engine: EngineBase, connection: Any) -> None:
         self._engine = engine
@@ -57,6 +61,7 @@ class Transaction:
         return str(arguments["run_id"])
 
     async def send(self, name: str, payload: Any = None) -> None:
+        """As `Engine.send`."""
         check_name("signal's name", name)
         text = encode_input("The signal's payload", payload)
         await self._post(_topic(POSTED_SIGNAL, name), Signals.send, name=name, payload=text)
@@ -79,6 +84,7 @@ class Transaction:
         await self._post(_topic(POSTED_SCHEDULE, name), NamedSchedules.set_schedule, **arguments)
 
     async def delete_schedule(self, name: str) -> None:
+        """As `Engine.delete_schedule`."""
         check_name("schedule's name", name)
         await self._post(_topic(POSTED_SCHEDULE, name), NamedSchedules.delete_schedule, name=name)
 

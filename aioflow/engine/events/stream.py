@@ -31,6 +31,12 @@ _RUN_STATES = {state.value: state for state in RunState}
 
 
 class Event(NamedTuple):
+    """A change of a run's or a task's state, published once it is on disk.
+
+    `seq` numbers events without gaps. An event of the run itself has no `task_id`. `state` is None for a task that was
+    cleared. `reason` is the error or other cause, if there is one.
+    """
+
     seq: int
     at: datetime
     dag_id: str

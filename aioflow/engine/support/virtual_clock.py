@@ -18,7 +18,11 @@ class _Alarm:
 
 
 class VirtualClock(Clock):
-    """Give it to `Engine(clock=)`. It may outlive an engine, and serve the next."""
+    """Give it to `Engine(clock=)`. It may outlive an engine, and serve the next.
+
+    Only the engine's time is virtual: `asyncio.sleep` and `datetime.now()` in a task are real. `advance` waits 2 real
+    seconds for a running task, or 10 for one in a worker process, and then moves on without it.
+    """
 
     def __init__(self, start: datetime | str = "2030-01-01") -> None:
         moment = datetime.fromisoformat(start) if isinstance(start, str) else start
