@@ -16,6 +16,7 @@ from aioflow.exceptions import (
     ParamValidationError,
     RequestClosed,
     RunConflict,
+    RunEnded,
     RunFailed,
     SchemaTooNew,
     StoreDamaged,
@@ -35,6 +36,7 @@ from aioflow.model.operator import BaseOperator
 from aioflow.model.params import Param, ParamsDict
 from aioflow.model.runtime.context import Context, get_current_context
 from aioflow.model.runtime.iteration import LoopContext
+from aioflow.model.runtime.messages import Message
 from aioflow.model.runtime.resources import per_attempt
 from aioflow.model.runtime.task_instance import TaskInstance
 from aioflow.model.states import RunState, RunType, TaskState, TriggerRule, WeightRule
@@ -66,6 +68,7 @@ if TYPE_CHECKING:
     from aioflow.operators.assets import asset
     from aioflow.store.pages import Page
     from aioflow.store.pruning import Pruned
+    from aioflow.store.queries.messages import MessageInfo
     from aioflow.store.records import Cell, DagInfo, Instance, LoadError, RunBrief, RunInfo, WaitInfo
     from aioflow.store.structure import DagStructure
 else:
@@ -123,6 +126,8 @@ __all__ = [
     "LogPiece",
     "LoopContext",
     "LoopDecision",
+    "Message",
+    "MessageInfo",
     "Metadata",
     "MissingExtra",
     "NextRun",
@@ -140,6 +145,7 @@ __all__ = [
     "Run",
     "RunBrief",
     "RunConflict",
+    "RunEnded",
     "RunFailed",
     "RunInfo",
     "RunState",

@@ -124,6 +124,8 @@ class BlockingRun(_Blocking, Generic[Result]):
     info = _blocking(Run.info)
     log = _blocking(Run.log)
     mark = _blocking(Run.mark)
+    messages = _blocking(Run.messages)
+    post = _blocking(Run.post)
     results = _blocking(Run.results)
     send = _blocking(Run.send)
     tasks = _blocking(Run.tasks)

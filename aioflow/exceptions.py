@@ -119,6 +119,10 @@ class RunFailed(AirflowException):
             self.add_note(traceback)
 
 
+class RunEnded(InvalidRequest):
+    """`run.post` was called on a run that has ended, so no task could take the message."""
+
+
 class RequestClosed(InvalidRequest):
     """The request for input has been answered, has timed out, or has been withdrawn or replaced."""
 

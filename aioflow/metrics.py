@@ -79,6 +79,8 @@ class _Metrics:
             self._count_task(event)
 
     async def _count_run(self, event: Event) -> None:
+        if isinstance(event.state, Notice):
+            return
         # A run may last for weeks and outlive this process, so its start is read rather than remembered.
         with suppress(AirflowNotFoundException):
             if event.state in FINISHED:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from aioflow.sensors.external_triggers import DagStateTrigger as DagStateTrigger, WorkflowTrigger as WorkflowTrigger
     from aioflow.sensors.filesystem import FileSensor as FileSensor
     from aioflow.sensors.http import HttpSensor as HttpSensor
+    from aioflow.sensors.message import MessageSensor as MessageSensor
     from aioflow.sensors.new_files import NewFiles as NewFiles
     from aioflow.sensors.python import PythonSensor as PythonSensor
     from aioflow.sensors.s3 import S3KeySensor as S3KeySensor

@@ -46,6 +46,8 @@ class TaskFacts(NamedTuple):
     """How many tries in a row a retry policy has rescheduled, and since when."""
     first_request: int = 0
     """The first request for input whose answer still holds. It outlives only a try that is cut off."""
+    message: int = 0
+    """The number of the message that it took, as a `MessageSensor`. Only the clearing of a success drops it."""
 
     # Of the record that stands for a whole mapped task.
     length: int | None = None
@@ -64,6 +66,7 @@ class TaskFacts(NamedTuple):
             crashes=self.crashes,
             first_started_at=(self.first_started_at or started_at) + self.held_for,
             reschedules=self.reschedules,
+            message=self.message,
             first_request=self.first_request,
         )
 

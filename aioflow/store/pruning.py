@@ -115,8 +115,8 @@ class Pruning(Queries):
             keys = json.loads(listed)
             await self._write([Execute(_KEEP_CLAIMS.format(marks(keys)), [keys])])
             for table in BY_RUN:
-                # A row of a log can be large.
-                most = PAGE if "text" in table.columns else ROWS
+                # A row of a log, a message or an update can be large.
+                most = PAGE if "seq" in table.key else ROWS
                 sql = f"SELECT {', '.join(table.key)} FROM {table.name} WHERE run IN ({marks(keys)}) LIMIT {most}"
                 while rows := await self.rows(sql, *keys):
                     await self._write([delete(table, rows)])

@@ -183,6 +183,21 @@ MIGRATIONS: list[str] = [
     );
     CREATE INDEX absorbed_triggers_by_run ON absorbed_triggers (run)
     """,
+    """
+    CREATE TABLE messages (
+        run BIGINT NOT NULL, seq BIGINT NOT NULL, name_digest TEXT NOT NULL, id_digest TEXT NOT NULL,
+        posted_at DOUBLE PRECISION NOT NULL, task_id TEXT NOT NULL, map_index BIGINT NOT NULL,
+        taken_at DOUBLE PRECISION NOT NULL, header TEXT NOT NULL, payload TEXT NOT NULL,
+        PRIMARY KEY (run, seq)
+    );
+    CREATE INDEX messages_unread ON messages (run, name_digest, seq) WHERE task_id = '';
+    CREATE INDEX messages_by_id ON messages (id_digest, run) WHERE id_digest > '';
+    CREATE TABLE updates (
+        run BIGINT NOT NULL, seq BIGINT NOT NULL, task_id TEXT NOT NULL, map_index BIGINT NOT NULL,
+        at DOUBLE PRECISION NOT NULL, value TEXT NOT NULL,
+        PRIMARY KEY (run, seq)
+    )
+    """,
 ]
 
 META = Table("meta", ("name",), ("value",))
@@ -256,6 +271,16 @@ INPUT_REQUESTS = Table(
     fixed=("try_number", "asked_at", "deadline", "question"),
     sensitive=("question", "answer"),
 )
+# `header` has the name and the id, and `task_id` is of the task that took it.
+MESSAGES = Table(
+    "messages",
+    ("run", "seq"),
+    ("task_id", "map_index", "taken_at"),
+    fixed=("name_digest", "id_digest", "posted_at", "header", "payload"),
+    sensitive=("header", "payload"),
+)
+# What tasks have published.
+UPDATES = Table("updates", ("run", "seq"), fixed=("task_id", "map_index", "at", "value"), sensitive=("value",))
 VARIABLES = Table("variables", ("key",), ("value", "description"), secret=("value",))
 CONNECTIONS = Table("connections", ("conn_id",), ("value",), secret=("value",))
 POOLS = Table("pools", ("name",), ("slots", "description"))
@@ -277,6 +302,8 @@ BY_RUN = (
     CALLBACKS,
     LOGS,
     INPUT_REQUESTS,
+    MESSAGES,
+    UPDATES,
     SIGNAL_CLAIMS,
     ITERATION_STARTS,
     KEPT_VALUES,

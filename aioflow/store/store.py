@@ -14,6 +14,7 @@ from aioflow.store.queries.input_requests import InputRequestQueries
 from aioflow.store.queries.instance_index import RunInstanceQueries
 from aioflow.store.queries.limits import LimitQueries
 from aioflow.store.queries.listings import ListingQueries
+from aioflow.store.queries.messages import MessageQueries
 from aioflow.store.queries.meta import MetaQueries
 from aioflow.store.queries.named_schedules import NamedScheduleQueries
 from aioflow.store.queries.partitions import PartitionQueries
@@ -40,6 +41,7 @@ class Store:
         self.input_requests = InputRequestQueries(database, codec)
         self.limits = LimitQueries(database, codec)
         self.listings = ListingQueries(database, codec)
+        self.messages = MessageQueries(database, codec)
         self.meta = MetaQueries(database, codec)
         self.named_schedules = NamedScheduleQueries(database, codec)
         self.partitions = PartitionQueries(database, codec)

@@ -88,8 +88,8 @@ def encode_conf(conf: Any) -> str:
     return encode_input("conf", conf)
 
 
-def encode_input(what: str, value: Any) -> str:
+def encode_input(what: str, value: Any, limit: int = codec.MAX_INPUT_BYTES) -> str:
     try:
-        return codec.encode(value, limit=codec.MAX_INPUT_BYTES)
+        return codec.encode(value, limit=limit)
     except UnstorableValue as error:
         raise UnstorableValue(f"{what}: {error}") from None

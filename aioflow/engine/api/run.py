@@ -14,13 +14,17 @@ from aioflow.engine.runs.run_cache import no_such_run
 from aioflow.engine.runs.run_commands import CANCELLED, RunCommands
 from aioflow.engine.support.pacing import paced
 from aioflow.engine.waits.commands import WaitCommands
+from aioflow.engine.waits.mailboxes import Mailboxes
 from aioflow.exceptions import AirflowNotFoundException, RunFailed
 from aioflow.model.dag import Result
+from aioflow.model.runtime.messages import MOST_BYTES
 from aioflow.model.runtime.xcoms import RETURN_VALUE
 from aioflow.model.states import FINISHED, TASK_STATES, RunState
 from aioflow.model.values import codec
 from aioflow.secrets.masking import mask
+from aioflow.store.pages import Page, check_page
 from aioflow.store.queries.history import XComRow
+from aioflow.store.queries.messages import MessageInfo
 from aioflow.store.records import RunInfo, TaskInfo
 from aioflow.store.structure import declared_as, loop_of
 
@@ -245,6 +249,29 @@ class Run(Generic[Result]):
             map_index=map_index,
             payload=encode_input("The signal's payload", payload),
         )
+
+    async def post(self, name: str, payload: Any = None, id: str | None = None) -> bool:
+        """Add a message for `receive` or a `MessageSensor`. One task takes it, and older messages go first.
+
+        It is on disk when this returns. A repeated `id` adds nothing, and gives False. Otherwise a run that has ended
+        raises `RunEnded`. A run takes up to 1,000,000 messages, each with a payload of up to 4 MiB.
+        """
+        return await self._engine._submit(
+            Mailboxes.post,
+            dag_id=self.dag_id,
+            run_id=self.run_id,
+            name=name,
+            payload=encode_input("The message's payload", payload, MOST_BYTES),
+            message_id=id,
+        )
+
+    async def messages(self, *, limit: int = 100, offset: int = 0) -> Page[MessageInfo]:
+        """What has been posted to it, oldest first, with the task that took each."""
+        check_page(limit, offset)
+        page = await self._engine._store.messages.page(self._key, limit, offset)
+        if not page.total:
+            await self._stored_state()
+        return page
 
     async def _stored_state(self) -> str:
         state = await self._engine._store.runs.state(self._key)

@@ -19,15 +19,17 @@ from aioflow.store.store import Store
 
 
 class Notice(StrEnum):
-    """What an event has in place of a state when its task's state has not changed."""
+    """What an event has in place of a state when the state of its task or run has not changed."""
 
     SLA_MISSED = "sla_missed"
+    POSTED = "posted"
+    """A message was posted to the run. The event's `reason` is its name."""
 
 
 # The most events that stay in memory for subscribers that are a little behind.
 RECENT = 10_000
 _TASK_STATES: dict[str, TaskState | Notice | None] = {**TASK_STATES, **{notice.value: notice for notice in Notice}}
-_RUN_STATES = {state.value: state for state in RunState}
+_RUN_STATES: dict[str, RunState | Notice] = {state.value: state for state in (*RunState, *Notice)}
 
 
 class Event(NamedTuple):

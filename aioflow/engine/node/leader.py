@@ -60,6 +60,8 @@ from aioflow.engine.schedules.unpause import Unpause
 from aioflow.engine.waits.commands import WaitCommands
 from aioflow.engine.waits.depends_on_past import DependsOnPast
 from aioflow.engine.waits.human_input import HumanInput
+from aioflow.engine.waits.mailboxes import Mailboxes
+from aioflow.engine.waits.message_sensors import MessageSensors
 from aioflow.engine.waits.parked import Waits
 from aioflow.engine.waits.signals import Signals
 from aioflow.exceptions import EngineStopped
@@ -120,6 +122,8 @@ class Leader:
 
         waits = add(Waits(context, catalog, run_cache, host))
         attempts.on_park = waits.park
+        mailboxes = self.mailboxes = add(Mailboxes(context, run_cache))
+        add(MessageSensors(context, run_cache, waits, mailboxes))
         signals = add(Signals(context, run_cache, runs, waits))
         add(WaitCommands(context, run_cache, waits, signals))
         add(HumanInput(context, run_cache, waits))

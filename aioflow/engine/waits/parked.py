@@ -95,7 +95,7 @@ class Waits(Part):
         if task in self._again:
             self._again.remove(task)
             self.resume(task)
-        elif wait.kind == INPUT:
+        elif wait.kind in self.conditions:
             # The answer may have come while it was parking.
             self.resume(task)
         elif wait.key and (old is None or old.key != wait.key) and not wait.up_to_date:

@@ -55,6 +55,11 @@ class RunFacts(NamedTuple):
     """One of them has."""
     opens_backfill: bool = False
     """It is the first run of a backfill, and so depends on no earlier one."""
+    messages: int = 0
+    """How many have been posted to it."""
+    unread: int = 0
+    updates: int = 0
+    """How many values its tasks have published."""
     failed_in: int = 0
     """The backfill that counts it as failed."""
 

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 DEFERRAL = "defer "
 # The `kind` of a wait for a person's answer.
 INPUT = "input"
+# The `kind` of a `MessageSensor`'s wait.
+MESSAGE = "message"
 # The `part` of a run's key that stands for the run's own state.
 RUN_STATE = ""
 # After a task's id in a `part`: the key also fires when any other task ends as anything but a success.
@@ -62,7 +64,7 @@ class Wait:
     @property
     def durable(self) -> bool:
         """Whether the stored row says all there is to know, so that the run may leave memory."""
-        return self.watch is None and (self.key is not None or self.kind in ("time", INPUT))
+        return self.watch is None and (self.key is not None or self.kind in ("time", MESSAGE, INPUT))
 
 
 class Park(BaseException):
