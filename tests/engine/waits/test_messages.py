@@ -217,7 +217,7 @@ async def test_secrets_are_encrypted_and_messages_go_with_their_run(home, clock)
         later = await engine.trigger("d")
         for name in ("go", "other", f"for {secret}"):
             await later.post(name)
-        await later.wait()
+        await clock.advance(60)
         await engine.prune("1d")
         assert await count(engine, "messages") == 3
 
