@@ -12,6 +12,7 @@ from aioflow.exceptions import (
     HomeInUse,
     InvalidRequest,
     MissingExtra,
+    NotAllowed,
     NotAssigned,
     ParamValidationError,
     RequestClosed,
@@ -49,6 +50,7 @@ from aioflow.model.xcom_arg import XComArg
 # These are imported when first named, so that a file that only declares DAGs loads no engine.
 if TYPE_CHECKING:
     from aioflow.client import BlockingBackfill, BlockingEvents, BlockingRun, Client
+    from aioflow.engine.api.access import AuditEntry, TokenInfo
     from aioflow.engine.api.engine import Engine
     from aioflow.engine.api.handlers import SubscriptionInfo
     from aioflow.engine.api.input_requests import InputRequest
@@ -60,6 +62,7 @@ if TYPE_CHECKING:
     from aioflow.engine.api.transaction import Transaction
     from aioflow.engine.api.variables import PoolInfo, VariableInfo
     from aioflow.engine.events.stream import Event, Events, Notice
+    from aioflow.model.access import Role, acting_as
     from aioflow.model.runtime.dag_test import DagTestResult
     from aioflow.model.runtime.input_forms import HITLUser
     from aioflow.model.runtime.task_info import TaskInfo
@@ -94,6 +97,7 @@ __all__ = [
     "AssetAll",
     "AssetAny",
     "AssetWatcher",
+    "AuditEntry",
     "Backfill",
     "BackfillInfo",
     "BackfillProgress",
@@ -131,6 +135,7 @@ __all__ = [
     "Metadata",
     "MissingExtra",
     "NextRun",
+    "NotAllowed",
     "NotAssigned",
     "Notice",
     "Page",
@@ -142,6 +147,7 @@ __all__ = [
     "Pruned",
     "RequestClosed",
     "RetryAfter",
+    "Role",
     "Run",
     "RunBrief",
     "RunConflict",
@@ -159,6 +165,7 @@ __all__ = [
     "TaskInfo",
     "TaskInstance",
     "TaskState",
+    "TokenInfo",
     "Transaction",
     "TriggerRule",
     "Unpaused",
@@ -169,6 +176,7 @@ __all__ = [
     "WaitInfo",
     "WeightRule",
     "XComArg",
+    "acting_as",
     "asset",
     "chain",
     "chain_linear",

@@ -131,6 +131,10 @@ class NotAssigned(InvalidRequest):
     """The answer does not come from one of the request's `assigned_users`."""
 
 
+class NotAllowed(InvalidRequest):
+    """The role of whoever is acting does not allow the change."""
+
+
 class ParamValidationError(InvalidRequest):
     """A run's `conf`, or a person's answer, does not fit the `params`."""
 

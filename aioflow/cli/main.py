@@ -1,11 +1,14 @@
 """The `aioflow` command. Each subcommand is imported only when it is used."""
 
+import getpass
 import importlib
+import os
 import sys
 
 import click
 
 from aioflow.exceptions import AirflowException, AirflowNotFoundException, HomeInUse, InvalidRequest, UnusableHome
+from aioflow.model.access import Actor, Role, acting
 
 COMMANDS = {
     "run": "aioflow.cli.run:run",
@@ -40,6 +43,8 @@ COMMANDS = {
     "connections": "aioflow.cli.settings:connections",
     "variables": "aioflow.cli.settings:variables",
     "pools": "aioflow.cli.settings:pools",
+    "tokens": "aioflow.cli.people:tokens",
+    "audit": "aioflow.cli.people:audit",
     "providers": "aioflow.cli.providers:providers",
     "db": "aioflow.cli.db:db",
     "completion": "aioflow.cli.names:completion",
@@ -59,6 +64,14 @@ def _with_json_flag(words: list[str]) -> list[str]:
                 raise InvalidRequest(f"This command has no output {form!r}. Give json or table.")
             return [*words[:at], *["--json"] * (form == "json"), *rest]
     return words
+
+
+def _user_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        # A container's user may have no name.
+        return f"uid {os.getuid()}"
 
 
 class _Commands(click.Group):
@@ -85,7 +98,9 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> object:
         try:
-            return super().invoke(ctx)
+            # Whoever can open the store can change all of it, so the name is only for the audit trail.
+            with acting(Actor(_user_name(), Role.ADMIN, "cli")):
+                return super().invoke(ctx)
         except AirflowException as error:
             from aioflow.cli.output import printable_lines
             from aioflow.secrets.masking import mask

@@ -21,7 +21,7 @@ from aioflow.exceptions import InvalidRequest
 
 if TYPE_CHECKING:
     from aioflow.engine.api.engine import Engine
-    from aioflow.web.guard import Token
+    from aioflow.web.sign_in import Token
 
 TOKEN_FILE = "token"
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)

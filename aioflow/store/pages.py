@@ -11,6 +11,8 @@ T = TypeVar("T")
 
 # The stores take 64 bits, and an offset is added to a limit.
 NO_LIMIT = 2**62 - 1
+# What piles up for ever, such as runs, is counted up to here. An exact count would read every row.
+COUNT_LIMIT = 10_000
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,10 +10,10 @@ from math import inf
 
 from aioflow.model.assets.asset_events import INLET_HISTORY
 from aioflow.model.runtime.waits import run_key
-from aioflow.store.database import Execute, Row, delete, marks
+from aioflow.store.database import Execute, Row, Table, delete, marks
 from aioflow.store.queries.base import Queries
 from aioflow.store.queries.events import as_commits
-from aioflow.store.schema import ASSET_EVENTS, BY_RUN, META, SIGNAL_CLAIMS, SIGNALS
+from aioflow.store.schema import ASSET_EVENTS, AUDIT, BY_RUN, META, SIGNAL_CLAIMS, SIGNALS
 from aioflow.store.still_read import unread_runs
 from aioflow.store.store import Store
 
@@ -73,6 +73,7 @@ class Pruning(Queries):
         await self._prune_runs()
         await self._prune_events()
         await self._prune_versions()
+        await self._prune_by_age(AUDIT)
         # A run that is still live may yet come to wait for what was there when it was made.
         oldest_live = await self.value(f"SELECT min({_MADE_AT}) FROM runs WHERE wake_at >= 0")
         unneeded = min(self._now, oldest_live or self._now) - self._age
@@ -131,6 +132,12 @@ class Pruning(Queries):
         )
         for row in () if self._dry_run else await self.rows(f"SELECT dag_id, version {unused}"):
             await self._write([Execute(f"DELETE {unused} AND dag_id = ? AND version = ?", [row])])
+
+    async def _prune_by_age(self, table: Table) -> None:
+        """For a table that has an index on `at`."""
+        old = f"SELECT {', '.join(table.key)} FROM {table.name} WHERE at <= ? ORDER BY at LIMIT {ROWS}"
+        while not self._dry_run and (rows := await self.rows(old, self._before)):
+            await self._write([delete(table, rows)])
 
     async def _prune_events(self) -> None:
         """The last row always stays, since the next leader counts on from it."""

@@ -184,6 +184,20 @@ MIGRATIONS: list[str] = [
     CREATE INDEX absorbed_triggers_by_run ON absorbed_triggers (run)
     """,
     """
+    CREATE TABLE tokens (
+        name TEXT PRIMARY KEY, digest TEXT NOT NULL, role TEXT NOT NULL, made_by TEXT NOT NULL,
+        made_at DOUBLE PRECISION NOT NULL, expires DOUBLE PRECISION NOT NULL
+    );
+    CREATE INDEX tokens_by_digest ON tokens (digest);
+    CREATE TABLE ended_sessions (session TEXT PRIMARY KEY, expires DOUBLE PRECISION NOT NULL);
+    CREATE TABLE audit (
+        id {id}, at DOUBLE PRECISION NOT NULL, actor TEXT NOT NULL, role TEXT NOT NULL, via TEXT NOT NULL,
+        action TEXT NOT NULL, dag_id TEXT NOT NULL, run_id TEXT NOT NULL, details TEXT NOT NULL, words TEXT NOT NULL
+    );
+    CREATE INDEX audit_by_time ON audit (at, id);
+    CREATE INDEX audit_by_actor ON audit (actor, at, id);
+    CREATE INDEX audit_by_dag ON audit (dag_id, at, id);
+    CREATE INDEX audit_by_run ON audit (run_id, dag_id, at, id);
     CREATE TABLE messages (
         run BIGINT NOT NULL, seq BIGINT NOT NULL, name_digest TEXT NOT NULL, id_digest TEXT NOT NULL,
         posted_at DOUBLE PRECISION NOT NULL, task_id TEXT NOT NULL, map_index BIGINT NOT NULL,
@@ -292,6 +306,11 @@ LIMITED_RUNS = Table("limited_runs", ("run",), ("lane",))
 ABSORBED_TRIGGERS = Table(
     "absorbed_triggers", ("dag_id", "run_id"), ("run", "conf", "logical_date"), sensitive=("conf",)
 )
+TOKENS = Table("tokens", ("name",), ("digest", "role", "made_by", "made_at", "expires"))
+# The browsers that have signed out, until their cookies would have expired.
+ENDED_SESSIONS = Table("ended_sessions", ("session",), ("expires",))
+# `words` is what a search reads, in lower case. Entries outlast the runs that they name.
+AUDIT = Table("audit", ("id",), fixed=("at", "actor", "role", "via", "action", "dag_id", "run_id", "details", "words"))
 REPLIES = Table("replies", ("id",), fixed=("at", "reply"), sensitive=("reply",))
 # What is deleted along with a run.
 BY_RUN = (

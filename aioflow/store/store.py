@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from aioflow.secrets.vault import Vault
 from aioflow.store.database import Database, Step
+from aioflow.store.queries.access import AccessQueries
 from aioflow.store.queries.assets import AssetQueries
 from aioflow.store.queries.backfills import BackfillQueries
 from aioflow.store.queries.dags import DagQueries
@@ -32,6 +33,7 @@ class Store:
     def __init__(self, database: Database, vault: Vault) -> None:
         self.database = database
         codec = self.codec = RowCodec(vault)
+        self.access = AccessQueries(database, codec)
         self.assets = AssetQueries(database, codec)
         self.backfills = BackfillQueries(database, codec)
         self.dags = DagQueries(database, codec)

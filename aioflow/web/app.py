@@ -15,12 +15,14 @@ from starlette.responses import FileResponse
 from aioflow import exceptions
 from aioflow.engine.api.engine import Engine
 from aioflow.engine.api.front_ends import config_of
+from aioflow.model.access import Role
 from aioflow.web import (
     assets,
     backfills,
     dags,
     input_requests,
     live,
+    people,
     runs,
     schedules,
     settings,
@@ -28,7 +30,9 @@ from aioflow.web import (
     task_output,
     tasks,
 )
-from aioflow.web.guard import STATIC, Authenticate, Guard, Token
+from aioflow.web.guard import Guard
+from aioflow.web.roles import OPEN_PATHS, role_for
+from aioflow.web.sign_in import STATIC, Authenticate, Login, Token
 from aioflow.web.wire import NOT_TAKEN, Body, TheEngine, refuse_unknown_parameters, reply
 
 _STATUSES = (
@@ -36,6 +40,7 @@ _STATUSES = (
     (exceptions.RunConflict, 409),
     (exceptions.RequestClosed, 409),
     (exceptions.NotAssigned, 403),
+    (exceptions.NotAllowed, 403),
     (exceptions.InvalidRequest, 400),
     (exceptions.EngineStopped, 503),
     (exceptions.StoreError, 503),
@@ -48,7 +53,17 @@ _PROBLEMS: dict[int | str, dict[str, Any]] = {
 public = APIRouter(tags=["Service"])
 
 
-class Login(Body):
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """Each operation's `x-role` is the least role that may use it."""
+        document = super().openapi()
+        for path, operations in document["paths"].items():
+            for method, operation in () if path in OPEN_PATHS else operations.items():
+                operation["x-role"] = str(role_for(method.upper(), path))
+        return document
+
+
+class Credentials(Body):
     username: str = ""
     password: str
 
@@ -63,21 +78,23 @@ async def get_health(engine: TheEngine) -> Response:
 
 
 @public.post("/auth/token", status_code=201, response_model=shapes.AccessToken, responses=_PROBLEMS)
-async def create_token(request: Request, login: Login) -> Any:
-    """For clients that sign in as they do to Airflow: the password is the access token, and the name is not used."""
+async def create_token(request: Request, login: Credentials) -> Any:
+    """For clients that sign in as they do to Airflow: the password is an access token, and the name is not used."""
     token = request.app.state.token
-    if token is None or not token.matches(login.password):
+    if token is None or await token.holder_of(login.password) is None:
         raise HTTPException(401, "The password must be the access token.")
     return {"access_token": login.password}
 
 
-def build(engine: Engine, token: str | None, authenticate: Authenticate | None, hosts: Collection[str]) -> FastAPI:
+def build(
+    engine: Engine, token: str | None, authenticate: Authenticate | None, default_role: Role, hosts: Collection[str]
+) -> FastAPI:
     if (token is None) == (authenticate is None):
         raise exceptions.InvalidRequest(
             "The web app can run any DAG, so it needs one kind of authentication. "
             "Give create_app either token='a long secret' or authenticate=your_function."
         )
-    app = FastAPI(
+    app = _App(
         title="aioflow",
         version=version("aioflow"),
         description="The everyday part of Airflow's REST API, with signals, waits and events.",
@@ -87,11 +104,12 @@ def build(engine: Engine, token: str | None, authenticate: Authenticate | None, 
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.engine = engine
-    app.state.token = None if token is None else Token(token)
+    app.state.token = None if token is None else Token(token, engine)
     app.state.closing = False
     own_host = urlsplit(config_of(engine).base_url).hostname or "localhost"
     allowed = [own_host, *([hosts] if isinstance(hosts, str) else hosts)]
-    app.add_middleware(Guard, authenticate=authenticate or app.state.token, allowed_hosts=allowed)
+    known = app.state.token if authenticate is None else Login(authenticate, default_role)
+    app.add_middleware(Guard, people=known, allowed_hosts=allowed)
     for kind in (exceptions.AirflowException, AnyHTTPException, RequestValidationError):
         app.add_exception_handler(kind, _problem)
 
@@ -100,7 +118,7 @@ def build(engine: Engine, token: str | None, authenticate: Authenticate | None, 
     bearer = [] if token is None else [Depends(HTTPBearer(auto_error=False))]
     dependencies = [*bearer, Depends(refuse_unknown_parameters)]
     # `task_output` goes before `tasks`, whose `{map_index}` would match `xcomEntries`.
-    for part in (dags, assets, backfills, schedules, runs, task_output, tasks, input_requests, live, settings):
+    for part in (dags, assets, backfills, schedules, runs, task_output, tasks, input_requests, live, settings, people):
         app.include_router(part.router, prefix="/api/v2", dependencies=dependencies, responses=_PROBLEMS)
     app.add_route("/", _front_page, include_in_schema=False)
     app.mount("/static", StaticFiles(directory=STATIC))

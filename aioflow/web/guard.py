@@ -1,38 +1,28 @@
-"""What every request passes first: the Host check, the cross-site check, authentication and the limit on bodies."""
+"""What every request passes first: the Host and cross-site checks, authentication, roles and the limit on bodies."""
 
-import hashlib
-import hmac
 import ipaddress
-import secrets
-import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from fnmatch import fnmatchcase
-from inspect import isawaitable
-from pathlib import Path
-from typing import Any
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import unquote, urlsplit
 
 from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Response
+from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from aioflow.exceptions import InvalidRequest
-
-Authenticate = Callable[[Request], Any]
+from aioflow.exceptions import EngineStopped, NotAllowed, StoreError
+from aioflow.model.access import acting
+from aioflow.secrets.masking import mask
+from aioflow.web.roles import OPEN_PATHS, role_for
+from aioflow.web.sign_in import Caller, Login, Token
 
 MAX_BODY_BYTES = 2**20
-COOKIE_SECONDS = 30 * 86400
-CODE_SECONDS = 15 * 60
 # Stands for an encoded slash while the path is routed. No id can hold it, since ids are printable.
 SLASH = "\x1f"
-# Where a request's scope holds what `authenticate` returned.
-VERDICT = "aioflow.verdict"
-STATIC = Path(__file__).with_name("static")
 
-_OPEN_PATHS = ("/health", "/api/v2/monitor/health", "/auth/token")
-_WRONG_TOKEN = "That is not the token."
+# Where a request's scope holds its `Caller`.
+_CALLER = "aioflow.caller"
 _HEADERS = {
     "content-security-policy": (
         "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data:; "
@@ -44,67 +34,19 @@ _HEADERS = {
 }
 
 
-class Token:
-    """Programs send it as a bearer token. A browser trades it, or a sign-in code, for a cookie on the front page."""
+class _AccessEnded(Exception):
+    """A reply was still streaming when its caller's token or session ended."""
 
-    def __init__(self, token: str) -> None:
-        if not token.strip():
-            raise InvalidRequest("The access token is empty. Give a long random text, such as secrets.token_urlsafe().")
-        self._token = token.encode()
-        # Cookies are shared by all the ports of a host, so each token has a name of its own.
-        self._cookie_name = f"aioflow-{self._derive('name')[:8]}"
-        self._cookie = self._derive("cookie")
-        self._code, self._code_expires = "", 0.0
 
-    def matches(self, text: str) -> bool:
-        return _same(text, self._token)
-
-    def new_code(self) -> str:
-        """For a link, which histories and logs keep. It signs in one browser, and soon expires."""
-        self._code, self._code_expires = secrets.token_urlsafe(24), time.time() + CODE_SECONDS
-        return self._code
-
-    async def __call__(self, request: Request) -> bool | Response:
-        on_front_page = _own_path(request.scope) == "/"
-        if on_front_page and request.method == "POST":
-            form = dict(parse_qsl((await request.body()).decode(errors="replace")))
-            return self._sign_in(request, self.matches(form.get("token", "").strip()), _WRONG_TOKEN)
-        on_front_page = on_front_page and request.method == "GET"
-        has_cookie = _same(request.cookies.get(self._cookie_name, ""), self._cookie.encode())
-        if on_front_page and (query := request.query_params).keys() & {"token", "code"}:
-            # A server writes its access log from this, once the reply begins.
-            request.scope["query_string"] = b""
-            if "token" in query:
-                return self._sign_in(request, self.matches(query["token"].strip()), _WRONG_TOKEN)
-            return self._sign_in(request, self._spend(query["code"]) or has_cookie, "That link is used or has expired.")
-        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer":
-            return self.matches(bearer.strip())
-        return has_cookie or (_sign_in_page("") if on_front_page else False)
-
-    def _spend(self, code: str) -> bool:
-        if time.time() >= self._code_expires or not _same(code, self._code.encode()):
-            return False
-        self._code_expires = 0.0
-        return True
-
-    def _sign_in(self, request: Request, proven: bool, problem: str) -> Response:
-        if not proven:
-            return _sign_in_page(problem)
-        response = RedirectResponse("./", 303)
-        # With no path given, the browser keeps it to the prefix that it sees, whatever proxy is between.
-        secure = request.scope["scheme"] == "https"
-        response.set_cookie(self._cookie_name, self._cookie, COOKIE_SECONDS, path=None, secure=secure, httponly=True)
-        return response
-
-    def _derive(self, purpose: str) -> str:
-        return hmac.new(self._token, purpose.encode(), hashlib.sha256).hexdigest()
+def caller_of(request: Request) -> Caller:
+    caller: Caller = request.scope[_CALLER]
+    return caller
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, authenticate: Authenticate, allowed_hosts: Collection[str]) -> None:
+    def __init__(self, app: ASGIApp, people: Login | Token, allowed_hosts: Collection[str]) -> None:
         self.app = app
-        self.authenticate = authenticate
+        self.people = people
         self.allowed_hosts = ["localhost", *(host.lower() for host in allowed_hosts)]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -127,19 +69,36 @@ class Guard:
             await send(message)
 
         try:
-            # A host's function must leave the body to the route.
-            own = isinstance(self.authenticate, Token)
-            refusal = await self._check(Request(scope, receive_within_limit) if own else Request(scope))
+            verdict = await self._check(Request(scope, receive_within_limit))
         except ClientDisconnect:
             return None
         except HTTPException as error:
-            refusal = JSONResponse({"detail": error.detail}, error.status_code, error.headers)
+            verdict = JSONResponse({"detail": error.detail}, error.status_code, error.headers)
+        except (NotAllowed, EngineStopped, StoreError) as error:
+            verdict = JSONResponse({"detail": mask(str(error))}, 403 if isinstance(error, NotAllowed) else 503)
         raw_path = (scope.get("raw_path") or b"").decode("latin-1").partition("?")[0].replace("%2f", "%2F")
         if "%2F" in raw_path:
             scope = {**scope, "path": unquote(raw_path.replace("%2F", SLASH))}
-        await (refusal or self.app)(scope, receive_within_limit, send_with_headers)
+        if isinstance(verdict, Caller):
+            await self._serve(verdict, scope, receive_within_limit, send_with_headers)
+        else:
+            await (verdict or self.app)(scope, receive_within_limit, send_with_headers)
 
-    async def _check(self, request: Request) -> Response | None:
+    async def _serve(self, caller: Caller, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_while_known(message: Message) -> None:
+            if message.get("more_body") and not await self.people.still_knows(caller):
+                raise _AccessEnded
+            await send(message)
+
+        scope[_CALLER] = caller
+        try:
+            with acting(caller.actor):
+                await self.app(scope, receive, send_while_known)
+        except* _AccessEnded:
+            await send({"type": "http.response.body"})
+
+    async def _check(self, request: Request) -> Caller | Response | None:
+        """Who may go on, or what to answer instead. None for an address that is open to all."""
         headers = request.headers
         self._check_host(headers.get("host", ""))
         if request.method not in ("GET", "HEAD", "OPTIONS") and _is_cross_site(request):
@@ -148,20 +107,12 @@ class Guard:
             _check_size(float(headers["content-length"]))
         if "\0" in request.scope["path"] or b"%00" in request.scope["query_string"]:
             raise HTTPException(400, "The address holds a NUL character, which no name does.")
-        if _own_path(request.scope) in _OPEN_PATHS:
+        if (path := _own_path(request.scope)) in OPEN_PATHS:
             return None
-        verdict = self.authenticate(request)
-        if isawaitable(verdict):
-            verdict = await verdict
-        if isinstance(verdict, Response):
-            return verdict
-        if verdict:
-            request.scope[VERDICT] = verdict
-            return None
-        if isinstance(self.authenticate, Token):
-            advice = "Send the access token, as in `Authorization: Bearer TOKEN`."
-            raise HTTPException(401, advice, {"www-authenticate": "Bearer"})
-        raise HTTPException(401, "Sign in first.")
+        verdict = await self.people.identify(request, path)
+        if isinstance(verdict, Caller):
+            verdict.actor.require(role_for(request.method, path))
+        return verdict
 
     def _check_host(self, header: str) -> None:
         """A page that rebinds its own name to this address still sends that name. An IP address cannot be rebound."""
@@ -174,10 +125,6 @@ class Guard:
                 raise HTTPException(
                     400, f"This server does not answer to {header!r:.80}. Name that host in base_url or allowed_hosts."
                 ) from None
-
-
-def _same(text: str, secret: bytes) -> bool:
-    return hmac.compare_digest(text.encode(errors="replace"), secret)
 
 
 def _is_cross_site(request: Request) -> bool:
@@ -197,9 +144,7 @@ def _check_size(size: float) -> None:
 
 
 def _own_path(scope: Scope) -> str:
-    return str(scope["path"].removeprefix(scope.get("root_path", "")))
-
-
-def _sign_in_page(problem: str) -> Response:
-    page = (STATIC / "sign-in.html").read_text("utf-8").replace("<!-- problem -->", problem)
-    return HTMLResponse(page, 401, {"www-authenticate": "Bearer"})
+    """The path as the router will see it, without the prefix that the app is mounted under."""
+    path: str = scope["path"]
+    rest = path.removeprefix(scope.get("root_path", ""))
+    return rest if rest[:1] in ("", "/") else path

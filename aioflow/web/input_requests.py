@@ -1,6 +1,6 @@
 """Routes for requests for a person's input, at Airflow's addresses."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import datetime
 from itertools import groupby
 from typing import Annotated, Any, Literal
@@ -14,7 +14,7 @@ from aioflow.engine.api.run import Run
 from aioflow.exceptions import AirflowNotFoundException, InvalidRequest, NotAssigned, RequestClosed
 from aioflow.model.runtime.input_forms import HITLUser, as_user
 from aioflow.web import shapes
-from aioflow.web.guard import VERDICT
+from aioflow.web.guard import caller_of
 from aioflow.web.tasks import shown_in
 from aioflow.web.wire import (
     EVERY,
@@ -73,7 +73,7 @@ class FullDetail(Detail):
 class Details(BaseModel):
     hitl_details: list[Detail]
     total_entries: int
-    signed_in_as: User | None = Field(description="Whom the app's `authenticate` function has named, if anyone.")
+    signed_in_as: User | None = Field(description="Whom a named token or `authenticate` has named, if anyone.")
 
 
 class Accepted(BaseModel):
@@ -158,10 +158,8 @@ async def update_hitl_detail(
 
 
 def _signed_in(request: Request) -> HITLUser | None:
-    """Any other true verdict may be a session's secret, and must not be recorded as a name."""
-    verdict = request.scope.get(VERDICT)
-    named = isinstance(verdict, Mapping) and "id" in verdict and "name" in verdict
-    return as_user({"id": verdict["id"], "name": verdict["name"]}, InvalidRequest) if verdict and named else None
+    user = caller_of(request).user
+    return None if user is None else as_user(user, InvalidRequest)
 
 
 async def _latest(engine: Engine, run: Run, task_id: str, map_index: int) -> InputRequest:

@@ -7,6 +7,7 @@ from aioflow.engine.node.session import Session
 from aioflow.engine.support.clock import Clock
 from aioflow.engine.support.commands import DECLARED
 from aioflow.exceptions import EngineStopped, InvalidRequest
+from aioflow.model.access import ACTOR
 from aioflow.model.host import on_loop
 from aioflow.store.store import Store
 
@@ -48,4 +49,4 @@ class EngineBase:
     def _submit(self, handler: Callable[..., Any], /, *unnamed: Any, **arguments: Any) -> Reply[Any]:
         """Have the leader, in this process or another, call a declared handler."""
         assert not unnamed, "A command's arguments are stored by name."
-        return self._running.submit(DECLARED[handler].name, arguments)
+        return self._running.submit(DECLARED[handler].name, arguments, ACTOR.get())

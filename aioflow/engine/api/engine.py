@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from datetime import datetime, timedelta
 from typing import Any, Literal, Self
 
+from aioflow.engine.api.access import AccessMethods
 from aioflow.engine.api.bulk import BulkMethods
 from aioflow.engine.api.handlers import HandlerMethods
 from aioflow.engine.api.input_requests import InputMethods
@@ -58,6 +59,7 @@ class Engine(
     BulkMethods,
     HandlerMethods,
     MaintenanceMethods,
+    AccessMethods,
 ):
     """Runs DAGs durably on the current event loop, for as long as its `async with` block lasts.
 

@@ -6,26 +6,31 @@ from aioflow.engine.api.engine import Engine
 from aioflow.engine.api.inputs import parse_labels
 from aioflow.engine.api.run import Run
 from aioflow.engine.node.sources import Source
+from aioflow.engine.node.tokens import Tokens
 from aioflow.engine.runs.names import suggest
 from aioflow.engine.runs.run_commands import CANCELLED
 from aioflow.engine.schedules.backfills import REPROCESS
 from aioflow.engine.support.config import Config, home_of, period, setting
 from aioflow.engine.support.pacing import paced
+from aioflow.model.access import Actor, Role
 from aioflow.store.structure import DagStructure
 
 __all__ = [
     "CANCELLED",
     "REPROCESS",
     "config_of",
+    "has_signed_out",
     "home_of",
     "paced",
     "parse_labels",
     "period",
     "setting",
+    "sign_out",
     "source_of",
     "stored_xcoms",
     "structures_of",
     "suggest",
+    "token_holder",
 ]
 
 
@@ -35,6 +40,20 @@ def config_of(engine: Engine) -> Config:
 
 def source_of(engine: Engine) -> Source:
     return engine._source
+
+
+async def token_holder(engine: Engine, digest: str) -> Actor | None:
+    """None if the named token has been revoked, or has expired."""
+    row = await engine._store.access.valid_token(digest, engine._clock.now())
+    return None if row is None else Actor(row.name, Role(row.role), "token")
+
+
+async def sign_out(engine: Engine, session: str, lasts: float) -> None:
+    await engine._submit(Tokens.sign_out, session=session, lasts=lasts)
+
+
+async def has_signed_out(engine: Engine, session: str) -> bool:
+    return await engine._store.access.has_ended(session)
 
 
 async def structures_of(engine: Engine, runs: Collection[tuple[str, str]]) -> dict[tuple[str, str], DagStructure]:

@@ -10,10 +10,12 @@ from pathlib import Path
 import anyio.to_thread
 
 from aioflow.engine.api.base import EngineBase
+from aioflow.engine.runs.audit import AuditTrail
 from aioflow.engine.runs.retention import RunDeleter
 from aioflow.engine.runs.run_commands import RunCommands
 from aioflow.engine.support.config import retention, setting
 from aioflow.exceptions import InvalidRequest, StoreError
+from aioflow.model.access import ACTOR
 from aioflow.secrets.masking import mask
 from aioflow.store.backup import back_up
 from aioflow.store.pruning import Pruned, Pruning
@@ -120,9 +122,10 @@ class MaintenanceMethods(EngineBase):
         await self._running.ended()
 
     async def prune(self, older_than: timedelta | str, *, dry_run: bool = False) -> Pruned:
-        """Delete the runs that ended that long ago, and events and signals of that age. Text is such as "30d".
+        """Delete the runs that ended that long ago, and events, signals and audit entries of that age.
 
-        The units are `s`, `min`, `h`, `d` and `w`. It works in small commits, beside other work. These stay:
+        Text is such as "30d". The units are `s`, `min`, `h`, `d` and `w`. It works in small commits, beside other
+        work. These stay:
 
         - For each DAG's next run and each live one, the runs that it may read: the latest, the latest success, the
           latest failure, the latest scheduled one, and the latest to have each XCom key. So keep dates and ids out of
@@ -135,6 +138,8 @@ class MaintenanceMethods(EngineBase):
         SQLite reuses the freed space, and does not shrink its file.
         """
         age = setting("older_than", older_than, float("inf"), retention)
+        if ACTOR.get() is not None and not dry_run:
+            await self._submit(AuditTrail.announce_pruning, older_than=str(older_than))
         delete_runs = partial(self._submit, RunDeleter.delete_runs)
         return await Pruning(self._store, delete_runs, self._clock.now(), age, dry_run).run()
 

@@ -18,6 +18,7 @@ from aioflow.engine.schedules.named_schedules import NamedSchedules
 from aioflow.engine.support.commands import DECLARED, Envelope
 from aioflow.engine.waits.signals import Signals
 from aioflow.exceptions import InvalidRequest
+from aioflow.model.access import ACTOR, authorise
 from aioflow.model.dag import DAG
 from aioflow.store.caller_transaction import CallerTransaction
 from aioflow.store.records import timestamp
@@ -91,7 +92,11 @@ class Transaction:
     async def _post(
         self, topic: str, handler: Callable[Concatenate[Any, P], Any], /, *_: P.args, **arguments: P.kwargs
     ) -> None:
-        await self._caller.post(topic, Envelope.of(DECLARED[handler].name, arguments).encode())
+        name = DECLARED[handler].name
+        if (actor := ACTOR.get()) is not None:
+            # Nobody would hear of the leader's refusal.
+            authorise(actor, name)
+        await self._caller.post(topic, Envelope.of(name, arguments, actor).encode())
 
 
 async def posted_run(engine: EngineBase, dag_id: str, run_id: str) -> None:

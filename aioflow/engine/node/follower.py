@@ -16,6 +16,7 @@ from aioflow.engine.support.clock import resolve
 from aioflow.engine.support.commands import Envelope
 from aioflow.engine.support.log import log
 from aioflow.exceptions import EngineStopped, StoreError
+from aioflow.model.access import Actor
 from aioflow.store.election import Election
 from aioflow.store.queries.inbox import Message
 from aioflow.store.store import Store
@@ -53,10 +54,10 @@ class Follower:
     def unanswered_for(self) -> float:
         return time.monotonic() - self._heard_at if self.pending else 0.0
 
-    async def submit(self, name: str, arguments: dict[str, Any]) -> Any:
+    async def submit(self, name: str, arguments: dict[str, Any], actor: Actor | None = None) -> Any:
         request = f"{self._prefix}-{next(self._numbers)}"
         message = self.store.inbox.message(
-            request, Envelope.of(name, arguments).encode(), name.startswith(_ALWAYS_SECRET)
+            request, Envelope.of(name, arguments, actor).encode(), name.startswith(_ALWAYS_SECRET)
         )
         if not self.pending:
             self._heard_at = time.monotonic()

@@ -83,7 +83,7 @@ class Inbox(Part):
         posted = name.startswith((POSTED_RUN, POSTED_SIGNAL, POSTED_SCHEDULE))
         try:
             envelope = Envelope.decode(self.store.inbox.open(message))
-            handle = partial(self._dispatcher.handle, envelope.name, envelope.arguments)
+            handle = partial(self._dispatcher.handle, envelope.name, envelope.arguments, envelope.on_behalf_of)
             with Receipt(self.commits, partial(self._refused, name, envelope, posted)):
                 reply = codec.encode({"value": await (self._in_turn(name, envelope, handle) if posted else handle())})
         except Exception as error:

@@ -30,6 +30,7 @@ from aioflow.engine.node.inbox import Inbox
 from aioflow.engine.node.reloader import FolderWatcher, Reloader
 from aioflow.engine.node.shutdown import Shutdown
 from aioflow.engine.node.sources import Source
+from aioflow.engine.node.tokens import Tokens
 from aioflow.engine.runs.alarms import Alarms
 from aioflow.engine.runs.catalog import Catalog
 from aioflow.engine.runs.child_runs import ChildRuns
@@ -88,6 +89,8 @@ class Leader:
         self._unfollow: Callable[[], None] | None = None
         dispatcher = self.dispatcher = Dispatcher(context)
         add = self.add
+        add(dispatcher.audit_trail)
+        add(Tokens(context))
 
         catalog = self.catalog = add(Catalog(context, source.unpause))
         limits = self.limits = add(Limits(context, catalog))

@@ -24,6 +24,7 @@ from aioflow.engine.support.log import log
 from aioflow.engine.support.pacing import paced
 from aioflow.engine.support.stopping import until
 from aioflow.exceptions import EngineStopped, HomeInUse, StoreDamaged, StoreError
+from aioflow.model.access import Actor
 from aioflow.model.support.tracebacks import format_error
 from aioflow.secrets.vault import Vault
 from aioflow.store.election import Election, LeadershipLost
@@ -109,10 +110,10 @@ class Session:
         if self.failure is not None:
             raise self.failure
 
-    async def submit(self, name: str, arguments: dict[str, Any]) -> Any:
+    async def submit(self, name: str, arguments: dict[str, Any], actor: Actor | None = None) -> Any:
         if (leader := self.leader) is not None:
             try:
-                return await leader.dispatcher.submit(name, arguments)
+                return await leader.dispatcher.submit(name, arguments, actor)
             except EngineStopped:
                 if not leader.failure.done():
                     raise
@@ -127,7 +128,7 @@ class Session:
             _raise_if_dead(self._candidate)
         if name in _TRIGGERS and arguments["dag_id"] in self._own_dags:
             arguments["vouched"] = True
-        return await self.follower.submit(name, arguments)
+        return await self.follower.submit(name, arguments, actor)
 
     async def _supervise(self) -> None:
         try:

@@ -63,7 +63,7 @@ class Receipt:
 
     def __init__(self, commits: "Commits", on_refusal: Callable[[UnstorableValue], object] | None = None) -> None:
         self._commits = commits
-        self.on_refusal = on_refusal
+        self.on_refusal: tuple[Callable[[UnstorableValue], object], ...] = (on_refusal,) if on_refusal else ()
         self.made: list[tuple[Hashable, Undo]] = []
         """A run, a table and a row's key, or the `id` of a statement's parameters."""
         self.refusal: UnstorableValue | None = None
@@ -78,8 +78,8 @@ class Receipt:
         self._commits.batch.receipts.append(self)
 
     def refuse(self, error: UnstorableValue) -> None:
-        if self.refusal is None and self.on_refusal is not None:
-            self.on_refusal(error)
+        for callback in self.on_refusal if self.refusal is None else ():
+            callback(error)
         self.refusal = error
 
 
@@ -198,6 +198,11 @@ class Commits:
         """Note it on the receipt of the command that is running, if one is."""
         if self.open_receipts and (receipt := self.open_receipts.get(asyncio.current_task(self.loop))) is not None:
             receipt.made.append((made, undo))
+
+    def if_refused(self, callback: Callable[[], object]) -> None:
+        """Call back, in time to join the same commit, if the store refuses a row of the command that is running."""
+        if (receipt := self.open_receipts.get(asyncio.current_task(self.loop))) is not None:
+            receipt.on_refusal += (lambda error: callback(),)
 
     def confirm_with_commit(self, run: LiveRun) -> None:
         """The command is about to answer that this run exists, though its first row may not have landed."""

@@ -5,10 +5,11 @@ A wire name and its arguments' names are stored in the inbox, so a newer aioflow
 
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from aioflow.exceptions import InvalidRequest
+from aioflow.model.access import Actor, Role
 from aioflow.model.values import codec
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
@@ -28,6 +29,7 @@ def command(name: str, *, commits: bool = True) -> Callable[[Handler], Handler]:
     """Mark a part's method as a handler.
 
     It may await reads, but makes all its changes after the last, so that they share one commit.
+    Of the people who have a role, only an admin may send it, unless `model/access.py` names a lower role for it.
     """
 
     def declare(handler: Handler) -> Handler:
@@ -42,6 +44,10 @@ def query(name: str) -> Callable[[Handler], Handler]:
     return command(name, commits=False)
 
 
+def this_process() -> str:
+    return f"{socket.gethostname()}:{os.getpid()}"
+
+
 class Envelope(NamedTuple):
     name: str
     arguments: dict[str, Any]
@@ -50,10 +56,17 @@ class Envelope(NamedTuple):
     """The process that sent it."""
     routing_key: str = ""
     """The DAG that it concerns, if only one."""
+    user: Sequence[str] = ()
+    """The fields of the `Actor` for whom it was sent, if there is one."""
 
     @classmethod
-    def of(cls, name: str, arguments: dict[str, Any]) -> "Envelope":
-        return cls(name, arguments, VERSION, f"{socket.gethostname()}:{os.getpid()}", str(arguments.get("dag_id", "")))
+    def of(cls, name: str, arguments: dict[str, Any], actor: Actor | None = None) -> "Envelope":
+        user = [str(field) for field in actor or ()]
+        return cls(name, arguments, VERSION, this_process(), str(arguments.get("dag_id", "")), user)
+
+    @property
+    def on_behalf_of(self) -> Actor | None:
+        return Actor(self.user[0], Role(self.user[1]), self.user[2]) if self.user else None
 
     def encode(self) -> str:
         return codec.encode(list(self))

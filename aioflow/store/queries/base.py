@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple, TypeVar
 
 from aioflow.store.database import Database, Row, Table
+from aioflow.store.pages import COUNT_LIMIT, NO_LIMIT, Page, Where, check_page
 from aioflow.store.rows import RowCodec
 
 R = TypeVar("R", bound=NamedTuple)
@@ -37,3 +38,17 @@ class Queries:
                 [unseal(v) if name in sealed else v for name, v in zip(kind._fields, row, strict=True)] for row in rows
             ]
         return list(map(kind._make, rows))
+
+    async def select_page(
+        self, kind: type[R], table: Table, where: Where, order: str, limit: int, offset: int
+    ) -> Page[R]:
+        """Counting stops at `COUNT_LIMIT` or just past the page, unless `limit` is 0."""
+        check_page(limit, offset)
+        clauses = f"{where.sql} ORDER BY {order} LIMIT ? OFFSET ?"
+        found = await self.select(kind, table, clauses, *where.values, limit, offset)
+        if len(found) < limit and (found or not offset):
+            return Page(found, offset + len(found))
+        most = min(max(COUNT_LIMIT, offset + limit + 1), NO_LIMIT) if limit else NO_LIMIT
+        sql = f"SELECT count(*) FROM (SELECT 1 FROM {table.name} {where.sql} LIMIT {most}) AS counted"
+        total = await self.value(sql, *where.values)
+        return Page(found, total, total == most)

@@ -10,7 +10,7 @@ from aioflow.model.states import FINISHED, TaskState
 from aioflow.store.conditions import Condition, order_sql
 from aioflow.store.database import Query, Row, storable
 from aioflow.store.labels import label_keys
-from aioflow.store.pages import NO_LIMIT, Page, Where, check_page
+from aioflow.store.pages import COUNT_LIMIT, NO_LIMIT, Page, Where, check_page
 from aioflow.store.queries.base import Queries
 from aioflow.store.queries.input_requests import WAITING, WITHDRAWN
 from aioflow.store.queries.runs import HELD_COUNTS, RUN_COLUMNS
@@ -18,8 +18,6 @@ from aioflow.store.records import DagInfo, Instance, RunBrief, RunInfo, TaskInfo
 from aioflow.store.rows import TASK_COLUMNS, RunRow
 from aioflow.store.structure import any_iteration
 
-# Runs and their task instances pile up for ever, so they are counted up to here. An exact count would read every one.
-COUNT_LIMIT = 10_000
 _COMMON_LABEL = 5000
 _LATEST = "FROM runs WHERE runs.dag_id = {} ORDER BY logical_date DESC, key DESC LIMIT"
 _CARDS = "FROM dag_cards LEFT JOIN dag_states USING (dag_id)"
