@@ -38,6 +38,7 @@ from aioflow.model.params import Param, ParamsDict
 from aioflow.model.runtime.context import Context, get_current_context
 from aioflow.model.runtime.iteration import LoopContext
 from aioflow.model.runtime.messages import Message
+from aioflow.model.runtime.publish import publish
 from aioflow.model.runtime.resources import per_attempt
 from aioflow.model.runtime.task_instance import TaskInstance
 from aioflow.model.states import RunState, RunType, TaskState, TriggerRule, WeightRule
@@ -185,6 +186,7 @@ __all__ = [
     "get_current_context",
     "literal",
     "per_attempt",
+    "publish",
     "setup",
     "task",
     "task_group",

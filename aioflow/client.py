@@ -108,7 +108,9 @@ def _streaming(method: Callable[Concatenate[Any, P], AsyncGenerator[R, None]]) -
 
 
 def _items(thread: EngineThread, stream: AsyncIterator[R]) -> Iterator[R]:
-    return iter(partial(thread.call, partial(anext, stream, None)), None)
+    end: Any = object()
+    while (item := thread.call(partial(anext, stream, end))) is not end:
+        yield item
 
 
 class BlockingRun(_Blocking, Generic[Result]):
@@ -130,6 +132,7 @@ class BlockingRun(_Blocking, Generic[Result]):
     send = _blocking(Run.send)
     tasks = _blocking(Run.tasks)
     tries = _blocking(Run.tries)
+    updates = _streaming(Run.updates)
     wait = _blocking(Run.wait)
     xcom = _blocking(Run.xcom)
 

@@ -94,7 +94,7 @@ class _Metrics:
         # A label for each iteration of a loop would make series without end.
         task_id, _ = split_iteration(event.task_id or "")
         self._tasks.labels(event.dag_id, task_id, event.state or "cleared").inc()
-        if event.state is Notice.SLA_MISSED:
+        if isinstance(event.state, Notice):
             return
         instance = event.dag_id, event.run_id, event.task_id, event.map_index
         if (began := self._began.pop(instance, None)) is not None:

@@ -41,7 +41,7 @@ class Progress:
         return task_text(text, self._stream)
 
     def event(self, event: "Event", prefix: str = "") -> None:
-        if event.task_id is None:
+        if event.task_id is None or event.state == "published":
             return
         self._changed_at = time.monotonic()
         name, state = prefix + task_name(event.task_id, event.map_index), str(event.state)

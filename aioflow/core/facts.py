@@ -46,8 +46,12 @@ class TaskFacts(NamedTuple):
     """How many tries in a row a retry policy has rescheduled, and since when."""
     first_request: int = 0
     """The first request for input whose answer still holds. It outlives only a try that is cut off."""
+
+    # These outlast a clearing too, unless it had succeeded.
     message: int = 0
-    """The number of the message that it took, as a `MessageSensor`. Only the clearing of a success drops it."""
+    """The number of the message that it took, as a `MessageSensor`."""
+    published: int = 0
+    """How many values it has published."""
 
     # Of the record that stands for a whole mapped task.
     length: int | None = None
@@ -67,6 +71,7 @@ class TaskFacts(NamedTuple):
             first_started_at=(self.first_started_at or started_at) + self.held_for,
             reschedules=self.reschedules,
             message=self.message,
+            published=self.published,
             first_request=self.first_request,
         )
 

@@ -226,10 +226,10 @@ def reset(transitions: Transitions, task: LiveTask, state: str = "", reason: str
     transitions.recall(task)
     transitions.keep_try(task)
     task.xcom = task.notes = None
-    message = 0 if task.state == SUCCESS else task.facts.message
+    old = task.facts
     task.facts = _fresh_facts(task.try_number, task.facts.still_running)
-    if message:
-        task.facts = task.facts._replace(message=message)
+    if task.state != SUCCESS and (old.message or old.published):
+        task.facts = task.facts._replace(message=old.message, published=old.published)
     task.started_at = task.ended_at = 0.0
     transitions.record(task, state, reason)
 

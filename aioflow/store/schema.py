@@ -208,9 +208,10 @@ MIGRATIONS: list[str] = [
     CREATE INDEX messages_by_id ON messages (id_digest, run) WHERE id_digest > '';
     CREATE TABLE updates (
         run BIGINT NOT NULL, seq BIGINT NOT NULL, task_id TEXT NOT NULL, map_index BIGINT NOT NULL,
-        at DOUBLE PRECISION NOT NULL, value TEXT NOT NULL,
+        try_number BIGINT NOT NULL, number BIGINT NOT NULL, at DOUBLE PRECISION NOT NULL, value TEXT NOT NULL,
         PRIMARY KEY (run, seq)
-    )
+    );
+    CREATE INDEX updates_by_task ON updates (run, task_id, map_index, number, seq)
     """,
 ]
 
@@ -293,8 +294,13 @@ MESSAGES = Table(
     fixed=("name_digest", "id_digest", "posted_at", "header", "payload"),
     sensitive=("header", "payload"),
 )
-# What tasks have published.
-UPDATES = Table("updates", ("run", "seq"), fixed=("task_id", "map_index", "at", "value"), sensitive=("value",))
+# What tasks have published. `seq` counts within the run, and `number` within the attempt.
+UPDATES = Table(
+    "updates",
+    ("run", "seq"),
+    fixed=("task_id", "map_index", "try_number", "number", "at", "value"),
+    sensitive=("value",),
+)
 VARIABLES = Table("variables", ("key",), ("value", "description"), secret=("value",))
 CONNECTIONS = Table("connections", ("conn_id",), ("value",), secret=("value",))
 POOLS = Table("pools", ("name",), ("slots", "description"))

@@ -25,6 +25,7 @@ from aioflow.store.queries.seen_files import SeenFileQueries
 from aioflow.store.queries.settings import SettingQueries
 from aioflow.store.queries.signals import SignalQueries
 from aioflow.store.queries.tasks import TaskQueries
+from aioflow.store.queries.updates import UpdateQueries
 from aioflow.store.retry import retry_store
 from aioflow.store.rows import RowCodec
 
@@ -54,6 +55,7 @@ class Store:
         self.settings = SettingQueries(database, codec)
         self.signals = SignalQueries(database, codec)
         self.tasks = TaskQueries(database, codec)
+        self.updates = UpdateQueries(database, codec)
 
     async def write_with_retry(self, steps: Sequence[Step]) -> None:
         """For a process that does not lead: wait out a held lock or an outage, which its caller cannot help."""

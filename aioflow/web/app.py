@@ -22,6 +22,7 @@ from aioflow.web import (
     dags,
     input_requests,
     live,
+    messages,
     people,
     runs,
     schedules,
@@ -39,6 +40,7 @@ _STATUSES = (
     (exceptions.AirflowNotFoundException, 404),
     (exceptions.RunConflict, 409),
     (exceptions.RequestClosed, 409),
+    (exceptions.RunEnded, 409),
     (exceptions.NotAssigned, 403),
     (exceptions.NotAllowed, 403),
     (exceptions.InvalidRequest, 400),
@@ -118,7 +120,20 @@ def build(
     bearer = [] if token is None else [Depends(HTTPBearer(auto_error=False))]
     dependencies = [*bearer, Depends(refuse_unknown_parameters)]
     # `task_output` goes before `tasks`, whose `{map_index}` would match `xcomEntries`.
-    for part in (dags, assets, backfills, schedules, runs, task_output, tasks, input_requests, live, settings, people):
+    for part in (
+        dags,
+        assets,
+        backfills,
+        schedules,
+        runs,
+        task_output,
+        tasks,
+        input_requests,
+        live,
+        messages,
+        settings,
+        people,
+    ):
         app.include_router(part.router, prefix="/api/v2", dependencies=dependencies, responses=_PROBLEMS)
     app.add_route("/", _front_page, include_in_schema=False)
     app.mount("/static", StaticFiles(directory=STATIC))

@@ -1,12 +1,14 @@
 """The handle on one run."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from contextlib import aclosing
 from typing import Any, Generic, cast
 
 from aioflow.core.records import MAPPED
 from aioflow.engine.api.base import EngineBase
 from aioflow.engine.api.inputs import encode_input
 from aioflow.engine.api.results import marked_results, result_task, traceback_in
+from aioflow.engine.api.updates import update_batches
 from aioflow.engine.execution.host import awaiting_run
 from aioflow.engine.runs.names import suggest
 from aioflow.engine.runs.repairs import Repairs
@@ -272,6 +274,13 @@ class Run(Generic[Result]):
         if not page.total:
             await self._stored_state()
         return page
+
+    async def updates(self, since: int = 0) -> AsyncGenerator[Any, None]:
+        """The values that its tasks `publish`, in order, leaving out the first `since`. It ends with the run."""
+        async with aclosing(update_batches(self, since)) as batches:
+            async for batch in batches:
+                for update in batch:
+                    yield update.value
 
     async def _stored_state(self) -> str:
         state = await self._engine._store.runs.state(self._key)

@@ -24,11 +24,14 @@ class Notice(StrEnum):
     SLA_MISSED = "sla_missed"
     POSTED = "posted"
     """A message was posted to the run. The event's `reason` is its name."""
+    PUBLISHED = "published"
+    """The task has added a value to its run's `updates()`."""
 
 
 # The most events that stay in memory for subscribers that are a little behind.
 RECENT = 10_000
 _TASK_STATES: dict[str, TaskState | Notice | None] = {**TASK_STATES, **{notice.value: notice for notice in Notice}}
+_PUBLISHED = Notice.PUBLISHED.value
 _RUN_STATES: dict[str, RunState | Notice] = {state.value: state for state in (*RunState, *Notice)}
 
 
@@ -109,7 +112,7 @@ class EventHub:
         self._loop = asyncio.get_running_loop()
         self._recent: deque[Commit] = deque()
         self._sleepers: list[asyncio.Future[None]] = []
-        self._run_waiters: dict[tuple[str, str], list[asyncio.Future[str]]] = {}
+        self._run_waiters: dict[tuple[str, str, bool], list[asyncio.Future[str]]] = {}
 
     @property
     def has_listeners(self) -> bool:
@@ -132,27 +135,28 @@ class EventHub:
             self._wake_subscribers()
         if waiters := self._run_waiters:
             for row in rows:
-                if row[TASK_ID] is None and row[STATE] in FINISHED:
-                    for waiter in waiters.pop((row[DAG_ID], row[RUN_ID]), ()):
-                        resolve(waiter, row[STATE])
+                if (ended := row[TASK_ID] is None and row[STATE] in FINISHED) or row[STATE] == _PUBLISHED:
+                    for or_update in (True, False) if ended else (True,):
+                        for waiter in waiters.pop((row[DAG_ID], row[RUN_ID], or_update), ()):
+                            resolve(waiter, row[STATE])
         if self.leads:
             self.log_changes(rows, errors or {})
 
-    def expect_end(self, dag_id: str, run_id: str) -> "asyncio.Future[str]":
+    def expect_end(self, dag_id: str, run_id: str, or_update: bool = False) -> "asyncio.Future[str]":
         if self.closed is not None:
             raise self.closed
         waiter: asyncio.Future[str] = self._loop.create_future()
-        self._run_waiters.setdefault((dag_id, run_id), []).append(waiter)
+        self._run_waiters.setdefault((dag_id, run_id, or_update), []).append(waiter)
         if not self.leads:
             self.on_interest()
         return waiter
 
-    def forget(self, dag_id: str, run_id: str, waiter: "asyncio.Future[str]") -> None:
-        waiters = self._run_waiters.get((dag_id, run_id))
+    def forget(self, dag_id: str, run_id: str, waiter: "asyncio.Future[str]", or_update: bool = False) -> None:
+        waiters = self._run_waiters.get((dag_id, run_id, or_update))
         if waiters and waiter in waiters:
             waiters.remove(waiter)
             if not waiters:
-                del self._run_waiters[dag_id, run_id]
+                del self._run_waiters[dag_id, run_id, or_update]
 
     def wake_run_waiters(self) -> None:
         """Events were pruned before they were read, so whoever waits for a run must look at its row."""

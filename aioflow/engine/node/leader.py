@@ -22,6 +22,7 @@ from aioflow.engine.execution.state_stores import StateStores
 from aioflow.engine.execution.stuck_work import StuckWork
 from aioflow.engine.execution.suspects import Suspects
 from aioflow.engine.execution.task_logs import TaskLogs
+from aioflow.engine.execution.updates import Updates
 from aioflow.engine.execution.variables import VariableCommands
 from aioflow.engine.execution.watchdog import Watchdog
 from aioflow.engine.node.dag_metadata import DagMetadata
@@ -116,6 +117,7 @@ class Leader:
         self.stuck_work = add(StuckWork(context, catalog, callbacks))
         add(VariableCommands(context, secrets))
         self.state_stores = add(StateStores(context, run_cache))
+        add(Updates(context, run_cache))
         add(TaskReads(context, catalog))
         self.repairs = add(
             Repairs(context, run_cache, deploys, runs, Markers(context, catalog, run_cache, host, runners.with_code))

@@ -60,7 +60,7 @@ class StandaloneHost:
         return factory()
 
     async def request(self, name: str, /, **arguments: Any) -> Any:
-        if name != "previous_run":
+        if name not in ("previous_run", "publish"):
             raise _needs_engine()
 
     def write_log(self, ti: TaskInstance, text: str) -> None:

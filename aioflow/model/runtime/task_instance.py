@@ -83,6 +83,7 @@ class TaskInstance:
     last_success: Pending | None = None
     """The latest earlier run that succeeded, which several keys of the context read."""
     runs_triggered = 0
+    published = 0
     untrusted_reads = 0
     """How often this attempt has read an untrusted value. The guard compares it around a call."""
     untrusted_openings: frozenset[str] = frozenset()
