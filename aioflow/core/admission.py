@@ -26,7 +26,7 @@ class Limit:
     """Some slots, and the tasks that wait for them. A full limit takes no turn, so it holds up nothing else."""
 
     __slots__ = (
-        "backlog", "heap", "kind", "lanes", "lanes_ticket", "listed", "name", "oversized", "size", "stuck",
+        "backlog", "behind", "heap", "kind", "lanes", "lanes_ticket", "listed", "name", "size", "stuck",
         "unpaused_size", "used",
     )  # fmt: skip
 
@@ -41,13 +41,19 @@ class Limit:
         self.unpaused_size = 0
         # The tickets of those that wait.
         self.heap: list[int] = []
-        self.oversized: list[int] = []
         self.listed = False
         # Kept for a DAG's limit: how many of its tasks are queued, on whatever limit.
         self.backlog = 0
+        # How many of those are behind another of their key.
+        self.behind = 0
         # Those that have declared limits wait in lanes. One ticket in the heap stands for all of these.
         self.lanes: Turns[Any] | None = None
         self.lanes_ticket: int | None = None
+
+    @property
+    def pressure(self) -> int:
+        """The backlog, with each key counted once, so that one key's backlog holds back no other key's runs."""
+        return self.backlog - self.behind if self.behind > 0 else self.backlog
 
     def admitted(self) -> None:
         """Something that has declared limits has just taken a slot."""
@@ -65,6 +71,8 @@ class SlotRequests(NamedTuple):
     dag: Limit
     slots: tuple[tuple[Limit, int], ...]
     """Each limit, those two included, and how many of its slots the task takes."""
+    keyed: bool = False
+    """Whether one of them is a key of a declared limit."""
 
     def plus(self, limit: Limit) -> "SlotRequests":
         return SlotRequests(self.pool, self.dag, (*self.slots, (limit, 1)))
@@ -111,6 +119,10 @@ class Admission:
         self.limited: list[LiveTask] = []
         """Admitted tasks that have `limits`. Whoever starts them empties this."""
         self._lanes: dict[tuple[SlotRequests, bool], _TaskLane] = {}
+        self.on_behind: Callable[[LiveTask], None] = lambda task: None
+        """Called when a task has joined others of its key in the queue."""
+        # The tickets and lanes that need more slots than a limit has at all.
+        self._oversized: dict[Limit, list[int]] = {}
         self._oversized_lanes: dict[Limit, list[_TaskLane]] = {}
         self.reserve = 0
         """This many of the last slots of `parallelism` go only to DAGs that hold fewer than are left."""
@@ -144,9 +156,8 @@ class Admission:
 
     def resize(self, limit: Limit, size: int) -> None:
         limit.size = size
-        for ticket in limit.oversized:
+        for ticket in self._oversized.pop(limit, ()):
             heappush(limit.heap, ticket)
-        limit.oversized.clear()
         for lane in self._oversized_lanes.pop(limit, ()):
             self._wait_at(limit, lane)
         self.look_at(limit)
@@ -159,25 +170,28 @@ class Admission:
 
     def push(self, task: LiveTask) -> None:
         node = task.node
-        slot_requests = node.slot_requests
+        slot_requests, lane = node.slot_requests, None
+        overdue = task.wait is not None and task.wait.overdue
         if task.facts.crashes > 1:
             slot_requests = slot_requests.plus(self.suspects)
         if node.has_own_limits:
             if node.run_cap is not None:
                 slot_requests = slot_requests.plus(self._cap_in_run(task, node.run_cap))
             if node.operator.limits:
-                self._push_limited(task, slot_requests)
-                return
+                lane = self._lane_for(task, slot_requests, overdue)
+                slot_requests = lane.requests
         task.slot_requests = slot_requests
-        self._arrivals += 1
-        rank = _chosen_rank(task) if node.rank is None else node.rank
-        if task.wait is not None and task.wait.overdue:
-            rank = -UNLIMITED
+        # The number after a task's own is for the ticket that stands for its lane.
+        self._arrivals += 2
+        rank = -UNLIMITED if overdue else _chosen_rank(task) if node.rank is None else node.rank
         ticket = task.ticket = (rank << _ARRIVAL_BITS) + self._arrivals
         self._queued[ticket] = task
         task.run.pin()
-        line, dag, _ = slot_requests
+        line, dag, _, _ = slot_requests
         dag.backlog += 1
+        if lane is not None:
+            self._join(lane, task)
+            return
         # Priority orders a named pool across DAGs. Otherwise DAGs take turns, so a backlog starves nobody.
         if line is self._default_pool:
             line = dag
@@ -194,23 +208,24 @@ class Admission:
             self.resize(caps[task_id], size)
         return caps[task_id]
 
-    def _push_limited(self, task: LiveTask, requests: SlotRequests) -> None:
+    def _lane_for(self, task: LiveTask, requests: SlotRequests, overdue: bool) -> _TaskLane:
         declared = self.declared_limits(task)
-        requests = SlotRequests(requests.pool, requests.dag, (*requests.slots, *((limit, 1) for limit in declared)))
-        overdue, home = task.wait is not None and task.wait.overdue, declared[0] if declared else requests.dag
-        lane = self._lanes.get((requests, overdue)) or _TaskLane(home, requests, overdue)
-        task.slot_requests = lane.requests
-        # The number after its own is for the ticket that stands for its lane.
-        self._arrivals += 2
-        rank = -UNLIMITED if overdue else _chosen_rank(task) if task.node.rank is None else task.node.rank
-        task.ticket = (rank << _ARRIVAL_BITS) + self._arrivals - 1
-        self._queued[task.ticket] = task
-        task.run.pin()
-        requests.dag.backlog += 1
+        keyed = bool(declared) and any(limit.key is not None for limit in task.node.operator.limits)
+        slots = (*requests.slots, *((limit, 1) for limit in declared))
+        requests = SlotRequests(requests.pool, requests.dag, slots, keyed)
+        if (lane := self._lanes.get((requests, overdue))) is None:
+            home = declared[0] if declared else requests.dag
+            lane = self._lanes[requests, overdue] = _TaskLane(home, requests, overdue)
+            requests.dag.behind -= keyed
+        return lane
+
+    def _join(self, lane: _TaskLane, task: LiveTask) -> None:
         lane.tickets.append(task.ticket)
+        lane.requests.dag.behind += lane.requests.keyed
         if len(lane.tickets) == 1:
-            self._lanes[requests, overdue] = lane
             self._wait_at(lane.home, lane)
+        elif lane.requests.keyed:
+            self.on_behind(task)
 
     def expedite(self, task: LiveTask, overdue: bool) -> None:
         """Let a queued task go first, and in spite of a pause. If `overdue`, it may use slots that are stuck too."""
@@ -222,8 +237,16 @@ class Admission:
         task.ticket = 0
         task.run.unpin()
         task.slot_requests.dag.backlog -= 1
+        task.slot_requests.dag.behind -= task.slot_requests.keyed
         # It may have held the front of its pool against smaller tasks.
         self.look_at(task.slot_requests.pool)
+
+    def take_back(self, task: LiveTask) -> None:
+        """Withdraw a task that has only just been pushed, so that not even its ticket stays in a long lane."""
+        lane = self._lanes.get((task.slot_requests, False))
+        if lane is not None and len(lane.tickets) > 1 and lane.tickets[-1] == task.ticket:
+            lane.tickets.pop()
+        self.withdraw(task)
 
     @contextmanager
     def keeping_places(self, tasks: Iterable[LiveTask]) -> Iterator[None]:
@@ -297,7 +320,7 @@ class Admission:
             self._offer_lanes(line)
             return None
         served = task is not None and obstacle is None and not crowds
-        line.lanes.pop(served)
+        line.lanes.remove_first(served)
         self._offer_lanes(line)
         if crowds:
             self._wait_at(lane.requests.dag, lane)
@@ -314,6 +337,7 @@ class Admission:
                 self._wait_at(lane.home if served else line, lane)
             else:
                 del self._lanes[lane.requests, lane.overdue]
+                lane.requests.dag.behind += lane.requests.keyed
         return task if served else None
 
     def _wait_at(self, limit: Limit, lane: _TaskLane) -> None:
@@ -382,7 +406,7 @@ class Admission:
     def waiting_for(self, limit: Limit) -> int:
         lanes = [*(limit.lanes.lanes() if limit.lanes else ()), *self._oversized_lanes.get(limit, ())]
         in_lanes = (ticket for lane in lanes for ticket in lane.tickets)
-        return sum(ticket in self._queued for ticket in (*limit.heap, *limit.oversized, *in_lanes))
+        return sum(ticket in self._queued for ticket in (*limit.heap, *self._oversized.get(limit, ()), *in_lanes))
 
     def queued_tasks(self) -> list[LiveTask]:
         return list(self._queued.values())
@@ -408,7 +432,7 @@ class Admission:
         # One that a limit could never let through, as when its DAG is paused, must not save up another's slots.
         closed = next((limit for limit, needed in slot_requests.slots if needed > limit.size), None)
         if closed is not None:
-            closed.oversized.append(heappop(line.heap))
+            self._oversized.setdefault(closed, []).append(heappop(line.heap))
         elif full is line:
             # It keeps its place at the front, or a stream of smaller tasks would starve it.
             self._turns.popleft().listed = False

@@ -40,31 +40,38 @@ class LimitKeys:
         return before != (self.slots, self.rates)
 
     def key(self, text: str) -> "KeySlots":
-        found = self.stored(digest_of(text))
-        found.key = found.gate.key = text
+        # A key may be long, or hold a secret, so only its digest is stored.
+        found = self.stored(blake2b(text.encode("utf-8", "surrogatepass"), digest_size=12).hexdigest())
+        found.key = text
         return found
 
     def stored(self, digest: str) -> "KeySlots":
         if (found := self.keys.get(digest)) is None:
             found = self.keys[digest] = KeySlots(self, digest)
-            found.gate.refresh(-inf)
         return found
 
 
-def digest_of(key: str) -> str:
-    """A key may be long, or hold a secret, so this is what is stored."""
-    return blake2b(key.encode(errors="surrogatepass"), digest_size=12).hexdigest()
-
-
 class KeySlots(Limit):
-    __slots__ = ("__weakref__", "digest", "gate", "key", "of")
+    __slots__ = ("__weakref__", "_gate", "digest", "key", "label", "of")
 
     def __init__(self, of: LimitKeys, digest: str) -> None:
         super().__init__("limit", of.name, of.slots)
         self.of = of
         self.digest = digest
+        self.label = f"{of.name}={digest}"
+        """How the name of a run's lane lists it."""
         self.key = ""
-        self.gate = Gate(of)
+        """Its text, which is unknown after a restart until some task or run has this key again."""
+        self._gate: Gate | None = None
+
+    @property
+    def gate(self) -> "Gate":
+        """Made on first use, since a run that finds a free slot needs one only under a rate."""
+        if self._gate is None:
+            self._gate = Gate(self.of)
+            self._gate.refresh(-inf)
+        self._gate.key = self.key
+        return self._gate
 
 
 class Gate(Limit):
@@ -114,6 +121,6 @@ class Gate(Limit):
         return again
 
 
-def in_order(keys: Iterable[tuple[declared.Limit, KeySlots]]) -> list[KeySlots]:
+def in_order(limits: Iterable[declared.Limit]) -> list[declared.Limit]:
     """The first limit that has a key comes first, since that is the key which takes turns with others."""
-    return [slots for _, slots in sorted(keys, key=lambda pair: pair[0].key is None)]
+    return sorted(limits, key=lambda limit: limit.key is None)

@@ -6,7 +6,8 @@ pass over than a single task does.
 
 from collections import OrderedDict
 from heapq import heappop, heappush
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from itertools import count
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     from aioflow.core.admission import Limit
@@ -30,41 +31,35 @@ class Lane:
                 full = limit
         if full is None and at is self.home:
             # Or a key would take back each slot that it frees, ahead of the keys that wait for it.
-            return next((limit for limit, _ in self.slots if limit.lanes and limit is not at), None)
+            for limit, _ in self.slots:
+                if limit.lanes and limit is not at:
+                    return limit
         return full
 
 
 L = TypeVar("L", bound=Lane)
+_ties = count()
 
 
-class Turns(Generic[L]):
-    """The lanes that wait at one limit. Each has an order, and of one key's lanes the lowest goes first."""
+class Turns(OrderedDict["Limit", list[tuple[Any, int, L]]]):
+    """The lanes that wait at one limit, by key. Each has an order, and of one key's lanes the lowest goes first."""
 
-    __slots__ = ("_added", "_keys")
-
-    def __init__(self) -> None:
-        self._keys: OrderedDict[Limit, list[tuple[Any, int, L]]] = OrderedDict()
-        self._added = 0
-
-    def __bool__(self) -> bool:
-        return bool(self._keys)
+    __slots__ = ()
 
     def add(self, lane: L, order: Any) -> None:
-        self._added += 1
-        heappush(self._keys.setdefault(lane.home, []), (order, self._added, lane))
+        heappush(self.setdefault(lane.home, []), (order, next(_ties), lane))
 
     def first(self) -> L:
-        _, _, lane = next(iter(self._keys.values()))[0]
-        return lane
+        return self[next(iter(self))][0][2]
 
-    def pop(self, served: bool = False) -> None:
-        """Remove the first. If it was `served`, its key goes to the back."""
-        key, lanes = next(iter(self._keys.items()))
+    def remove_first(self, served: bool) -> None:
+        """If it was `served`, its key goes to the back."""
+        lanes = self[key := next(iter(self))]
         heappop(lanes)
         if not lanes:
-            del self._keys[key]
+            del self[key]
         elif served:
-            self._keys.move_to_end(key)
+            self.move_to_end(key)
 
     def lanes(self) -> list[L]:
-        return [lane for lanes in self._keys.values() for _, _, lane in lanes]
+        return [lane for lanes in self.values() for _, _, lane in lanes]

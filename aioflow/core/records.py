@@ -180,9 +180,11 @@ class LiveRun:
         "dirty",
         "ended_at",
         "facts",
+        "in_lane",
         "interval_end",
         "interval_start",
         "key",
+        "lane",
         "latest",
         "leaf_failed",
         "logical_date",
@@ -221,6 +223,8 @@ class LiveRun:
         self.wake_at = self.started_at = self.ended_at = self.stay_until = 0.0
         # `counted`: it is among its DAG's active runs.
         self.counted = self.leaf_failed = False
+        # Its keys of its DAG's limits, while it holds those or waits for them; and whether it waits.
+        self.lane, self.in_lane = "", False
         self.state, self.run_type, self.conf = "queued", "manual", "{}"
         self.facts: RunFacts = NO_RUN_FACTS
         # Cleared tasks that have finished ones below them, and all that lies below those and must wait for them.
@@ -257,6 +261,11 @@ class LiveRun:
     @property
     def partition(self) -> Partition | None:
         return self.facts.partition
+
+    @property
+    def keys_held(self) -> str:
+        """The keys of limits that stay taken until it ends."""
+        return f"{self.facts.held_above} {self.lane}".strip()
 
     @property
     def asset_events(self) -> Any:

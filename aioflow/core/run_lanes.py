@@ -8,6 +8,9 @@ from aioflow.core.admission import Limit
 from aioflow.core.keyed_limits import KeySlots
 from aioflow.core.lanes import Lane
 
+# Most lanes only ever have holders, and share this.
+_NO_LINE = array("q")
+
 
 class RunLane(Lane):
     """A DAG's runs that have the same keys."""
@@ -18,30 +21,39 @@ class RunLane(Lane):
     )  # fmt: skip
 
     def __init__(self, dag_id: str, name: str, keys: list[KeySlots], room: Limit) -> None:
-        super().__init__(keys[0], tuple((limit, 1) for limit in (*keys, *(key.gate for key in keys), room)))
+        # It lists its slots only once a run has to wait for them.
+        self.home, self.slots = keys[0], ()
         self.dag_id = dag_id
         self.name = name
         self.keys = keys
         self.room = room
         """What its DAG has left of `max_active_runs`."""
         self.holders: dict[int, None] = {}
-        self.picked: set[int] = set()
-        """Those of the holders that are still being loaded."""
-        self.delayed: set[int] = set()
+        self.picked = 0
+        """How many of the holders have yet to start."""
+        self.delayed: set[int] | None = None
         """Runs that wait for their `run_after`, and that a later trigger may update."""
         self.waiting = 0
         self.placed = False
         """Whether it is among the lanes of some limit."""
-        self._line = array("q")
+        self._line = _NO_LINE
         self._first = 0
         # Those that have left the line. They are dropped as they reach its front.
         self._left: Counter[int] | None = None
 
-    @property
-    def is_empty(self) -> bool:
-        return not (self.waiting or self.holders or self.delayed)
+    def delay(self, run: int) -> None:
+        self.delayed = self.delayed or set()
+        self.delayed.add(run)
+
+    def undelay(self, run: int) -> None:
+        if self.delayed:
+            self.delayed.discard(run)
 
     def join(self, run: int, at_front: bool = False) -> None:
+        if not self.slots:
+            self.slots = tuple((limit, 1) for limit in (*self.keys, *(key.gate for key in self.keys), self.room))
+        if not self.waiting:
+            self._line = array("q")
         self._line.insert(self._first if at_front else len(self._line), run)
         self.waiting += 1
 
@@ -75,7 +87,7 @@ class RunLane(Lane):
     def _shorten(self) -> None:
         self.waiting -= 1
         if not self.waiting:
-            self._line, self._first, self._left = array("q"), 0, None
+            self._line, self._first, self._left = _NO_LINE, 0, None
         elif self._first * 2 > len(self._line):
             del self._line[: self._first]
             self._first = 0
@@ -84,6 +96,8 @@ class RunLane(Lane):
 class RunAdmission:
     def __init__(self) -> None:
         self._turns: OrderedDict[Limit, None] = OrderedDict()
+        self.picked: set[int] = set()
+        """The runs that have their slots, and have yet to start."""
 
     @property
     def has_work(self) -> bool:
@@ -96,8 +110,11 @@ class RunAdmission:
     @staticmethod
     def is_free(lane: RunLane) -> bool:
         """Whether a run may start at once, without overtaking another."""
-        ahead = lane.waiting or lane.picked
-        return not ahead and all(limit.used < limit.size and not limit.lanes for limit, _ in lane.slots)
+        for key in lane.keys:
+            if key.used >= key.size or key.lanes or (key.of.rates and (not key.gate.size or key.gate.lanes)):
+                return False
+        room = lane.room
+        return room.used < room.size and not (lane.waiting or lane.picked or room.lanes)
 
     def wait(self, lane: RunLane, run: int, at_front: bool = False) -> None:
         lane.join(run, at_front)
@@ -110,41 +127,41 @@ class RunAdmission:
         for key in lane.keys:
             key.used += 1
 
-    def take(self, lane: RunLane, run: int) -> None:
-        self.hold(lane, run)
-        for key in lane.keys:
-            key.gate.admitted()
-
     def release(self, lane: RunLane, run: int) -> None:
         del lane.holders[run]
-        lane.picked.discard(run)
+        if run in self.picked:
+            self.unpick(lane, run)
         for key in lane.keys:
             key.used -= 1
             self.look_at(key)
 
-    def pick(self, most: int) -> list[tuple[RunLane, int]]:
-        """Take the slots for up to `most` runs. The caller gives back each one's share of `room`."""
-        picked: list[tuple[RunLane, int]] = []
-        while self._turns and len(picked) < most:
-            at = next(iter(self._turns))
-            if not at.lanes or at.used >= at.size:
-                del self._turns[at]
-                continue
-            lane: RunLane = at.lanes.first()
-            obstacle = lane.obstacle(at) if lane.waiting else None
-            served = bool(lane.waiting) and obstacle is None
-            at.lanes.pop(served)
-            lane.placed = False
-            if served:
-                self.take(lane, run := lane.pop())
-                lane.picked.add(run)
-                lane.room.used += 1
-                picked.append((lane, run))
-            if lane.waiting:
-                self._place(lane, obstacle or lane.home)
-            if served:
-                self._turns.move_to_end(at)
-        return picked
+    def unpick(self, lane: RunLane, run: int) -> None:
+        self.picked.remove(run)
+        lane.picked -= 1
+        lane.room.used -= 1
+
+    def pick(self, most: int) -> Iterator[tuple[RunLane, int]]:
+        """Take the slots for up to `most` runs. The caller counts each one's start before it asks for the next."""
+        turns = self._turns
+        while turns and len(self.picked) < most:
+            at, _ = turns.popitem(last=False)
+            while at.lanes and at.used < at.size:
+                lane: RunLane = at.lanes.first()
+                obstacle = lane.obstacle(at) if lane.waiting else None
+                served = bool(lane.waiting) and obstacle is None
+                at.lanes.remove_first(served)
+                lane.placed = False
+                if served:
+                    self.hold(lane, run := lane.pop())
+                    self.picked.add(run)
+                    lane.picked += 1
+                    lane.room.used += 1
+                    yield lane, run
+                if lane.waiting:
+                    self._place(lane, obstacle or lane.home)
+                if served:
+                    self.look_at(at)
+                    break
 
     def _place(self, lane: RunLane, limit: Limit) -> None:
         lane.placed = True

@@ -1,11 +1,13 @@
 """How many of a DAG's runs are active and queued. Most of them are only in the store, so these are counts."""
 
+from collections.abc import Sequence
+
 from aioflow.core.records import LiveRun
 from aioflow.model.limits.limit import Limit
 
 
 class RunQueue:
-    __slots__ = ("active", "has_limits", "limit", "on_request", "overlap", "queued", "unasked")
+    __slots__ = ("active", "limit", "limits", "on_request", "overlap", "queued", "unasked")
 
     def __init__(self) -> None:
         self.active = self.queued = 0
@@ -13,8 +15,8 @@ class RunQueue:
         """`max_active_runs`, or 0 while the DAG is paused or not loaded."""
         self.on_request = False
         """Whether new runs always queue, and start only when someone asks for them."""
-        self.has_limits = False
-        """Whether the DAG declares any. Its runs then wait in lanes, and `queued` counts those that have none yet."""
+        self.limits: Sequence[Limit] = ()
+        """Those that the DAG declares. Its runs then wait in lanes, and `queued` counts those that have none yet."""
         self.overlap: Limit | None = None
         """The one of those that does not queue."""
         self.unasked = 0

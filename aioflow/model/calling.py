@@ -92,20 +92,10 @@ class CallsPython(BaseOperator):
             context.take_arguments(kwargs)
         if kwargs and not kwargs.keys() <= signature.keywords:
             kwargs = {name: given[name] for name in given if signature.accepts(name)}
-        for name in signature.open_after[len(taken)]:
-            if name in kwargs:
-                continue
-            if name == "templates_dict":
-                kwargs[name] = self.templates_dict
-            elif name in context:
-                kwargs[name] = context[name]
-            elif (ti := running.get()) and name in ti.host.resources:
-                kwargs[name] = ti.host.resources[name]
-            elif name not in signature.defaults:
-                raise ArgumentError(
-                    f"Nothing fills the parameter {name!r} of {signature.name}. "
-                    "Pass it as an argument, give it a default, or give the engine a resource of that name."
-                )
+        if names := signature.open_after[len(taken)]:
+            if "templates_dict" in names:
+                kwargs.setdefault("templates_dict", self.templates_dict)
+            fill_parameters(signature, names, kwargs, context)
         if signature.takes_any_keyword:
             kwargs |= self._rest_of(context, {*kwargs, *signature.bound, *taken})
         return kwargs
@@ -139,7 +129,7 @@ class CallsPython(BaseOperator):
         args, kwargs = self.op_args, self.determine_kwargs({} if context is None else context)
         signature = self._signature
         if signature.validators:
-            args = _validate(signature, args, kwargs)
+            args = validate_arguments(signature, args, kwargs)
         if kwargs and PerAttempt in map(type, kwargs.values()):
             opened = {name: kwargs.pop(name) for name, value in list(kwargs.items()) if type(value) is PerAttempt}
             return call_within(opened, partial(signature.function, *args, **kwargs))
@@ -148,7 +138,25 @@ class CallsPython(BaseOperator):
         return invoke(partial(signature.function, *args, **kwargs))
 
 
-def _validate(signature: Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+def fill_parameters(
+    signature: Signature, names: Sequence[str], kwargs: dict[str, Any], context: Mapping[str, Any]
+) -> None:
+    """Add to `kwargs` those of these parameters that it lacks, and that the context or a resource has."""
+    for name in names:
+        if name in kwargs:
+            continue
+        if name in context:
+            kwargs[name] = context[name]
+        elif (ti := running.get()) and name in ti.host.resources:
+            kwargs[name] = ti.host.resources[name]
+        elif name not in signature.defaults:
+            raise ArgumentError(
+                f"Nothing fills the parameter {name!r} of {signature.name}. "
+                "Pass it as an argument, give it a default, or give the engine a resource of that name."
+            )
+
+
+def validate_arguments(signature: Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     """Turn plain data into the models that the parameters name. `kwargs` is changed in place."""
     validated = list(args)
     for name, validate in signature.validators.items():

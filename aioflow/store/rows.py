@@ -20,7 +20,7 @@ from aioflow.secrets import masking as secrets
 from aioflow.secrets.vault import Vault
 from aioflow.store.database import Row, Table, storable
 from aioflow.store.records import RunInfo, TaskInfo, moment, moment_if
-from aioflow.store.schema import LARGE_MARK, LARGE_XCOM
+from aioflow.store.schema import IN_LANE, LARGE_MARK, LARGE_XCOM
 from aioflow.store.signal_names import SignalNames
 from aioflow.store.structure import version_ran
 
@@ -54,6 +54,7 @@ class RunRow(NamedTuple):
     wake_at: float
     extra: str
     version: str
+    lane: str
 
     @property
     def version_ran(self) -> str:
@@ -188,6 +189,7 @@ class RowCodec:
             run.wake_at,
             "" if run.facts is NO_RUN_FACTS else self._extra(non_defaults(run.facts)),
             run.version,
+            run.lane,
         )
 
     def of_tasks(self, tasks: Iterable[LiveTask]) -> tuple[list[Row], list[Row]]:
@@ -257,6 +259,7 @@ class RowCodec:
         run.started_at, run.ended_at, run.wake_at = row.started_at, row.ended_at, row.wake_at
         run.state, run.run_type, run.conf = sys.intern(row.state), sys.intern(row.run_type), self.unseal(row.conf)
         run.facts, run.version = self.run_facts(row.extra), sys.intern(row.version)
+        run.lane, run.in_lane = row.lane, row.wake_at == IN_LANE
         records: defaultdict[str, dict[int, LiveTask]] = defaultdict(dict)
         # Each row is freed as its record is made, or a large run would need twice its memory.
         tasks.reverse()

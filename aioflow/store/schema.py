@@ -12,7 +12,7 @@ NEVER = 1e15
 LAST_LINE = NEVER + 2**32
 # A queued run that waits for its `run_after`, and so is not in its DAG's queue yet.
 DELAYED = 2e15
-# A queued run that waits for its DAG's limits, in the lane that `limited_runs` names.
+# A queued run that waits for its DAG's limits, in the lane that its row names.
 IN_LANE = 3e15
 
 # What `dag_states.paused` says, besides 0 and 1, of a DAG that is paused only because it was new in a folder.
@@ -198,6 +198,11 @@ MIGRATIONS: list[str] = [
     CREATE INDEX audit_by_actor ON audit (actor, at, id);
     CREATE INDEX audit_by_dag ON audit (dag_id, at, id);
     CREATE INDEX audit_by_run ON audit (run_id, dag_id, at, id);
+    ALTER TABLE runs ADD COLUMN lane TEXT NOT NULL DEFAULT '';
+    UPDATE runs SET lane = (SELECT lane FROM limited_runs WHERE run = runs.key)
+        WHERE key IN (SELECT run FROM limited_runs) AND state IN ('queued', 'running');
+    DROP TABLE limited_runs;
+    CREATE INDEX runs_in_lanes ON runs (key) WHERE lane > '';
     CREATE TABLE messages (
         run BIGINT NOT NULL, seq BIGINT NOT NULL, name_digest TEXT NOT NULL, id_digest TEXT NOT NULL,
         posted_at DOUBLE PRECISION NOT NULL, task_id TEXT NOT NULL, map_index BIGINT NOT NULL,
@@ -233,10 +238,11 @@ PARTITION_UPDATES = Table("partition_updates", ("dag_id", "id"), fixed=("size", 
 PARTITION_PARTS = Table(
     "partition_parts", ("dag_id", "key", "asset", "upstream"), ("id", "due", "event"), sensitive=("event",)
 )
+# A live run's `lane` lists its DAG's limits by name, each with the digest of its key.
 RUNS = Table(
     "runs",
     ("key",),
-    ("interval_start", "interval_end", "state", "started_at", "ended_at", "wake_at", "extra", "version"),
+    ("interval_start", "interval_end", "state", "started_at", "ended_at", "wake_at", "extra", "version", "lane"),
     fixed=("dag_id", "run_id", "run_type", "logical_date", "run_after", "conf"),
     sensitive=("conf", "extra"),
 )
@@ -306,8 +312,6 @@ CONNECTIONS = Table("connections", ("conn_id",), ("value",), secret=("value",))
 POOLS = Table("pools", ("name",), ("slots", "description"))
 # The starts that a rate still counts, and the rests that `RetryAfter` asked for. `digest` stands for the key.
 LIMIT_MARKS = Table("limit_marks", ("seq",), ("kind", "at", "until"), fixed=("name", "digest"))
-# The live runs of DAGs that have limits. A lane lists the limits' names, each with the digest of the run's key.
-LIMITED_RUNS = Table("limited_runs", ("run",), ("lane",))
 # Triggers that made no run of their own, because of an `overlap`, and the run that each was given.
 ABSORBED_TRIGGERS = Table(
     "absorbed_triggers", ("dag_id", "run_id"), ("run", "conf", "logical_date"), sensitive=("conf",)
@@ -335,7 +339,6 @@ BY_RUN = (
     HELD_RUNS,
     RUN_LABELS,
     DELAYED_RUNS,
-    LIMITED_RUNS,
     ABSORBED_TRIGGERS,
 )
 

@@ -44,6 +44,8 @@ TURN = 64
 class Attempt(Execution):
     timer: Any = None
     deadline = float("inf")
+    starts: Starts | None = None
+    """Its places under rates, until its code begins or it ends without that."""
     killing: "asyncio.Task[None] | None" = None
     lent = False
     """It is a sensor asleep in its coroutine, and has lent its shared slots to other tasks."""
@@ -174,17 +176,16 @@ class Attempts(Part):
     def _note_limited(self, at_once: list[Attempt], starting: list[Attempt]) -> None:
         tasks, self.admission.limited = self.admission.limited, []
         for task in tasks:
-            starts = self._limits.admitted(task.slot_requests.limits)
+            starts = self._limits.task_admitted(task.slot_requests.limits)
             attempt = task.attempt
             if attempt is None:
                 # It has turned out to wait for stuck code. Counting a start too many is safe.
                 if starts is not None:
-                    starts.cancel()
+                    starts.begin()
             elif (fault := self._limits.fault_of(task)) is not None:
                 self.stop(attempt, fault)
             elif starts is not None:
-                # As its timer, this is settled even if its code never begins.
-                attempt.timer = starts
+                attempt.starts = starts
                 if attempt in at_once:
                     # A start that a crash could hide would let the next leader exceed the rate.
                     at_once.remove(attempt)
@@ -273,10 +274,10 @@ class Attempts(Part):
                 self._suspects.enter(attempt)
 
     def start_timeout(self, attempt: Attempt) -> None:
-        if type(attempt.timer) is Starts:
+        if attempt.starts is not None:
             # After the code's first step, or a pause just before that would shorten the window that the code sees.
-            self._loop.call_soon(attempt.timer.cancel, context=contextvars.Context())
-            attempt.timer = None
+            self._loop.call_soon(attempt.starts.begin, context=contextvars.Context())
+            attempt.starts = None
         timeout = attempt.task.node.timeout
         if timeout is not None and attempt.timer is None and not attempt.released:
             # What follows a trigger gets only what is left of the try. A sensor's last check minds the limit itself.
@@ -349,6 +350,8 @@ class Attempts(Part):
         if self._suspects.awake:
             self._suspects.leave(attempt)
         transitions = self.transitions()
+        if attempt.starts is not None:
+            attempt.starts.begin()
         if attempt.timer is not None:
             attempt.timer.cancel()
             if ti.stopping is None and transitions.now > attempt.deadline:

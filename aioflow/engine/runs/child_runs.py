@@ -57,7 +57,7 @@ class ChildRuns(Part):
         async with self._runs.claiming(dag_id, [run_id]) as existing:
             if run_id not in existing:
                 interval = outer.interval_start, outer.interval_end
-                facts = RunFacts(labels=outer.facts.labels, held_above=outer.facts.keys_held)
+                facts = RunFacts(labels=outer.facts.labels, held_above=outer.keys_held)
                 self._runs.create(live, run_id, outer.logical_date, conf=conf, interval=interval, facts=facts)
                 return run_id
         await self._repairs.clear(dag_id, run_id, only_failed=not afresh)
@@ -113,7 +113,7 @@ class ChildRuns(Part):
             if not reset:
                 return [run_id, False]
             await self._repairs.clear(dag_id, run_id)
-        held_above = parent.facts.keys_held if awaited else ""
+        held_above = parent.keys_held if awaited else ""
         self.transitions().set_facts(run, run.facts._replace(triggered_by=token, held_above=held_above))
         for observe in self.on_trigger:
             observe(run, awaited)

@@ -185,7 +185,7 @@ class Runs(Part):
 
     def start_queued(self, run: LiveRun) -> None:
         # Since the caller read its row, it may have left the DAG's queue for another wait.
-        if not run.facts.in_lane and not run.facts.delayed:
+        if not run.in_lane and not run.facts.delayed:
             self._catalog[run.dag_id].runs.dequeue()
             self.start_within_limits(run)
 
@@ -214,7 +214,7 @@ class Runs(Part):
 
     def _leave_queue(self, run: LiveRun) -> None:
         self.end_delay(run)
-        if not run.facts.in_lane:
+        if not run.in_lane:
             self._catalog[run.dag_id].runs.dequeue()
         self.limited.forget(run)
 
@@ -222,9 +222,9 @@ class Runs(Part):
         """For a run that is not in its DAG's queue. With `announce`, it is not known to be queued yet."""
         live, fault = self._catalog[run.dag_id], ""
         try:
-            if not live.runs.has_limits:
+            if not live.runs.limits:
                 self.limited.forget(run)
-            if not live.runs.has_limits or self.limited.admit(run):
+            if not live.runs.limits or self.limited.admit(run):
                 self.start_admitted(run)
                 return
         except NoKey as error:
@@ -332,7 +332,7 @@ class Runs(Part):
             self.retire(run)
 
     def retire(self, run: LiveRun) -> None:
-        if run.facts.lane:
+        if run.lane:
             self.limited.forget(run)
         if self._catalog[run.dag_id].runs.deactivate(run):
             for observe in self.on_retire:
@@ -369,9 +369,9 @@ class Runs(Part):
             self.core.record_run(run, "queued")
             if live.dag is not None:
                 self._accept_queued(run)
-        elif queue.has_limits and live.dag is not None and not queue.on_request and (queue.overlap or not queue.queued):
+        elif queue.limits and live.dag is not None and not queue.on_request and (queue.overlap or not queue.queued):
             self.start_within_limits(run, announce=True)
-        elif queue.is_open and live.limit.backlog < BACKLOG:
+        elif queue.is_open and live.limit.pressure < BACKLOG:
             self._start(run, live)
         else:
             queue.enqueue()

@@ -10,10 +10,9 @@ from aioflow.core.keyed_limits import KeySlots, LimitKeys, in_order
 from aioflow.core.records import LiveRun, LiveTask
 from aioflow.engine.runs.catalog import Catalog, LiveDag
 from aioflow.engine.runs.part import Context, Part
-from aioflow.model.dag import DAG
 from aioflow.model.host import Host
 from aioflow.model.limits import limit as declared
-from aioflow.model.limits.keys import NoKey, key_of, stand_in_for
+from aioflow.model.limits.keys import NoKey, RunKey, key_of
 from aioflow.model.runtime.task_instance import TaskInstance
 from aioflow.store.queries.limits import PENDING, REST, START, Mark
 from aioflow.store.schema import LIMIT_MARKS
@@ -35,13 +34,13 @@ class Trigger(NamedTuple):
 
 
 class Starts:
-    """Starts that have been admitted under a rate. Their windows begin with `cancel`, as if this were a timer."""
+    """Starts that have been admitted under a rate. They hold their places in it until `begin` starts their windows."""
 
     def __init__(self, limits: "Limits", marks: list[tuple[KeySlots, int]]) -> None:
         self._limits = limits
         self._marks = marks
 
-    def cancel(self) -> None:
+    def begin(self) -> None:
         while self._marks:
             self._limits.begin(*self._marks.pop())
 
@@ -54,6 +53,7 @@ class Limits(Part):
         self.on_room: dict[str, Callable[[Limit], None]] = {TASKS: self.admission.look_at}
         self._names: dict[tuple[str, str], LimitKeys] = {}
         self._declared: dict[str, set[tuple[str, str]]] = {}
+        self._of_runs: dict[str, list[tuple[LimitKeys, RunKey]]] = {}
         self._last_seq, self._swept_at = 0, 0.0
         self.admission.declared_limits = self._of_task
         catalog.on_declare.append(self._declare)
@@ -85,11 +85,21 @@ class Limits(Part):
             found = self._names[kind, name] = LimitKeys(name, f"{kind} {name}")
         return found
 
-    def admitted(self, limits: Collection[Limit]) -> Starts | None:
-        """Put their starts in the commit that starts them. None if no rate counts them."""
+    def task_admitted(self, limits: Collection[Limit]) -> Starts | None:
+        """Put its starts in the commit that starts it. None if no rate counts it."""
+        return self._pending([key for key in limits if isinstance(key, KeySlots) and key.gate in limits])
+
+    def run_admitted(self, keys: list[KeySlots]) -> Starts | None:
+        rated = False
+        for key in keys:
+            if key.of.rates:
+                key.gate.admitted()
+                rated = True
+        return self._pending(keys) if rated else None
+
+    def _pending(self, keys: list[KeySlots]) -> Starts | None:
         now = self.now()
-        rated = [key for key in limits if isinstance(key, KeySlots) and key.of.rates and key.gate in limits]
-        marks = [(key, self._mark(key, PENDING, now, now + key.of.window)) for key in rated]
+        marks = [(key, self._mark(key, PENDING, now, now + key.of.window)) for key in keys if key.of.rates]
         return Starts(self, marks) if marks else None
 
     def begin(self, key: KeySlots, seq: int) -> None:
@@ -149,6 +159,8 @@ class Limits(Part):
                     self._refresh(key)
         if live.dag is not None:
             self._declared[live.dag_id] = set(found)
+            own = in_order(live.dag.limits)
+            self._of_runs[live.dag_id] = [(self.named(RUNS, limit.name), RunKey(limit, live.dag)) for limit in own]
         admission = self.admission
         admission.reserve = admission.parallelism // RESERVED_PART if len(self._declared) > 1 else 0
 
@@ -162,26 +174,28 @@ class Limits(Part):
             return fault
         return NoKey("The key of a limit failed only the first time. Make it depend on nothing that changes.")
 
-    def keys_of_run(self, dag: DAG, limits: Iterable[declared.Limit], run: LiveRun) -> list[KeySlots]:
-        return self._keys(RUNS, limits, TaskInstance(stand_in_for(dag), run, self.host, -1, 0, 0.0))
+    def keys_of_run(self, run: LiveRun, among: Collection[declared.Limit] | None = None) -> list[KeySlots]:
+        """Of all its DAG's limits, or only of these."""
+        found = []
+        for keys, key in self._of_runs[run.dag_id]:
+            if among is None or key.limit in among:
+                found.append(keys.key(key.of(run, self.host)))
+        return found
 
-    def keys_of_trigger(self, live: LiveDag, limits: Iterable[declared.Limit], trigger: Trigger) -> list[KeySlots]:
+    def keys_of_trigger(self, live: LiveDag, limits: list[declared.Limit], trigger: Trigger) -> list[KeySlots]:
         """There are none if one cannot be worked out. The run is then made, and fails with the reason."""
         now = self.now()
         run = LiveRun(0, live.plan, live.dag_id, trigger.run_id or "", trigger.logical_date or now, now)
         run.conf, run.facts = trigger.conf, run.facts._replace(labels=trigger.labels)
         try:
-            return [] if live.dag is None else self.keys_of_run(live.dag, limits, run)
+            return [] if live.dag is None else self.keys_of_run(run, limits)
         except NoKey:
             return []
-
-    def _keys(self, kind: str, limits: Iterable[declared.Limit], ti: TaskInstance) -> list[KeySlots]:
-        return in_order((limit, self.named(kind, limit.name).key(key_of(limit, ti))) for limit in limits)
 
     def _keys_of(self, task: LiveTask) -> list[KeySlots]:
         operator = task.node.operator
         ti = TaskInstance(operator, task.run, self.host, task.index, task.try_number, task.started_at)
-        return self._keys(TASKS, operator.limits, ti)
+        return [self.named(TASKS, limit.name).key(key_of(limit, ti)) for limit in in_order(operator.limits)]
 
     def _of_task(self, task: LiveTask) -> list[Limit]:
         try:

@@ -50,7 +50,7 @@ class Overlaps(Part):
 
     def _live(self, live: LiveDag, key: KeySlots) -> Iterator[int]:
         for lane in self._lanes.lanes_of(live.dag_id, key):
-            yield from chain(lane.holders, islice(lane.waiters(), MOST_LOOKED_AT), lane.delayed)
+            yield from chain(lane.holders, islice(lane.waiters(), MOST_LOOKED_AT), lane.delayed or ())
 
     def _apply(self, live: LiveDag, trigger: Trigger, key: KeySlots | None, create: Callable[[Trigger], Any]) -> Any:
         if key is None or live.dag is None or live.runs.overlap is None:
@@ -65,7 +65,7 @@ class Overlaps(Part):
             return self._make_updatable(create(trigger))
         if mode == "skip":
             # Another DAG's runs may hold the slots too, but the reply must be a run of this one.
-            outside = sum(run.facts.delayed or (run.facts.in_lane and not self._lanes.is_picked(run)) for run in runs)
+            outside = sum(run.facts.delayed or (run.in_lane and not self._lanes.is_picked(run)) for run in runs)
             if runs and key.used + outside >= key.size:
                 return self._absorb(runs[-1], trigger)
         else:
@@ -114,7 +114,7 @@ class Overlaps(Part):
         try:
             if run.facts.delayed:
                 self._lanes.note_delayed(run)
-            elif run.facts.in_lane and not self._lanes.is_in_its_lane(run):
+            elif run.in_lane and not self._lanes.is_in_its_lane(run):
                 self._runs.start_within_limits(run)
         except NoKey as fault:
             self._runs.cancel(run, mask(str(fault)))

@@ -199,7 +199,7 @@ class RunCache(Part):
                 first = min(first, run.run_after)
             if first < NEVER:
                 self.store_alarm(run, first)
-            if run.facts.in_lane:
+            if run.in_lane:
                 return IN_LANE
             return DELAYED if run.facts.delayed else max(run.run_after, AT_ONCE)
         if run.plan.dag is None:

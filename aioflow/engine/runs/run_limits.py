@@ -1,4 +1,4 @@
-"""Limits on DAGs. A run that waits for one is `queued` in a lane, outside its DAG's own queue and outside memory."""
+"""Limits on DAGs. A run that waits for one is `queued` in a lane, outside its DAG's own queue."""
 
 from collections import defaultdict, deque
 from contextlib import suppress
@@ -9,7 +9,9 @@ from aioflow.core.records import Changes, LiveRun
 from aioflow.core.run_lanes import RunAdmission, RunLane
 from aioflow.engine.runs import lifecycle, run_loader
 from aioflow.engine.runs.catalog import Catalog, LiveDag
+from aioflow.engine.runs.commits import BURST
 from aioflow.engine.runs.limits import RUNS, Limits, Starts, Trigger
+from aioflow.engine.runs.next_runs import NextRuns
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.runs.run_cache import RunCache
 from aioflow.engine.runs.schedule_states import Schedules
@@ -17,10 +19,11 @@ from aioflow.exceptions import InvalidRequest
 from aioflow.model.limits.keys import NoKey
 from aioflow.model.support.names import schedule_of
 from aioflow.store.retry import read_with_retry
-from aioflow.store.schema import IN_LANE, LIMITED_RUNS
+from aioflow.store.schema import IN_LANE
 
 # How many rows a new leader reads at a time.
 RESTORED_AT_ONCE = 20_000
+_UNASKED = ("scheduled", "asset_triggered")
 
 
 class RunLimits(Part):
@@ -44,6 +47,8 @@ class RunLimits(Part):
         self._limits = limits
         self._admission = RunAdmission()
         self._lanes: defaultdict[str, dict[str, RunLane]] = defaultdict(dict)
+        self._next_runs = NextRuns(context)
+        # Only the lanes that have several keys. Any other has the name of its key.
         self._by_key: dict[tuple[str, KeySlots], list[RunLane]] = {}
         self._rooms: dict[LiveDag, Limit] = {}
         self._names: dict[str, set[str]] = {}
@@ -61,30 +66,37 @@ class RunLimits(Part):
         while self.recovers and (rows := await self.store.limits.runs(after, RESTORED_AT_ONCE)):
             for after, dag_id, name, state, wake_at, run_type, run_id in rows:
                 if state not in ("queued", "running"):
-                    self.commits.drop(LIMITED_RUNS, after)
+                    self.commits.execute(self.store.limits.drop_lane(after))
                     continue
                 live = self._catalog[dag_id]
-                lane = self._lane(live, name)
+                pairs = (part.split("=") for part in name.split())
+                lane = self._lanes[dag_id].get(name) or self._add_lane(
+                    live, name, [self._limits.named(RUNS, limit).stored(digest) for limit, digest in pairs]
+                )
                 if state == "running":
                     self._admission.hold(lane, after)
                 elif wake_at == IN_LANE:
                     self._admission.wait(lane, after)
                     live.runs.unasked += _is_unasked(run_type, run_id)
                 else:
-                    lane.delayed.add(after)
+                    lane.delay(after)
 
     def admit(self, run: LiveRun) -> bool:
         """True if it has taken its slots, and must start now. Otherwise it has joined its lane."""
-        self.forget(run)
+        if run.lane:
+            self.forget(run)
         live = self._catalog[run.dag_id]
         lane = self._enter(run, live)
-        self._measure(live)
+        _measure(lane.room, live)
         if self._admission.is_free(lane):
-            self._admission.take(lane, run.key)
-            if starts := self._count_start(lane):
-                starts.cancel()
+            self._admission.hold(lane, run.key)
+            if starts := self._limits.run_admitted(lane.keys):
+                starts.begin()
             return True
-        self._wait(run, lane)
+        self._set_waiting(run, True)
+        self._admission.wait(lane, run.key)
+        if self.recovers:
+            self._next_runs.offer(run, lane.waiting)
         return False
 
     def occupy(self, run: LiveRun) -> None:
@@ -96,37 +108,40 @@ class RunLimits(Part):
     def note_delayed(self, run: LiveRun) -> None:
         """Let later triggers find it while it waits for its `run_after`."""
         self.forget(run)
-        self._enter(run, self._catalog[run.dag_id]).delayed.add(run.key)
+        self._enter(run, self._catalog[run.dag_id]).delay(run.key)
 
     def forget(self, run: LiveRun) -> None:
         """It gives up its slots, or its place."""
-        facts = run.facts
-        if not facts.lane:
+        if not run.lane:
             return
-        self.transitions().set_facts(run, facts._replace(lane="", in_lane=False))
-        self.commits.drop(LIMITED_RUNS, run.key)
-        if (lane := self._lanes[run.dag_id].get(facts.lane)) is None or not (self.recovers or run.key in self._own):
+        lane, waited, key = self._lanes[run.dag_id].get(run.lane), run.in_lane, run.key
+        run.lane, run.dirty = "", True
+        self.transitions().touch(run)
+        if lane is None or not (self.recovers or key in self._own):
+            run.in_lane = False
             return
-        self._own.discard(run.key)
-        if facts.in_lane:
-            self._count_unasked(run, -1)
-        if run.key in lane.holders:
-            self._admission.release(lane, run.key)
-        elif facts.in_lane:
-            lane.leave(run.key)
-        lane.delayed.discard(run.key)
-        self._drop_if_empty(lane)
+        self._own.discard(key)
+        if waited:
+            self._set_waiting(run, False)
+        if key in lane.holders:
+            self._admission.release(lane, key)
+        elif waited:
+            lane.leave(key)
+        else:
+            lane.undelay(key)
+        if not (lane.waiting or lane.holders or lane.delayed):
+            self._drop(lane)
 
     def lanes_of(self, dag_id: str, key: KeySlots) -> list[RunLane]:
-        return self._by_key.get((dag_id, key), [])
+        return [*filter(None, [self._lanes[dag_id].get(key.label)]), *self._by_key.get((dag_id, key), ())]
 
     def refuse_deadlock(self, parent: LiveRun, live: LiveDag, child: Trigger) -> None:
         """If parents that wait for their children took all of a key's slots, no child could start."""
-        held = parent.facts.keys_held.split()
+        held = parent.keys_held.split()
         if not held or live.dag is None:
             return
         for key in self._limits.keys_of_trigger(live, [limit for limit in live.dag.limits if limit.slots], child):
-            if _name([key]) in held:
+            if key.label in held:
                 raise InvalidRequest(
                     f"A run of DAG {live.dag_id!r} needs a slot of the limit {key.name!r} for the key that this run "
                     "or one that waits for it holds, so this run could wait for ever. Give that DAG a limit with "
@@ -135,52 +150,38 @@ class RunLimits(Part):
 
     def is_in_its_lane(self, run: LiveRun) -> bool:
         """False if its keys have changed."""
-        return run.facts.lane == self._name_of(run)
+        return run.lane == _name(self._limits.keys_of_run(run))
 
     def is_picked(self, run: LiveRun) -> bool:
         """Whether it has its slots, and is about to start."""
-        lane = self._lanes[run.dag_id].get(run.facts.lane)
-        return lane is not None and run.key in lane.picked
+        return run.key in self._admission.picked
 
     def obstacle(self, run: LiveRun) -> Limit | None:
         """The declared limit that keeps a run waiting, if one does."""
-        if (lane := self._lanes[run.dag_id].get(run.facts.lane)) is None:
+        if (lane := self._lanes[run.dag_id].get(run.lane)) is None:
             return None
         try:
             # After a restart the keys are known only by their digests.
-            self._name_of(run)
+            self._limits.keys_of_run(run)
         except NoKey:
             return None
-        return next((limit for limit, _ in lane.slots[:-1] if limit.used >= limit.size), None)
-
-    def _name_of(self, run: LiveRun) -> str:
-        dag = self._catalog[run.dag_id].dag
-        assert dag is not None
-        return _name(self._limits.keys_of_run(dag, dag.limits, run))
+        limits = *lane.keys, *(key.gate for key in lane.keys)
+        return next((limit for limit in limits if limit.used >= limit.size), None)
 
     def _enter(self, run: LiveRun, live: LiveDag) -> RunLane:
-        assert live.dag is not None
-        keys = self._limits.keys_of_run(live.dag, live.dag.limits, run)
-        lane = self._lane(live, _name(keys))
-        self.transitions().set_facts(run, run.facts._replace(lane=lane.name))
-        self.commits.put(LIMITED_RUNS, (run.key, lane.name))
+        keys = self._limits.keys_of_run(run)
+        name = _name(keys)
+        lane = self._lanes[live.dag_id].get(name) or self._add_lane(live, name, keys)
+        run.lane, run.dirty = lane.name, True
+        self.transitions().touch(run)
         if not self.recovers:
             self._own.add(run.key)
         return lane
 
-    def _wait(self, run: LiveRun, lane: RunLane) -> None:
-        run.facts = run.facts._replace(in_lane=True)
-        self._count_unasked(run, 1)
-        self._admission.wait(lane, run.key)
-
-    def _lane(self, live: LiveDag, name: str) -> RunLane:
-        lanes = self._lanes[live.dag_id]
-        if (lane := lanes.get(name)) is None:
-            pairs = (part.split("=") for part in name.split())
-            keys = [self._limits.named(RUNS, limit).stored(digest) for limit, digest in pairs]
-            lane = lanes[name] = RunLane(live.dag_id, name, keys, self._room(live))
-            for key in keys:
-                self._by_key.setdefault((live.dag_id, key), []).append(lane)
+    def _add_lane(self, live: LiveDag, name: str, keys: list[KeySlots]) -> RunLane:
+        lane = self._lanes[live.dag_id][name] = RunLane(live.dag_id, name, keys, self._room(live))
+        for key in keys if len(keys) > 1 else ():
+            self._by_key.setdefault((live.dag_id, key), []).append(lane)
         return lane
 
     def _room(self, live: LiveDag) -> Limit:
@@ -192,28 +193,26 @@ class RunLimits(Part):
             self._rooms[live] = Limit("runs", live.dag_id, 0)
         return self._rooms[live]
 
-    def _drop_if_empty(self, lane: RunLane) -> None:
-        if lane.is_empty and self._lanes[lane.dag_id].get(lane.name) is lane:
-            del self._lanes[lane.dag_id][lane.name]
-            for key in lane.keys:
-                others = self._by_key[lane.dag_id, key]
-                others.remove(lane)
-                if not others:
-                    del self._by_key[lane.dag_id, key]
+    def _drop(self, lane: RunLane) -> None:
+        del self._lanes[lane.dag_id][lane.name]
+        for key in lane.keys if len(lane.keys) > 1 else ():
+            others = self._by_key[lane.dag_id, key]
+            others.remove(lane)
+            if not others:
+                del self._by_key[lane.dag_id, key]
 
-    def _count_start(self, lane: RunLane) -> Starts | None:
-        return self._limits.admitted([limit for limit, _ in lane.slots])
-
-    def _count_unasked(self, run: LiveRun, change: int) -> None:
-        if _is_unasked(run.run_type, run.run_id):
-            self._catalog[run.dag_id].runs.unasked += change
+    def _set_waiting(self, run: LiveRun, waits: bool) -> None:
+        run.in_lane = waits
+        if not waits:
+            self._next_runs.release(run)
+        if run.run_type in _UNASKED and _is_unasked(run.run_type, run.run_id):
+            self._catalog[run.dag_id].runs.unasked += 1 if waits else -1
             self._schedules.wake(self._schedules[run.dag_id])
 
     def _declare(self, live: LiveDag) -> None:
         if live.dag is None:
             return
-        limits = live.dag.limits
-        live.runs.has_limits = bool(limits)
+        limits = live.runs.limits = live.dag.limits
         live.runs.overlap = next((limit for limit in limits if limit.overlap != "queue"), None)
         if limits:
             self._room(live)
@@ -225,12 +224,9 @@ class RunLimits(Part):
     def _is_outdated(self, lane: RunLane) -> bool:
         return {key.name for key in lane.keys} != self._names[lane.dag_id]
 
-    def _measure(self, live: LiveDag) -> None:
-        self._rooms[live].size = max(live.runs.room, 0) if live.limit.backlog < lifecycle.BACKLOG else 0
-
     def _measure_all(self) -> None:
         for live, room in self._rooms.items():
-            self._measure(live)
+            _measure(room, live)
             self._admission.look_at(room)
 
     def _look_again(self, changes: Changes) -> None:
@@ -242,7 +238,7 @@ class RunLimits(Part):
     def _advance(self) -> None:
         self._measure_all()
         for live in self._rooms:
-            if live.runs.queued and live.runs.has_limits and live.dag and self.recovers and not self._sorting:
+            if live.runs.queued and live.runs.limits and live.dag and self.recovers and not self._sorting:
                 self._sorting = True
                 self.background.spawn(self._sort_queued(live))
         if self._loading:
@@ -250,34 +246,40 @@ class RunLimits(Part):
         if self._outdated:
             self._loading = True
             self.background.spawn(self._requeue_outdated())
-        elif self._admission.has_work and (picked := self._admission.pick(run_loader.PAGE)):
-            self._loading = True
-            self.background.spawn(self._start([(lane, key, self._count_start(lane)) for lane, key in picked]))
+        elif self._admission.has_work:
+            admitted = self._limits.run_admitted
+            picked = [(lane, key, admitted(lane.keys)) for lane, key in self._admission.pick(BURST)]
+            if self._run_cache.runs.keys() >= self._admission.picked:
+                self._start(picked)
+            else:
+                self._loading = True
+                self.background.spawn(self._load_and_start(picked))
 
-    async def _start(self, picked: list[tuple[RunLane, int, Starts | None]]) -> None:
+    async def _load_and_start(self, picked: list[tuple[RunLane, int, Starts | None]]) -> None:
         await read_with_retry(self._run_cache.load, [key for _, key, _ in picked])
-        put_back = []
+        self._start(picked)
+        self._done_loading()
+
+    def _start(self, picked: list[tuple[RunLane, int, Starts | None]]) -> None:
+        admission, put_back = self._admission, []
         for lane, key, starts in picked:
-            lane.room.used -= 1
             if starts is not None:
-                starts.cancel()
-            if key not in lane.picked:
+                starts.begin()
+            if key not in admission.picked:
                 # It was cancelled meanwhile.
                 continue
-            lane.picked.remove(key)
+            admission.unpick(lane, key)
             run, live = self._run_cache.runs.get(key), self._catalog[lane.dag_id]
-            if run is not None and live.runs.room > 0 and not self._is_outdated(lane):
-                self._count_unasked(run, -1)
-                run.facts = run.facts._replace(in_lane=False)
+            if run is not None and live.runs.room > 0 and not (self._outdated and self._is_outdated(lane)):
+                self._set_waiting(run, False)
                 self._runs.start_admitted(run)
                 continue
-            self._admission.release(lane, key)
+            admission.release(lane, key)
             # A run that cannot be read waits for a leader that can.
             if run is not None:
                 put_back.append((lane, key))
         for lane, key in reversed(put_back):
-            self._admission.wait(lane, key, at_front=True)
-        self._done_loading()
+            admission.wait(lane, key, at_front=True)
 
     async def _requeue_outdated(self) -> None:
         keys: list[int] = []
@@ -291,7 +293,7 @@ class RunLimits(Part):
                 self._outdated.popleft()
         await read_with_retry(self._run_cache.load, keys)
         for run in filter(None, map(self._run_cache.runs.get, keys)):
-            if run.facts.in_lane:
+            if run.in_lane:
                 self.forget(run)
                 self._catalog[run.dag_id].runs.enqueue()
         self._done_loading()
@@ -306,7 +308,7 @@ class RunLimits(Part):
         rows = await read_with_retry(self.store.runs.next_due, live.dag_id, ("queued",), run_loader.PAGE)
         await read_with_retry(self._run_cache.load, [row.key for row in rows])
         for run in filter(None, (self._run_cache.runs.get(row.key) for row in rows)):
-            if run.state == "queued" and live.dag is not None and live.runs.has_limits:
+            if run.state == "queued" and live.dag is not None and live.runs.limits:
                 self._runs.start_queued(run)
         # So that another DAG goes first next time.
         self._rooms[live] = self._rooms.pop(live)
@@ -317,8 +319,12 @@ class RunLimits(Part):
 
 def _is_unasked(run_type: str, run_id: str) -> bool:
     """Whether the DAG's own schedule made the run. A named schedule counts its runs itself."""
-    return run_type in ("scheduled", "asset_triggered") and not schedule_of(run_id)
+    return run_type in _UNASKED and not schedule_of(run_id)
 
 
 def _name(keys: list[KeySlots]) -> str:
-    return " ".join(f"{key.name}={key.digest}" for key in keys)
+    return keys[0].label if len(keys) == 1 else " ".join(key.label for key in keys)
+
+
+def _measure(room: Limit, live: LiveDag) -> None:
+    room.size = live.runs.room if live.limit.pressure < lifecycle.BACKLOG else 0

@@ -96,13 +96,13 @@ class RunLoader(Part):
         """A backlog holds back queued runs, and never those that are due."""
         if not _has_room(live):
             return False
-        if live.limit.backlog >= BACKLOG:
+        if live.limit.pressure >= BACKLOG:
             self._throttled.add(live)
-        return live.limit.backlog < BACKLOG
+        return live.limit.pressure < BACKLOG
 
     def _unthrottle(self, changes: Changes) -> None:
         if self._throttled:
-            for live in [live for live in self._throttled if live.limit.backlog < BACKLOG]:
+            for live in [live for live in self._throttled if live.limit.pressure < BACKLOG]:
                 self._throttled.remove(live)
                 self._poke(live)
 

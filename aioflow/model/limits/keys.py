@@ -5,11 +5,12 @@ from collections.abc import Collection, Mapping
 from functools import lru_cache
 from typing import Any
 
-from aioflow.exceptions import AirflowException, ArgumentError
-from aioflow.model.calling import CallsPython
+from aioflow.exceptions import AirflowException
+from aioflow.model.calling import CallsPython, fill_parameters, validate_arguments
 from aioflow.model.dag import DAG
-from aioflow.model.host import running
+from aioflow.model.host import Host, RunData, running
 from aioflow.model.limits.limit import Limit
+from aioflow.model.limits.lookups import Lookups, lookups_in
 from aioflow.model.mapped_operator import MappedOperator
 from aioflow.model.mapping import MappedKeywords
 from aioflow.model.operator import BaseOperator
@@ -30,7 +31,9 @@ def key_of(limit: Limit, ti: TaskInstance) -> str:
     token = running.set(ti)
     try:
         if isinstance(limit.key, str):
-            return _text(render_value(limit.key, ti, field="limits", names=_arguments(ti, _names_in(limit.key))))
+            names = _arguments(ti, _names_in(limit.key))
+            lookups = None if names else lookups_in(limit.key, ti.task)
+            return (lookups and lookups.read(ti.run)) or _text(render_value(limit.key, ti, field="limits", names=names))
         return _text(_call(signature_of(limit.key), ti))
     except WouldBlock:
         raise NoKey(
@@ -42,11 +45,19 @@ def key_of(limit: Limit, ti: TaskInstance) -> str:
         running.reset(token)
 
 
-def stand_in_for(dag: DAG) -> BaseOperator:
-    """A context belongs to a task, so a run's key is worked out with one that has no arguments and is in no graph."""
-    task = object.__new__(BaseOperator)
-    task.task_id, task._dag = "limits", dag
-    return task
+class RunKey:
+    """One limit's key for the runs of one DAG."""
+
+    def __init__(self, limit: Limit, dag: DAG) -> None:
+        self.limit = limit
+        # A context belongs to a task, so this is one that has no arguments and is in no graph.
+        self._task = task = object.__new__(BaseOperator)
+        task.task_id, task._dag = "limits", dag
+        self._lookups: Lookups | None = lookups_in(limit.key, task) if isinstance(limit.key, str) else None
+
+    def of(self, run: RunData, host: Host) -> str:
+        found = self._lookups and self._lookups.read(run)
+        return found or key_of(self.limit, TaskInstance(self._task, run, host, -1, 0, 0.0))
 
 
 def _text(key: object) -> str:
@@ -65,21 +76,11 @@ def _names_in(template: str) -> frozenset[str]:
 def _call(signature: Signature, ti: TaskInstance) -> object:
     names, context = signature.open_after[0], ti.context
     found = _arguments(ti, names)
-    for name in names:
-        if name in found:
-            continue
-        if name in context:
-            found[name] = context[name]
-        elif name in ti.host.resources:
-            found[name] = ti.host.resources[name]
-        elif name not in signature.defaults:
-            raise ArgumentError(
-                f"nothing fills the parameter {name!r} of {signature.name}. "
-                "Name an argument of the task, a key of the context or a resource."
-            )
+    fill_parameters(signature, names, found, context)
     if signature.takes_any_keyword:
         found = {**context.as_keywords(), **found}
-    return signature.function(**_validated(signature, found))
+    validate_arguments(signature, (), found)
+    return signature.function(**found)
 
 
 def _arguments(ti: TaskInstance, names: Collection[str]) -> dict[str, Any]:
@@ -103,8 +104,6 @@ def _arguments(ti: TaskInstance, names: Collection[str]) -> dict[str, Any]:
             found[name] = items[name]
         elif name in written:
             found[name] = render_value(written[name], ti, field="limits")
-    return _validated(task.signature, found) if isinstance(task, CallsPython) else found
-
-
-def _validated(signature: Signature, values: dict[str, Any]) -> dict[str, Any]:
-    return values | {name: validate(values[name]) for name, validate in signature.validators.items() if name in values}
+    if isinstance(task, CallsPython):
+        validate_arguments(task.signature, (), found)
+    return found

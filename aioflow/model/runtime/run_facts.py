@@ -5,6 +5,9 @@ from typing import Any, NamedTuple, Self
 
 from aioflow.model.assets.partition import Partition
 
+# Schema 3 kept these among the facts.
+_NOW_COLUMNS = ("lane", "in_lane")
+
 
 class RunFacts(NamedTuple):
     """The field names are stored, so renaming one needs a migration."""
@@ -43,10 +46,6 @@ class RunFacts(NamedTuple):
     labels: Mapping[str, str] = {}
     delayed: bool = False
     """It waits for its `run_after`, outside its DAG's queue."""
-    lane: str = ""
-    """Its keys of its DAG's limits, for as long as it holds those or waits for them."""
-    in_lane: bool = False
-    """It waits for them, outside its DAG's queue."""
     held_above: str = ""
     """The keys of the runs that wait for it, directly or through others."""
     latest_by: float = 0
@@ -67,15 +66,11 @@ class RunFacts(NamedTuple):
     def former_ids(self) -> dict[str, str]:
         return {**self.original_ids, **self.version_ids}
 
-    @property
-    def keys_held(self) -> str:
-        """The keys of limits that stay taken until it ends."""
-        return f"{self.held_above} {self.lane}".strip()
-
     @classmethod
     def load(cls, stored: Mapping[str, Any]) -> Self:
         partition = stored.get("partition")
-        return cls(**{**stored, "partition": partition and Partition(*partition)})
+        fields = {name: value for name, value in stored.items() if name not in _NOW_COLUMNS}
+        return cls(**{**fields, "partition": partition and Partition(*partition)})
 
 
 NO_RUN_FACTS = RunFacts()

@@ -31,8 +31,12 @@ class LimitQueries(Queries):
 
     async def runs(self, after: int, limit: int) -> list[Row]:
         """The key, DAG, lane, state, `wake_at`, type and id of runs that hold limits or wait for them."""
-        sql = "SELECT run, dag_id, lane, state, wake_at, run_type, run_id FROM limited_runs LEFT JOIN runs ON key = run"
-        return await self.rows(f"{sql} WHERE run > ? ORDER BY run LIMIT ?", after, limit, urgent=True)
+        sql = "SELECT key, dag_id, lane, state, wake_at, run_type, run_id FROM runs WHERE lane > ''"
+        return await self.rows(f"{sql} AND key > ? ORDER BY key LIMIT ?", after, limit, urgent=True)
+
+    @staticmethod
+    def drop_lane(key: int) -> Query:
+        return "UPDATE runs SET lane = '' WHERE key = ?", (key,)
 
     async def first_waiting(self, dag_id: str) -> list[Row]:
         """The id and `run_after` of the DAG's oldest run that waits for a limit, if any does."""

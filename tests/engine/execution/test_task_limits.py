@@ -321,7 +321,7 @@ async def test_a_mapped_operator_is_keyed_by_its_own_arguments(home):
     ("key", "words"),
     [
         (BY_TENANT, "has no attribute 'tenant'"),
-        (lambda customer: customer, "nothing fills the parameter 'customer'"),
+        (lambda customer: customer, "Nothing fills the parameter 'customer'"),
         (lambda: object(), "Give text or a number"),
         (lambda: 1 / 0, "ZeroDivisionError"),
     ],

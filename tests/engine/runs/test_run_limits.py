@@ -46,7 +46,7 @@ async def test_each_key_has_its_own_slots_across_dags_and_goes_in_order(home, cl
         assert "queued, because the 1 slots of the limit 'tenant' for the key 'a' are held" in why
         await desk.drain()
         assert desk.started == ["a1", "b1", "a2", "a3", "a4"]
-        assert (limit_keys_in_memory(engine), await count(engine, "limited_runs")) == (0, 0)
+        assert (limit_keys_in_memory(engine), await count(engine, "runs WHERE lane > ''")) == (0, 0)
 
 
 @pytest.mark.parametrize("shared", ["slots", "rate", "max_active_runs"])
@@ -393,7 +393,7 @@ async def test_a_run_that_waits_for_its_run_after_is_replaced_or_returned(home, 
         await desk.trigger(engine, "a2", run_after=80)
         await clock.advance(100)
         assert desk.started == started
-        assert (limit_keys_in_memory(engine), await count(engine, "limited_runs")) == (0, 0)
+        assert (limit_keys_in_memory(engine), await count(engine, "runs WHERE lane > ''")) == (0, 0)
 
 
 @pytest.mark.parametrize(("middle_is_awaited", "state"), [(True, "failed"), (False, "success")])
@@ -467,3 +467,40 @@ async def test_overlap_applies_to_triggers_in_a_callers_transaction(tmp_path, po
             await until(settled)
     finally:
         await connection.close()
+
+
+@pytest.mark.parametrize(
+    ("key", "text"),
+    [
+        ("{{ params.tenant }}", "a"),
+        ("to {{params['order'].id}}/{{ dag_run.conf.tenant }}", "to 7/a"),
+        ("{{ params.region }}", "eu"),
+        ("{{ params.order.rush }}{{ params.empty }}", "True"),
+        ("{{ params.tenant | upper }}", "A"),
+        ("{{ params.tenant }}{# why #}\n", "a"),
+        ("{{ params.keys is callable }}", "True"),
+    ],
+)
+async def test_a_key_means_what_jinja_makes_of_it(home, clock, key, text):
+    dag = parked(Limit("k", key=key, slots=1))
+    dag.params = {"region": "eu"}
+    conf = {"tenant": "a", "order": {"id": 7, "rush": True}, "empty": "", "keys": "mine"}
+    async with Engine([dag], home=home, clock=clock) as engine:
+        await engine.trigger_many("work", [conf, conf], run_ids=["first", "second"])
+        assert f"for the key {text!r} are held" in await engine.explain("work", "second")
+
+
+async def test_only_the_next_runs_of_a_key_wait_in_memory_and_not_for_long(home, clock, monkeypatch):
+    monkeypatch.setattr("aioflow.engine.runs.next_runs.MOST_OF_A_LANE", 3)
+    desk = Desk(clock, holds=True)
+    async with Engine([limited(desk, tenant(slots=1))], home=home, clock=clock) as engine:
+        runs = await desk.trigger(engine, "a1 a2 a3 a4 a5 a6 b1 b2")
+        assert runs_in_memory(engine) == 4 + 2
+        await runs["a3"].cancel()
+        await clock.advance(1)
+        assert runs_in_memory(engine) == 3 + 2
+        await clock.advance(10)
+        assert runs_in_memory(engine) == 1 + 1
+        await desk.trigger(engine, "b3")
+        await desk.drain()
+    assert desk.started == ["a1", "b1", "a2", "b2", "a4", "b3", "a5", "a6"]
