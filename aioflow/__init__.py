@@ -52,11 +52,14 @@ from aioflow.model.xcom_arg import XComArg
 if TYPE_CHECKING:
     from aioflow.client import BlockingBackfill, BlockingEvents, BlockingRun, Client
     from aioflow.engine.api.access import AuditEntry, TokenInfo
+    from aioflow.engine.api.assets import AssetInfo, AssetUpdate
+    from aioflow.engine.api.attention import ActivityStep, Affected, Concern
     from aioflow.engine.api.engine import Engine
     from aioflow.engine.api.handlers import SubscriptionInfo
     from aioflow.engine.api.input_requests import InputRequest
     from aioflow.engine.api.maintenance import Health
     from aioflow.engine.api.named_schedules import ScheduleInfo
+    from aioflow.engine.api.notes import Note
     from aioflow.engine.api.overview import LogPiece
     from aioflow.engine.api.run import Run
     from aioflow.engine.api.schedules import Backfill, BackfillInfo, BackfillProgress, NextRun, PlannedRun, Unpaused
@@ -88,6 +91,8 @@ _providers.import_object = lazy_function("aioflow.airflow.providers.manager:obje
 
 __all__ = [
     "DAG",
+    "ActivityStep",
+    "Affected",
     "AirflowException",
     "AirflowFailException",
     "AirflowNotFoundException",
@@ -97,6 +102,8 @@ __all__ = [
     "AssetAlias",
     "AssetAll",
     "AssetAny",
+    "AssetInfo",
+    "AssetUpdate",
     "AssetWatcher",
     "AuditEntry",
     "Backfill",
@@ -108,6 +115,7 @@ __all__ = [
     "BlockingRun",
     "Cell",
     "Client",
+    "Concern",
     "Connection",
     "Context",
     "DagDefinitionError",
@@ -138,6 +146,7 @@ __all__ = [
     "NextRun",
     "NotAllowed",
     "NotAssigned",
+    "Note",
     "Notice",
     "Page",
     "Param",

@@ -225,8 +225,12 @@ class Client(_Blocking):
 
         return decorate
 
+    activity = _blocking(Engine.activity)
     adopt = _blocking(Engine.adopt)
     answer = _blocking(Engine.answer)
+    asset_updates = _blocking(Engine.asset_updates)
+    assets = _blocking(Engine.assets)
+    attention = _blocking(Engine.attention)
     audit = _blocking(Engine.audit)
     backfill = _giving(Engine.backfill, BlockingBackfill)
     backfills = _giving_many(Engine.backfills, BlockingBackfill)
@@ -257,6 +261,7 @@ class Client(_Blocking):
     load_errors = _blocking(Engine.load_errors)
     next_change = _blocking(Engine.next_change)
     next_runs = _blocking(Engine.next_runs)
+    notes = _blocking(Engine.notes)
     pause = _blocking(Engine.pause)
     pools = _blocking(Engine.pools)
     prune = _blocking(Engine.prune)
@@ -269,6 +274,7 @@ class Client(_Blocking):
     send_many = _blocking(Engine.send_many)
     set_connection = _blocking(Engine.set_connection)
     set_connections = _blocking(Engine.set_connections)
+    set_note = _of_run(Engine.set_note)
     set_pool = _blocking(Engine.set_pool)
     set_pools = _blocking(Engine.set_pools)
     set_schedule = _blocking(Engine.set_schedule)
@@ -283,6 +289,7 @@ class Client(_Blocking):
     unpause = _blocking(Engine.unpause)
     unsubscribe = _blocking(Engine.unsubscribe)
     update_asset = _blocking(Engine.update_asset)
+    update_schedule = _blocking(Engine.update_schedule)
     variables = _blocking(Engine.variables)
     wait_counts = _blocking(Engine.wait_counts)
     waits = _blocking(Engine.waits)

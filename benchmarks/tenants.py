@@ -226,7 +226,7 @@ async def schedules(n=MILLION):
         async with Engine([dag], home=home) as engine:
             await (await engine.trigger(dag, {"tenant": "first"})).result()
             figures = {"ready_s": round(time.perf_counter() - began, 3), "idle_cpu_percent": await idle_cpu(10)}
-            check((await engine.schedules()).total == n, "Schedules are missing.")
+            check((await engine.schedules(limit=0)).total == n, "Schedules are missing.")
             figures["kb_each"] = round((resident() - before) / n / 1000, 4)
             starts.clear()
             tick = math.ceil(time.time() + 3 + due / 700)

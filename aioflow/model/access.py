@@ -49,7 +49,14 @@ _NEEDED = {
     **dict.fromkeys(
         (
             *("trigger", "trigger_many", "cancel", "fail_run", "clear", "mark", "adopt_runs", "set_note"),
-            *("set_paused", "unpause", "reload", "backfill", "cancel_backfill", "set_schedule", "delete_schedule"),
+            *(
+                "set_paused",
+                "unpause",
+                "reload",
+                "backfill",
+                "cancel_backfill",
+            ),
+            *("set_schedule", "update_schedule", "delete_schedule"),
             *("send", "post", "send_awaited", "check_now", "answer", "update_assets"),
             *("set_pools", "delete_pool", "end_rest"),
         ),

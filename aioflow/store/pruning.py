@@ -13,7 +13,7 @@ from aioflow.model.runtime.waits import run_key
 from aioflow.store.database import Execute, Row, Table, delete, marks
 from aioflow.store.queries.base import Queries
 from aioflow.store.queries.events import as_commits
-from aioflow.store.schema import ASSET_EVENTS, AUDIT, BY_RUN, META, SIGNAL_CLAIMS, SIGNALS
+from aioflow.store.schema import ACTIVITY, ASSET_EVENTS, AUDIT, BY_RUN, META, SIGNAL_CLAIMS, SIGNALS
 from aioflow.store.still_read import unread_runs
 from aioflow.store.store import Store
 
@@ -73,7 +73,8 @@ class Pruning(Queries):
         await self._prune_runs()
         await self._prune_events()
         await self._prune_versions()
-        await self._prune_by_age(AUDIT)
+        await self._prune_by_age(AUDIT, self._before)
+        await self._prune_by_age(ACTIVITY, int(self._before))
         # A run that is still live may yet come to wait for what was there when it was made.
         oldest_live = await self.value(f"SELECT min({_MADE_AT}) FROM runs WHERE wake_at >= 0")
         unneeded = min(self._now, oldest_live or self._now) - self._age
@@ -133,10 +134,10 @@ class Pruning(Queries):
         for row in () if self._dry_run else await self.rows(f"SELECT dag_id, version {unused}"):
             await self._write([Execute(f"DELETE {unused} AND dag_id = ? AND version = ?", [row])])
 
-    async def _prune_by_age(self, table: Table) -> None:
+    async def _prune_by_age(self, table: Table, before: float) -> None:
         """For a table that has an index on `at`."""
         old = f"SELECT {', '.join(table.key)} FROM {table.name} WHERE at <= ? ORDER BY at LIMIT {ROWS}"
-        while not self._dry_run and (rows := await self.rows(old, self._before)):
+        while not self._dry_run and (rows := await self.rows(old, before)):
             await self._write([delete(table, rows)])
 
     async def _prune_events(self) -> None:

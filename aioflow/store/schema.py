@@ -197,6 +197,20 @@ MIGRATIONS: list[str] = [
     CREATE INDEX audit_by_time ON audit (at, id);
     CREATE INDEX audit_by_actor ON audit (actor, at, id);
     CREATE INDEX audit_by_dag ON audit (dag_id, at, id);
+    CREATE TABLE notes (
+        run BIGINT NOT NULL, task_id TEXT NOT NULL, map_index BIGINT NOT NULL, text TEXT NOT NULL, author TEXT NOT NULL,
+        at DOUBLE PRECISION NOT NULL, words TEXT NOT NULL,
+        PRIMARY KEY (run, task_id, map_index)
+    );
+    CREATE INDEX notes_by_time ON notes (at);
+    CREATE TABLE late_runs (run {id}, at DOUBLE PRECISION NOT NULL, what TEXT NOT NULL);
+    CREATE INDEX runs_failed_by_end ON runs (dag_id, ended_at) WHERE state = 'failed';
+    CREATE TABLE activity (
+        at {id}, tasks_succeeded BIGINT NOT NULL, tasks_failed BIGINT NOT NULL, runs_succeeded BIGINT NOT NULL,
+        runs_failed BIGINT NOT NULL, longest_wait DOUBLE PRECISION NOT NULL, waiting_since DOUBLE PRECISION NOT NULL
+    );
+    CREATE TABLE dag_assets (dag_id TEXT PRIMARY KEY, links TEXT NOT NULL);
+    CREATE INDEX named_schedules_by_dag ON named_schedules (dag_id, name);
     CREATE INDEX audit_by_run ON audit (run_id, dag_id, at, id);
     ALTER TABLE runs ADD COLUMN lane TEXT NOT NULL DEFAULT '';
     UPDATE runs SET lane = (SELECT lane FROM limited_runs WHERE run = runs.key)
@@ -321,6 +335,13 @@ TOKENS = Table("tokens", ("name",), ("digest", "role", "made_by", "made_at", "ex
 ENDED_SESSIONS = Table("ended_sessions", ("session",), ("expires",))
 # `words` is what a search reads, in lower case. Entries outlast the runs that they name.
 AUDIT = Table("audit", ("id",), fixed=("at", "actor", "role", "via", "action", "dag_id", "run_id", "details", "words"))
+# A run's own note has an empty `task_id`.
+NOTES = Table("notes", _INSTANCE, ("text", "author", "at", "words"))
+# The unfinished runs that have missed an SLA or a deadline, with the first that each missed.
+LATE_RUNS = Table("late_runs", ("run",), ("at", "what"))
+# A row for each minute in which work ended or waited. Rows are added to by a statement, so only the key is named.
+ACTIVITY = Table("activity", ("at",))
+DAG_ASSETS = Table("dag_assets", ("dag_id",), ("links",), sensitive=("links",))
 REPLIES = Table("replies", ("id",), fixed=("at", "reply"), sensitive=("reply",))
 # What is deleted along with a run.
 BY_RUN = (
@@ -337,6 +358,8 @@ BY_RUN = (
     ITERATION_STARTS,
     KEPT_VALUES,
     HELD_RUNS,
+    NOTES,
+    LATE_RUNS,
     RUN_LABELS,
     DELAYED_RUNS,
     ABSORBED_TRIGGERS,

@@ -6,6 +6,7 @@ from aioflow.secrets.vault import Vault
 from aioflow.store.database import Database, Step
 from aioflow.store.queries.access import AccessQueries
 from aioflow.store.queries.assets import AssetQueries
+from aioflow.store.queries.attention import AttentionQueries
 from aioflow.store.queries.backfills import BackfillQueries
 from aioflow.store.queries.dags import DagQueries
 from aioflow.store.queries.events import EventQueries
@@ -18,6 +19,7 @@ from aioflow.store.queries.listings import ListingQueries
 from aioflow.store.queries.messages import MessageQueries
 from aioflow.store.queries.meta import MetaQueries
 from aioflow.store.queries.named_schedules import NamedScheduleQueries
+from aioflow.store.queries.notes import NoteQueries
 from aioflow.store.queries.partitions import PartitionQueries
 from aioflow.store.queries.runs import RunQueries
 from aioflow.store.queries.schedules import ScheduleQueries
@@ -36,6 +38,7 @@ class Store:
         codec = self.codec = RowCodec(vault)
         self.access = AccessQueries(database, codec)
         self.assets = AssetQueries(database, codec)
+        self.attention = AttentionQueries(database, codec)
         self.backfills = BackfillQueries(database, codec)
         self.dags = DagQueries(database, codec)
         self.events = EventQueries(database, codec)
@@ -47,6 +50,7 @@ class Store:
         self.messages = MessageQueries(database, codec)
         self.meta = MetaQueries(database, codec)
         self.named_schedules = NamedScheduleQueries(database, codec)
+        self.notes = NoteQueries(database, codec)
         self.partitions = PartitionQueries(database, codec)
         self.run_instances = RunInstanceQueries(database, codec)
         self.runs = RunQueries(database, codec)

@@ -18,11 +18,13 @@ from aioflow.engine.api.front_ends import config_of
 from aioflow.model.access import Role
 from aioflow.web import (
     assets,
+    attention,
     backfills,
     dags,
     input_requests,
     live,
     messages,
+    notes,
     people,
     runs,
     schedules,
@@ -133,6 +135,8 @@ def build(
         messages,
         settings,
         people,
+        attention,
+        notes,
     ):
         app.include_router(part.router, prefix="/api/v2", dependencies=dependencies, responses=_PROBLEMS)
     app.add_route("/", _front_page, include_in_schema=False)

@@ -8,17 +8,20 @@ from fastapi import APIRouter, HTTPException, Query, Response
 from pydantic import Field
 
 from aioflow.engine.api.engine import Engine
+from aioflow.engine.api.front_ends import backfill_page
 from aioflow.engine.api.schedules import Backfill
 from aioflow.exceptions import InvalidRequest
 from aioflow.model.values.codec import plain
 from aioflow.web import shapes
-from aioflow.web.wire import Body, Name, Number, Paging, TheEngine, listing, reply
+from aioflow.web.wire import Body, Name, Number, Paging, Search, TheEngine, listing, reply
 
 router = APIRouter(prefix="/backfills", tags=["Backfills"])
 
 
 class BackfillFilter(Paging):
-    dag_id: Name
+    dag_id: Name | None = None
+    search: Search = Field("", description="Words that are all in the DAG's id or the state.")
+    state: Literal["running", "success", "failed", "cancelled"] | None = None
     order_by: Literal["id", "-id"] = "id"
 
 
@@ -35,10 +38,11 @@ class Range(Body):
 
 @router.get("", response_model=shapes.Backfills)
 async def list_backfills(engine: TheEngine, asked: Annotated[BackfillFilter, Query()]) -> Response:
-    await engine.dag_structure(asked.dag_id)
-    latest_first = await engine.backfills(asked.dag_id, limit=None)
-    page = asked.of(latest_first if asked.order_by == "-id" else latest_first[::-1])
-    return listing("backfills", [await _shown(backfill) for backfill in page], len(latest_first))
+    if asked.dag_id is not None:
+        await engine.dag_structure(asked.dag_id)
+    which = asked.dag_id, asked.search, asked.state
+    page = await backfill_page(engine, *which, asked.order_by == "-id", asked.limit, asked.offset)
+    return listing("backfills", [await _shown(backfill) for backfill in page.items], page.total, page.capped)
 
 
 @router.post("", response_model=shapes.Backfill)
@@ -65,6 +69,12 @@ async def create_backfill_dry_run(engine: TheEngine, asked: Range) -> Response:
 @router.get("/{backfill_id}", response_model=shapes.Backfill)
 async def get_backfill(engine: TheEngine, backfill_id: Number) -> Response:
     return reply(await _shown(await engine.get_backfill(backfill_id)))
+
+
+@router.get("/{backfill_id}/why", response_model=shapes.Why)
+async def explain_backfill(engine: TheEngine, backfill_id: Number) -> Response:
+    """One sentence on what its earliest unfinished run waits for, or why it makes none."""
+    return reply({"why": await (await engine.get_backfill(backfill_id)).explain()})
 
 
 @router.put("/{backfill_id}/cancel", response_model=shapes.Backfill)

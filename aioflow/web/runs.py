@@ -14,6 +14,7 @@ from aioflow.store.pages import Page
 from aioflow.store.records import Cell, RunInfo
 from aioflow.store.structure import DagStructure
 from aioflow.web import filters, shapes
+from aioflow.web.notes import NoteText, UpdateMask, fields_to_change, with_notes
 from aioflow.web.tasks import shown_in
 from aioflow.web.wire import (
     Body,
@@ -61,10 +62,12 @@ class Trigger(Body):
     partition_key: str | None = None
     labels: dict[str, str] | None = None
     run_after: datetime | None = None
+    note: NoteText = None
 
 
 class RunChange(Body):
-    state: Literal["success", "failed"]
+    state: Literal["success", "failed"] | None = None
+    note: NoteText = None
 
 
 class Cancel(Body):
@@ -98,7 +101,7 @@ async def get_dag_runs(engine: TheEngine, dag_id: Id, asked: Annotated[RunFilter
         limit=asked.limit,
         offset=asked.offset,
     )
-    return listing("dag_runs", [_shown(run) for run in page.items], page.total, page.capped)
+    return listing("dag_runs", await with_notes(engine, list(map(_shown, page.items))), page.total, page.capped)
 
 
 @router.post("/dagRuns", response_model=shapes.Run)
@@ -112,7 +115,9 @@ async def trigger_dag_run(engine: TheEngine, dag_id: Id, asked: Trigger) -> Resp
         labels=asked.labels,
         run_after=asked.run_after,
     )
-    return await get_dag_run(run)
+    if asked.note:
+        await engine.set_note(run, asked.note)
+    return await get_dag_run(engine, run)
 
 
 @router.post("/cancelDagRuns", response_model=shapes.RunCount)
@@ -166,25 +171,28 @@ async def get_dag_run_result(run: TheRun) -> Response:
 
 
 @router.get("/dagRuns/{dag_run_id}", response_model=shapes.Run)
-async def get_dag_run(run: TheRun) -> Response:
-    return reply(_shown(await run.info()))
+async def get_dag_run(engine: TheEngine, run: TheRun) -> Response:
+    return reply((await with_notes(engine, [_shown(await run.info())]))[0])
 
 
 @router.patch("/dagRuns/{dag_run_id}", response_model=shapes.Run)
-async def patch_dag_run(run: TheRun, change: RunChange) -> Response:
+async def patch_dag_run(engine: TheEngine, run: TheRun, change: RunChange, update_mask: UpdateMask = None) -> Response:
     """`failed` stops what has not ended, and finished tasks keep their states. `success` marks every task."""
-    if change.state == "failed":
+    chosen = fields_to_change(change, update_mask, "state")
+    if "state" in chosen and change.state == "failed":
         await run.fail()
-    elif (await run.info()).state != change.state:
-        await run.mark(None, change.state)
-    return await get_dag_run(run)
+    elif "state" in chosen and (await run.info()).state != "success":
+        await run.mark(None, "success")
+    if "note" in chosen:
+        await engine.set_note(run, change.note)
+    return await get_dag_run(engine, run)
 
 
 @router.post("/dagRuns/{dag_run_id}/cancel", response_model=shapes.Run)
-async def cancel_dag_run(run: TheRun, asked: Cancel | None = None) -> Response:
+async def cancel_dag_run(engine: TheEngine, run: TheRun, asked: Cancel | None = None) -> Response:
     """Stop its tasks and end it as failed. A run that has already ended is left as it is."""
     await run.cancel(**asked.model_dump() if asked else {})
-    return await get_dag_run(run)
+    return await get_dag_run(engine, run)
 
 
 @router.post("/dagRuns/{dag_run_id}/clear", response_model=shapes.Touched | shapes.Run)
@@ -192,7 +200,7 @@ async def clear_dag_run(engine: TheEngine, run: TheRun, asked: RunClear) -> Resp
     """A dry run gives the task instances that it would touch."""
     touched = await run.clear(only_failed=asked.only_failed, dry_run=asked.dry_run)
     if not asked.dry_run:
-        return await get_dag_run(run)
+        return await get_dag_run(engine, run)
     # In brief: a whole instance fits two of the models that Airflow's client has for this reply, and so it is refused.
     briefs = [
         {name: one[name] for name in shapes.InstanceBrief.__annotations__}
@@ -216,7 +224,7 @@ async def get_grid(engine: TheEngine, dag_id: Id, asked: Annotated[GridFilter, Q
     grid = await engine.grid(page.items)
     own = {version: await engine.dag_structure(dag_id, version) for version in {run.version for run in page.items}}
     runs = [_column(run, cells, own[run.version], latest) for run, cells in zip(page.items, grid, strict=True)]
-    return listing("dag_runs", runs, page.total, page.capped)
+    return listing("dag_runs", await with_notes(engine, runs), page.total, page.capped)
 
 
 def _column(run: RunInfo, cells: dict[str, Cell], own: DagStructure, latest: DagStructure) -> dict[str, Any]:
@@ -247,6 +255,7 @@ def _shown(run: RunInfo) -> dict[str, Any]:
         "conf": plain(run.conf),
         "labels": run.labels,
         "note": run.reason or None,
+        "reason": run.reason or None,
         "held": run.held or None,
         "version": run.version or None,
         "partition_key": run.partition_key,

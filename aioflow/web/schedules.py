@@ -9,13 +9,21 @@ from pydantic import Field, StrictFloat
 from aioflow.engine.api.named_schedules import ScheduleInfo
 from aioflow.model.values.codec import plain
 from aioflow.web import shapes
-from aioflow.web.wire import Body, Id, Name, Paging, TheEngine, listing, reply
+from aioflow.web.wire import Body, Id, Name, Paging, Search, TheEngine, listing, reply
 
 router = APIRouter(prefix="/schedules", tags=["Schedules"])
 
 
 class ScheduleFilter(Paging):
     dag_id: Name | None = None
+    search: Search = Field("", description="Words that are all in the name. Among over 50,000, how the name begins.")
+
+
+class ScheduleChange(Body):
+    schedule: str | StrictFloat | None = None
+    timezone: str | None = None
+    catchup: bool | None = None
+    paused: bool | None = None
 
 
 class NewSchedule(Body):
@@ -30,8 +38,8 @@ class NewSchedule(Body):
 
 @router.get("", response_model=shapes.Schedules)
 async def get_schedules(engine: TheEngine, asked: Annotated[ScheduleFilter, Query()]) -> Response:
-    page = await engine.schedules(asked.dag_id, limit=asked.limit, offset=asked.offset)
-    return listing("schedules", list(map(_shown, page.items)), page.total)
+    page = await engine.schedules(asked.dag_id, search=asked.search, limit=asked.limit, offset=asked.offset)
+    return listing("schedules", list(map(_shown, page.items)), page.total, page.capped)
 
 
 @router.get("/{name}", response_model=shapes.Schedule)
@@ -45,6 +53,13 @@ async def get_schedule(engine: TheEngine, name: Id) -> Response:
 async def put_schedule(engine: TheEngine, name: Id, asked: NewSchedule) -> Response:
     """The same again changes nothing."""
     await engine.set_schedule(name, asked.dag_id, **asked.model_dump(exclude={"dag_id"}))
+    return await get_schedule(engine, name)
+
+
+@router.patch("/{name}", response_model=shapes.Schedule)
+async def patch_schedule(engine: TheEngine, name: Id, change: ScheduleChange) -> Response:
+    """What is left out stays as it is, and so do the conf and the labels."""
+    await engine.update_schedule(name, **change.model_dump())
     return await get_schedule(engine, name)
 
 

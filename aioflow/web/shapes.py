@@ -196,6 +196,9 @@ class Run(TypedDict):
     conf: dict[str, Any]
     labels: dict[str, str]
     note: str | None
+    note_author: str | None
+    note_written_at: datetime | None
+    reason: str | None
     held: str | None
     version: str | None
     partition_key: str | None
@@ -214,9 +217,8 @@ class Schedule(TypedDict):
     next_run: datetime | None
 
 
-class Schedules(TypedDict):
+class Schedules(History):
     schedules: list[Schedule]
-    total_entries: int
 
 
 class RunResult(TypedDict):
@@ -261,7 +263,7 @@ class Backfill(TypedDict):
     progress: BackfillProgress
 
 
-class Backfills(Listing):
+class Backfills(History):
     backfills: list[Backfill]
 
 
@@ -307,6 +309,9 @@ class Instance(InstanceBrief):
     rendered_fields: dict[str, Any]
     error: str | None
     note: str | None
+    note_author: str | None
+    note_written_at: datetime | None
+    task_note: str | None
     marked_at: datetime | None
     passed_over: bool
     stopped: bool

@@ -23,6 +23,7 @@ from aioflow.store.conditions import Condition
 from aioflow.store.pages import NO_LIMIT, Page
 from aioflow.store.records import Instance, TaskInfo, moment_if
 from aioflow.web import filters, shapes
+from aioflow.web.notes import NoteText, UpdateMask, fields_to_change, with_notes
 from aioflow.web.wire import (
     MAX_PAGE,
     Body,
@@ -85,7 +86,8 @@ class Clear(Reach):
 
 
 class Mark(Reach):
-    new_state: Literal["success", "failed", "skipped"]
+    new_state: Literal["success", "failed", "skipped"] | None = None
+    note: NoteText = None
     only_unfinished: bool = Field(False, description="Leave those that have ended by the time the call arrives.")
 
 
@@ -160,10 +162,21 @@ async def patch_task_instance_dry_run(
 @router.patch(_TASK + "/{map_index}", response_model=shapes.Instances, name="patch_mapped_task_instance")
 @router.patch(_TASK, response_model=shapes.Instances)
 async def patch_task_instance(
-    engine: TheEngine, run: TheRun, task_id: Id, asked: Mark, map_index: MapIndex | None = None
+    engine: TheEngine,
+    run: TheRun,
+    task_id: Id,
+    asked: Mark,
+    map_index: MapIndex | None = None,
+    update_mask: UpdateMask = None,
 ) -> Response:
-    """Mark it. With no index, that is every instance of a mapped task."""
-    touched = await _mark(engine, run, task_id, map_index, asked, dry_run=False)
+    """Mark it, write its note, or both. With no index, that is every instance of a mapped task."""
+    chosen = fields_to_change(asked, update_mask, "new_state")
+    touched = await _mark(engine, run, task_id, map_index, asked, dry_run=False) if "new_state" in chosen else []
+    if "note" in chosen:
+        await engine.set_note(run, asked.note, task_id, -1 if map_index is None else map_index)
+    if asked.new_state is None or "new_state" not in chosen:
+        page = await engine.task_instances(run.dag_id, run.run_id, task_id=task_id, map_index=map_index)
+        return listing("task_instances", await _shown(engine, page.items), page.total)
     state = TaskState(asked.new_state)
     marked = [TaskInfo(task.task_id, task.map_index, state, task.try_number) for task in touched[:MAX_PAGE]]
     return listing("task_instances", await shown_in(engine, run, marked), len(touched))
@@ -279,6 +292,8 @@ async def shown_in(engine: Engine, run: Run, tasks: Sequence[TaskInfo]) -> list[
 async def _mark(
     engine: Engine, run: Run, task_id: str, map_index: int | None, asked: Mark, dry_run: bool
 ) -> list[TaskInfo]:
+    if asked.new_state is None:
+        return []
     if map_index == -1 and await has_expanded(engine, run, task_id):
         raise AirflowNotFoundException(f"Task {task_id!r} has expanded. Name an index, or none to mark all of it.")
     reach = {
@@ -327,9 +342,9 @@ async def _shown(engine: Engine, instances: Sequence[Instance]) -> list[dict[str
                 "executor_config": "{}",
                 "rendered_fields": plain(task.notes.get("rendered", {})),
                 "error": task.error or None,
-                "note": task.notes.get("note"),
+                **dict.fromkeys(("note", "task_note"), task.notes.get("note")),
                 "marked_at": moment_if(task.notes.get("marked_at")),
                 **{name: bool(task.notes.get(name)) for name in ("passed_over", "stopped", "still_running")},
             }
         )
-    return shown
+    return await with_notes(engine, shown)

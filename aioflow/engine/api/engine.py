@@ -6,6 +6,8 @@ from datetime import datetime, timedelta
 from typing import Any, Literal, Self
 
 from aioflow.engine.api.access import AccessMethods
+from aioflow.engine.api.assets import AssetMethods
+from aioflow.engine.api.attention import AttentionMethods
 from aioflow.engine.api.bulk import BulkMethods
 from aioflow.engine.api.handlers import HandlerMethods
 from aioflow.engine.api.input_requests import InputMethods
@@ -13,6 +15,7 @@ from aioflow.engine.api.inputs import Conf, Labels, RunAfter, encode_conf, encod
 from aioflow.engine.api.maintenance import MaintenanceMethods
 from aioflow.engine.api.many_runs import ManyRunsMethods
 from aioflow.engine.api.named_schedules import NamedScheduleMethods
+from aioflow.engine.api.notes import NoteMethods
 from aioflow.engine.api.overview import OverviewMethods
 from aioflow.engine.api.run import Run
 from aioflow.engine.api.schedules import ScheduleMethods
@@ -52,13 +55,16 @@ class Engine(
     ManyRunsMethods,
     NamedScheduleMethods,
     ScheduleMethods,
+    NoteMethods,
     OverviewMethods,
     WaitMethods,
     InputMethods,
     VariableMethods,
     BulkMethods,
     HandlerMethods,
+    AttentionMethods,
     MaintenanceMethods,
+    AssetMethods,
     AccessMethods,
 ):
     """Runs DAGs durably on the current event loop, for as long as its `async with` block lasts.

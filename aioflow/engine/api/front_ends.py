@@ -4,7 +4,9 @@ from collections.abc import Collection
 
 from aioflow.engine.api.engine import Engine
 from aioflow.engine.api.inputs import parse_labels
+from aioflow.engine.api.notes import Note, note_of
 from aioflow.engine.api.run import Run
+from aioflow.engine.api.schedules import Backfill
 from aioflow.engine.node.sources import Source
 from aioflow.engine.node.tokens import Tokens
 from aioflow.engine.runs.names import suggest
@@ -13,14 +15,17 @@ from aioflow.engine.schedules.backfills import REPROCESS
 from aioflow.engine.support.config import Config, home_of, period, setting
 from aioflow.engine.support.pacing import paced
 from aioflow.model.access import Actor, Role
+from aioflow.store.pages import Page
 from aioflow.store.structure import DagStructure
 
 __all__ = [
     "CANCELLED",
     "REPROCESS",
+    "backfill_page",
     "config_of",
     "has_signed_out",
     "home_of",
+    "notes_of",
     "paced",
     "parse_labels",
     "period",
@@ -54,6 +59,17 @@ async def sign_out(engine: Engine, session: str, lasts: float) -> None:
 
 async def has_signed_out(engine: Engine, session: str) -> bool:
     return await engine._store.access.has_ended(session)
+
+
+async def notes_of(engine: Engine, runs: Collection[tuple[str, str]]) -> list[Note]:
+    """Those of these runs and their tasks, given each run's DAG id and run id."""
+    return list(map(note_of, await engine._store.notes.of_runs(runs)))
+
+
+async def backfill_page(
+    engine: Engine, dag_id: str | None, search: str, state: str | None, latest_first: bool, limit: int, offset: int
+) -> Page[Backfill]:
+    return await engine._backfill_page(dag_id, search, state, latest_first, limit, offset)
 
 
 async def structures_of(engine: Engine, runs: Collection[tuple[str, str]]) -> dict[tuple[str, str], DagStructure]:

@@ -61,19 +61,51 @@ class NamedScheduleMethods(ListingMethods):
         arguments = schedule_arguments(name, dag, schedule, timezone, conf, labels, catchup, paused)
         await self._submit(NamedSchedules.set_schedule, **arguments)
 
+    async def update_schedule(
+        self,
+        name: str,
+        *,
+        schedule: str | timedelta | float | None = None,
+        timezone: str | None = None,
+        catchup: bool | None = None,
+        paused: bool | None = None,
+    ) -> None:
+        """Change only what is given of a stored schedule, as when pausing it."""
+        check_name("schedule's name", name)
+        changes = {
+            "schedule": None if schedule is None else _checked_step(schedule),
+            "timezone": None if timezone is None else _checked_zone(timezone),
+            "catchup": None if catchup is None else bool(catchup),
+            "paused": None if paused is None else bool(paused),
+        }
+        given = {field: value for field, value in changes.items() if value is not None}
+        await self._submit(NamedSchedules.update_schedule, name=name, changes=given)
+
     async def delete_schedule(self, name: str) -> bool:
         """False if there was none. The runs that it has made go on."""
         check_name("schedule's name", name)
         return await self._submit(NamedSchedules.delete_schedule, name=name)
 
     async def schedules(
-        self, dag_id: DAG | str | None = None, *, name: str | None = None, limit: int = 100, offset: int = 0
+        self,
+        dag_id: DAG | str | None = None,
+        *,
+        name: str | None = None,
+        search: str = "",
+        limit: int = 100,
+        offset: int = 0,
     ) -> Page[ScheduleInfo]:
-        """Those that `set_schedule` has made, by name."""
+        """Those that `set_schedule` has made, by name. The count stops at 10,000, unless `limit` is 0.
+
+        Each word of `search` is in the name, in any case. Among over 50,000 schedules, it is how the name begins.
+        """
         if dag_id is not None:
             await self.dag_structure(dag_id := id_of(dag_id))
-        page, now = await self._store.named_schedules.page(dag_id, name, limit, offset), self._clock.now()
-        return Page([_info(row, now) for row in page.items], page.total)
+        page, now = (
+            await self._store.named_schedules.page(dag_id, name, search.strip(), limit, offset),
+            self._clock.now(),
+        )
+        return Page([_info(row, now) for row in page.items], page.total, page.capped)
 
 
 def schedule_arguments(
@@ -90,16 +122,9 @@ def schedule_arguments(
     check_name("schedule's name", name)
     if len(name) > LONGEST_NAME:
         raise InvalidRequest(f"A schedule's name is part of its runs' ids, so keep it to {LONGEST_NAME} characters.")
-    step = schedule.total_seconds() if isinstance(schedule, timedelta) else schedule
-    if not isinstance(step, str) and not (type(step) in (int, float) and 1 <= step <= _LONGEST_STEP):
-        raise InvalidRequest(
-            f"{schedule!r:.80} is not a schedule. Give a cron expression, or a duration from a second to 100 years."
-        )
-    if not isinstance(timezone, str):
-        raise InvalidRequest(f"Give the time zone by its name, such as 'Europe/Oslo', not {timezone!r:.80}.")
     spec = Spec(
-        " ".join(step.split()) if isinstance(step, str) else float(step),
-        timezone,
+        _checked_step(schedule),
+        _checked_zone(timezone),
         "{}" if conf is None else encode_conf(conf),
         {} if labels is None else checked_labels(labels),
         bool(catchup),
@@ -107,6 +132,21 @@ def schedule_arguments(
     )
     timetable_of(spec.timing)
     return {"name": name, "dag_id": id_of(dag), "spec": list(spec)}
+
+
+def _checked_step(schedule: Any) -> str | float:
+    step = schedule.total_seconds() if isinstance(schedule, timedelta) else schedule
+    if not isinstance(step, str) and not (type(step) in (int, float) and 1 <= step <= _LONGEST_STEP):
+        raise InvalidRequest(
+            f"{schedule!r:.80} is not a schedule. Give a cron expression, or a duration from a second to 100 years."
+        )
+    return " ".join(step.split()) if isinstance(step, str) else float(step)
+
+
+def _checked_zone(timezone: object) -> str:
+    if not isinstance(timezone, str):
+        raise InvalidRequest(f"Give the time zone by its name, such as 'Europe/Oslo', not {timezone!r:.80}.")
+    return timezone
 
 
 def _info(row: NamedSchedule, now: float) -> ScheduleInfo:

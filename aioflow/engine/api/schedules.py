@@ -18,7 +18,7 @@ from aioflow.model.assets.asset import AssetRef
 from aioflow.model.assets.asset_events import keyed, update_of
 from aioflow.model.support.backoff import backoff
 from aioflow.model.values import codec
-from aioflow.store.pages import NO_LIMIT, check_page
+from aioflow.store.pages import NO_LIMIT, Page
 from aioflow.store.queries.backfills import Job
 from aioflow.store.records import moment, timestamp
 
@@ -209,12 +209,20 @@ class ScheduleMethods(EngineBase):
             if slot
         }
 
-    async def backfills(self, dag_id: str, limit: int | None = 100) -> list[Backfill]:
-        """A DAG's backfills, the latest first. A `limit` of None gives all."""
-        limit = NO_LIMIT if limit is None else limit
-        check_page(limit)
-        jobs = await self._store.backfills.latest(dag_id, limit)
-        return [_handle(self, job) for job in jobs]
+    async def backfills(
+        self, dag_id: str | None = None, limit: int | None = 100, *, search: str = ""
+    ) -> list[Backfill]:
+        """A DAG's backfills, or all, the latest first. A `limit` of None gives all.
+
+        Each word of `search` is in the DAG's id or the state.
+        """
+        return (await self._backfill_page(dag_id, search, None, True, NO_LIMIT if limit is None else limit, 0)).items
+
+    async def _backfill_page(
+        self, dag_id: str | None, search: str, state: str | None, latest_first: bool, limit: int, offset: int
+    ) -> Page[Backfill]:
+        page = await self._store.backfills.page(dag_id, search.split(), state, latest_first, limit, offset)
+        return Page([_handle(self, job) for job in page.items], page.total, page.capped)
 
     async def get_backfill(self, backfill_id: int) -> Backfill:
         """The handle on an earlier backfill."""

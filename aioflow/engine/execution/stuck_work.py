@@ -27,11 +27,11 @@ class StuckWork(Part):
         """By loaded DAG, the seconds for which its oldest task has waited for a slot. Any thread may call this."""
         now, loaded = self.now(), [live for live in list(self._catalog.dags.values()) if live.dag is not None]
         waits = dict.fromkeys((live.dag_id for live in loaded), 0.0)
-        return waits | {dag_id: max(now - task.waiting[1], 0) for dag_id, task in self._oldest().items()}
+        return waits | {dag_id: max(now - task.waiting[1], 0) for dag_id, task in self.oldest().items()}
 
     def warnings(self) -> list[str]:
         now = self.now()
-        found = [self._describe(task, now) for task in self._oldest().values() if now - task.waiting[1] >= LONG_WAIT]
+        found = [self._describe(task, now) for task in self.oldest().values() if now - task.waiting[1] >= LONG_WAIT]
         found += (warning for warnings in self.other_warnings for warning in warnings())
         return found + [
             f"A callback of DAG {dag_id!r} was given up {_span(now - at)} ago, as it outlasted callback_timeout."
@@ -50,7 +50,8 @@ class StuckWork(Part):
             if self.now() - due >= LONG_WAIT
         ]
 
-    def _oldest(self) -> dict[str, LiveTask]:
+    def oldest(self) -> dict[str, LiveTask]:
+        """By loaded DAG that is not paused, the task that has waited longest for a slot."""
         oldest: dict[str, LiveTask] = {}
         for task in self.admission.queued_tasks():
             dag_id, (ticket, since) = task.run.dag_id, task.waiting
@@ -65,10 +66,10 @@ class StuckWork(Part):
         others = f", as the first of {count:,} in that DAG" if count > 1 else ""
         return (
             f"Task {task.task_id!r} of DAG {run.dag_id!r} has waited {_span(now - task.waiting[1])} for "
-            f"{self._cause(self.admission.blocker(task))}{others}. `aioflow why {run.dag_id} {run.run_id}` says more."
+            f"{self.cause(self.admission.blocker(task))}{others}. `aioflow why {run.dag_id} {run.run_id}` says more."
         )
 
-    def _cause(self, blocker: Limit | None) -> str:
+    def cause(self, blocker: Limit | None) -> str:
         if blocker is None:
             used = Counter({dag_id: live.limit.used for dag_id, live in self._catalog.dags.items()})
             [(dag_id, slots)] = used.most_common(1)

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from aioflow.engine.assets.asset_watchers import AssetWatchers
 from aioflow.engine.assets.history import AssetHistory
+from aioflow.engine.assets.links import AssetLinks
 from aioflow.engine.assets.names import AssetNames
 from aioflow.engine.assets.partition_queues import PartitionQueues
 from aioflow.engine.assets.queues import AssetQueues
@@ -25,7 +26,9 @@ from aioflow.engine.execution.task_logs import TaskLogs
 from aioflow.engine.execution.updates import Updates
 from aioflow.engine.execution.variables import VariableCommands
 from aioflow.engine.execution.watchdog import Watchdog
+from aioflow.engine.node.activity import ActivityMeter
 from aioflow.engine.node.dag_metadata import DagMetadata
+from aioflow.engine.node.delays import Delays
 from aioflow.engine.node.deployment import Deployment
 from aioflow.engine.node.inbox import Inbox
 from aioflow.engine.node.reloader import FolderWatcher, Reloader
@@ -40,6 +43,7 @@ from aioflow.engine.runs.dispatcher import Dispatcher
 from aioflow.engine.runs.lifecycle import Runs
 from aioflow.engine.runs.limits import Limits
 from aioflow.engine.runs.markers import Markers
+from aioflow.engine.runs.notes import Notes
 from aioflow.engine.runs.overflow import Overflow
 from aioflow.engine.runs.overlaps import Overlaps
 from aioflow.engine.runs.part import Context, Part
@@ -55,7 +59,7 @@ from aioflow.engine.runs.schedule_states import Schedules
 from aioflow.engine.schedules.backfills import Backfills
 from aioflow.engine.schedules.explain import Explainer
 from aioflow.engine.schedules.file_runs import FileRuns
-from aioflow.engine.schedules.lateness import Deadlines, Slas
+from aioflow.engine.schedules.lateness import Deadlines, LateRuns, Slas
 from aioflow.engine.schedules.named_schedules import NamedSchedules
 from aioflow.engine.schedules.scheduler import Scheduler
 from aioflow.engine.schedules.unpause import Unpause
@@ -143,6 +147,11 @@ class Leader:
         self.named_schedules = add(NamedSchedules(context, catalog, runs, self.run_commands))
         self.slas = add(Slas(context, runs, alarms, callbacks))
         deadlines = add(Deadlines(context, runs, alarms, callbacks, catalog, host))
+        self.slas.late_runs = deadlines.late_runs = add(LateRuns(context, runs))
+        add(Delays(context, catalog, schedules, attempts, self.stuck_work))
+        add(ActivityMeter(context, self.stuck_work))
+        add(Notes(context))
+        add(AssetLinks(context, catalog))
         add(RunDeleter(context, run_cache, deadlines.averaged))
         unpause = add(Unpause(context, catalog, schedules, assets))
         self.explainer = add(Explainer(context, catalog, run_cache, attempts, pools, schedules, assets, run_limits))

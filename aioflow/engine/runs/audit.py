@@ -66,6 +66,8 @@ def _details(name: str, arguments: Mapping[str, Any], reply: Any) -> Iterator[tu
             yield "run_ids", [run_id for _, run_id in reply]
         case "backfill":
             yield "backfill_id", reply[0]
+        case "update_schedule":
+            yield from arguments["changes"].items()
         case "adopt_runs":
             yield "runs", reply
         case "set_variables":

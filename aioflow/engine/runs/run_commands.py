@@ -24,6 +24,7 @@ from aioflow.model.values import codec
 from aioflow.secrets.masking import mask
 
 CANCELLED = "The run was cancelled."
+MARKED_FAILED = "The run was marked as failed by hand."
 
 
 class RunCommands(Part):
@@ -228,7 +229,7 @@ class RunCommands(Part):
     @command("fail_run")
     async def fail_run(self, dag_id: str, run_id: str) -> None:
         run = await self._run_cache.find(dag_id, run_id)
-        self._runs.fail(run, "The run was marked as failed by hand.")
+        self._runs.fail(run, MARKED_FAILED)
 
     @command("adopt_runs")
     async def adopt_runs(self, dag_id: str, keys: list[int]) -> int:

@@ -27,6 +27,7 @@ from aioflow.engine.support.log import log
 from aioflow.model.dag import DAG
 from aioflow.model.dag_run import DagRun, moment
 from aioflow.model.support.tracebacks import format_error
+from aioflow.store.schema import LATE_RUNS
 
 
 class Miss(NamedTuple):
@@ -37,10 +38,33 @@ class Miss(NamedTuple):
     """Stored as the callback's error."""
 
 
+class LateRuns(Part):
+    """Lists the runs that have missed something, until they end."""
+
+    def __init__(self, context: Context, runs: Runs) -> None:
+        super().__init__(context)
+        self._keys: set[int] = set()
+        runs.on_retire.append(self._ended)
+
+    async def restore(self) -> None:
+        self._keys = await self.store.attention.late_keys()
+
+    def add(self, run: LiveRun, what: str) -> None:
+        if run.key not in self._keys:
+            self._keys.add(run.key)
+            self.commits.put(LATE_RUNS, (run.key, self.now(), what))
+
+    def _ended(self, run: LiveRun) -> None:
+        if run.key in self._keys:
+            self._keys.remove(run.key)
+            self.commits.drop(LATE_RUNS, run.key)
+
+
 class Lateness(Part, ABC):
     alarm: str
     callback: str
     """The names under which its alarms and callbacks are stored."""
+    late_runs: LateRuns
 
     def __init__(self, context: Context, runs: Runs, alarms: Alarms, callbacks: Callbacks) -> None:
         super().__init__(context)
@@ -98,6 +122,7 @@ class Slas(Lateness):
         late = [node for task_id in due for node in run.plan.named(task_id) if not _has_met(run, node)]
         if not late or run.plan.dag is None:
             return None
+        self.late_runs.add(run, f"Task {late[0].operator.task_id!r} has missed its sla of {late[0].operator.sla}.")
         transitions = self.transitions()
         for task in map(run.task, late):
             reason = f"The task has not succeeded within its sla of {task.node.operator.sla}."
@@ -173,6 +198,7 @@ class Deadlines(Lateness):
 
     def _miss(self, run: LiveRun, label: str) -> Miss:
         number, due = label.split()
+        self.late_runs.add(run, "A deadline of the DAG has passed.")
         return Miss(None, int(number), due)
 
     async def _notify(self, callback: Callback) -> None:

@@ -15,7 +15,7 @@ from aioflow.engine.runs.schedule_states import DEFAULT_ACTIVE_RUNS
 from aioflow.engine.support.clock import Timer
 from aioflow.engine.support.commands import command, query
 from aioflow.engine.support.log import log
-from aioflow.exceptions import InvalidRequest
+from aioflow.exceptions import AirflowNotFoundException, InvalidRequest
 from aioflow.model.dag import DAG
 from aioflow.model.params import check_conf
 from aioflow.model.runtime.run_facts import RunFacts
@@ -96,19 +96,31 @@ class NamedSchedules(Part):
         if dry_run:
             return
         async with self._changing_one(name) as old:
-            now = round(self.now(), 6)
-            if old is not None and old.dag_id != dag_id:
-                old = None
-            if old is not None and old.spec == given:
-                return
-            # The same ticks go on, unless it was paused and is not to make up for that.
-            goes_on = old is not None and old.spec.timing == given.timing and (given.catchup or not old.spec.paused)
-            last = now if old is None else old.last_tick if goes_on else max(now, old.last_tick)
-            next_at = NEVER if given.paused else next_tick(given, last, now)
-            self.commits.put(
-                NAMED_SCHEDULES, NamedSchedule(name, dag_id, given, last, next_at, old.active if old else ()).row()
-            )
-            self._expect(dag_id, next_at)
+            self._replace(old, name, dag_id, given)
+
+    @command("update_schedule")
+    async def update_schedule(self, name: str, changes: dict[str, Any]) -> None:
+        async with self._changing_one(name) as old:
+            if old is None:
+                raise AirflowNotFoundException(f"There is no schedule {name!r}. Make it with set_schedule.")
+            given = old.spec._replace(**changes)
+            timetable_of(given.timing)
+            self._replace(old, name, old.dag_id, given)
+
+    def _replace(self, old: NamedSchedule | None, name: str, dag_id: str, given: Spec) -> None:
+        now = round(self.now(), 6)
+        if old is not None and old.dag_id != dag_id:
+            old = None
+        if old is not None and old.spec == given:
+            return
+        # The same ticks go on, unless it was paused and is not to make up for that.
+        goes_on = old is not None and old.spec.timing == given.timing and (given.catchup or not old.spec.paused)
+        last = now if old is None else old.last_tick if goes_on else max(now, old.last_tick)
+        next_at = NEVER if given.paused else next_tick(given, last, now)
+        self.commits.put(
+            NAMED_SCHEDULES, NamedSchedule(name, dag_id, given, last, next_at, old.active if old else ()).row()
+        )
+        self._expect(dag_id, next_at)
 
     @command("delete_schedule")
     async def delete_schedule(self, name: str) -> bool:

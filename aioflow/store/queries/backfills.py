@@ -1,14 +1,16 @@
 """Backfills, and the runs that already exist in their ranges."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from aioflow.store.database import marks
 from aioflow.store.histories import OF_NAMED_SCHEDULE
+from aioflow.store.pages import Page, Where
 from aioflow.store.queries.base import Queries
 from aioflow.store.rows import RunOutline
-from aioflow.store.schema import RUNS
+from aioflow.store.schema import BACKFILLS, RUNS
 
 
 @dataclass
@@ -46,6 +48,10 @@ class Job:
         return self.start, self.end, self.reprocess, self.conf
 
 
+class _Stored(NamedTuple):
+    job: str
+
+
 class BackfillQueries(Queries):
     async def last_id(self) -> int:
         return await self.value("SELECT max(id) FROM backfills", urgent=True) or 0
@@ -56,8 +62,16 @@ class BackfillQueries(Queries):
     async def find(self, backfill_id: int) -> Job | None:
         return next(iter(await self._jobs("id = ?", backfill_id)), None)
 
-    async def latest(self, dag_id: str, limit: int) -> list[Job]:
-        return await self._jobs("dag_id = ? ORDER BY id DESC LIMIT ?", dag_id, limit)
+    async def page(
+        self, dag_id: str | None, words: Sequence[str], state: str | None, latest_first: bool, limit: int, offset: int
+    ) -> Page[Job]:
+        where = Where()
+        where.add("dag_id = ?", dag_id)
+        where.add("state = ?", state)
+        for word in words:
+            where.contains("lower(dag_id || ' ' || state)", word.lower())
+        page = await self.select_page(_Stored, BACKFILLS, where, "id DESC" if latest_first else "id", limit, offset)
+        return Page([Job(**json.loads(row.job)) for row in page.items], page.total, page.capped)
 
     async def earliest_unfinished(self, job: Job) -> str | None:
         """The id of that run."""

@@ -6,9 +6,12 @@ from typing import NamedTuple, Self
 
 from aioflow.model.schedules.named import Timing
 from aioflow.store.database import Query, Row, marks, storable
-from aioflow.store.pages import Page, Where, check_page
+from aioflow.store.pages import Page, Where
 from aioflow.store.queries.base import Queries
 from aioflow.store.schema import NAMED_SCHEDULES, NEVER
+
+# No index finds a word inside a name. Among more schedules than this, a search is for how names begin.
+SEARCHED_IN_FULL = 50_000
 
 
 class Spec(NamedTuple):
@@ -75,13 +78,21 @@ class NamedScheduleQueries(Queries):
         states = await self.pairs(sql, *keys, urgent=True) if keys else {}
         return {key for key, state in states.items() if state in ("queued", "running")}
 
-    async def page(self, dag_id: str | None, name: str | None, limit: int, offset: int) -> Page[NamedSchedule]:
-        check_page(limit, offset)
+    async def page(
+        self, dag_id: str | None, name: str | None, search: str, limit: int, offset: int
+    ) -> Page[NamedSchedule]:
         where = Where()
         where.add("dag_id = ?", dag_id)
         where.add("name = ?", name)
-        found = await self._load(f"{where.sql} ORDER BY name LIMIT ? OFFSET ?", *where.values, limit, offset)
-        return Page(found, await self.value(f"SELECT count(*) FROM named_schedules {where.sql}", *where.values))
+        beyond = f"SELECT 1 FROM named_schedules {where.sql} LIMIT 1 OFFSET {SEARCHED_IN_FULL}"
+        if search and await self.rows(beyond, *where.values):
+            where.add("name >= ? AND name < ?", search, f"{search}\U0010ffff")
+        else:
+            for word in search.split():
+                # The stores lower only ASCII letters.
+                where.contains("lower(name)", word.lower(), storable(word).encode().lower().decode())
+        page = await self.select_page(_Stored, NAMED_SCHEDULES, where, "name", limit, offset)
+        return Page(list(map(NamedSchedule.load, page.items)), page.total, page.capped)
 
     @staticmethod
     def look_at(name: str, now: float) -> Query:

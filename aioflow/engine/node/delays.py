@@ -1,0 +1,64 @@
+"""What only the leader knows of work that is held up, for `engine.attention()`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from aioflow.engine.execution.attempts import Attempts
+from aioflow.engine.execution.stuck_work import LONG_WAIT, StuckWork
+from aioflow.engine.runs.catalog import Catalog
+from aioflow.engine.runs.part import Context, Part
+from aioflow.engine.runs.schedule_states import Schedules
+from aioflow.engine.support.commands import query
+from aioflow.store.queries.attention import Finding
+
+
+class Delays(Part):
+    def __init__(
+        self, context: Context, catalog: Catalog, schedules: Schedules, attempts: Attempts, stuck_work: StuckWork
+    ) -> None:
+        super().__init__(context)
+        self._catalog = catalog
+        self._schedules = schedules
+        self._attempts = attempts
+        self._stuck_work = stuck_work
+
+    @query("delays")
+    async def find(self) -> dict[str, list[list[Any]]]:
+        """The fields of each `Finding`, by the kind of concern."""
+        stuck = [*self._stuck(), *await self._waiting_for_limits()]
+        return {"stuck": list(map(list, stuck)), "late": list(map(list, self._overdue()))}
+
+    def _overdue(self) -> Iterator[Finding]:
+        for dag_id, schedule in self._schedules.by_dag.items():
+            dag, coming = schedule.live.dag, schedule.cursor.coming
+            # One that also needs an asset's update is meant to wait.
+            on_time_alone = dag is not None and not dag.timetable.asset_gated and not schedule.live.paused
+            if on_time_alone and coming is not None and self.now() - coming.run_after >= LONG_WAIT:
+                yield Finding(
+                    "A scheduled run is overdue, and has not been made.", dag_id, None, None, coming.run_after
+                )
+
+    def _stuck(self) -> Iterator[Finding]:
+        work = self._stuck_work
+        for dag_id, task in work.oldest().items():
+            if self.now() - (since := task.waiting[1]) >= LONG_WAIT:
+                cause = f"Tasks wait for {work.cause(self.admission.blocker(task))}."
+                yield Finding(cause, dag_id, task.run.run_id, task.task_id, since, self._catalog[dag_id].limit.backlog)
+        for dag_id, live in self._catalog.dags.items():
+            if live.dag is None and (runs := live.runs.active + live.runs.queued):
+                yield Finding("Runs wait for a DAG that is not loaded.", dag_id, None, None, 0, runs)
+        for attempt in self._attempts.lingering.values():
+            if attempt.released:
+                cause = "Tasks were told to stop and are still running, so they keep their slots."
+                yield Finding(cause, attempt.run.dag_id, attempt.run.run_id, attempt.task.task_id, 0)
+        for warnings in work.other_warnings:
+            yield from (Finding(warning, "", None, None, 0) for warning in warnings())
+
+    async def _waiting_for_limits(self) -> list[Finding]:
+        return [
+            Finding("Runs wait for a limit of their DAG.", live.dag_id, run_id, None, due, more=True)
+            for live in list(self._catalog.dags.values())
+            if live.dag is not None and live.dag.limits and not live.paused
+            for run_id, due in await self.store.limits.first_waiting(live.dag_id)
+            if self.now() - due >= LONG_WAIT
+        ]

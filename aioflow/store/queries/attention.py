@@ -1,0 +1,109 @@
+"""What may need a person: recent failures, and late, held and asking runs. And how much work was done when."""
+
+from typing import NamedTuple
+
+from aioflow.model.states import TaskState
+from aioflow.store.database import Query, Row
+from aioflow.store.queries.base import Queries
+from aioflow.store.queries.input_requests import WAITING
+
+# About how many rows of each kind are read, however many there are.
+MOST = 1000
+_DAGS_AT_ONCE = 250
+_FAILED = "FROM runs WHERE state = 'failed' AND runs.dag_id = {} AND ended_at >= ?"
+
+
+class Finding(NamedTuple):
+    """One or more pieces of work that have the same trouble, and the first of them."""
+
+    cause: str
+    dag_id: str
+    run_id: str | None
+    task_id: str | None
+    since: float
+    amount: int = 1
+    more: bool = False
+    """Whether there may be others like it that were not read."""
+
+
+class Activity(NamedTuple):
+    step: int
+    tasks_succeeded: int
+    tasks_failed: int
+    runs_succeeded: int
+    runs_failed: int
+    longest_wait: float
+    waiting_since: float
+    """When the oldest task that was waiting had begun to, or 0."""
+
+
+class AttentionQueries(Queries):
+    async def failures(self, since: float) -> list[Finding]:
+        """Each DAG's latest, so that a flood in one hides nothing in another."""
+        failing = f"SELECT dag_id FROM dags WHERE EXISTS (SELECT 1 {_FAILED.format('dags.dag_id')})"
+        dag_ids = [dag_id for (dag_id,) in await self.rows(failing, since)]
+        share = max(MOST // (len(dag_ids) or 1), 2)
+        latest = (
+            f"SELECT dag_id, run_id, ended_at, extra {_FAILED.format('?')} ORDER BY ended_at DESC LIMIT {share + 1}"
+        )
+        by_dag: dict[str, list[Row]] = {}
+        for first in range(0, len(dag_ids), _DAGS_AT_ONCE):
+            some = dag_ids[first : first + _DAGS_AT_ONCE]
+            sql = " UNION ALL ".join([f"SELECT * FROM ({latest}) AS latest"] * len(some))
+            for row in await self.rows(sql, *(value for dag_id in some for value in (dag_id, since))):
+                by_dag.setdefault(row[0], []).append(row)
+        return [
+            Finding(facts.reason or facts.failure, dag_id, run_id, None, ended_at, more=len(rows) > share)
+            for rows in by_dag.values()
+            for dag_id, run_id, ended_at, extra in sorted(rows, key=lambda row: -row[2])[:share]
+            for facts in [self.codec.run_facts(extra)]
+        ]
+
+    async def late_keys(self) -> set[int]:
+        return {key for (key,) in await self.rows("SELECT run FROM late_runs", urgent=True)}
+
+    async def late(self) -> list[Finding]:
+        return await self._some(
+            "SELECT what, dag_id, run_id, NULL, at FROM late_runs CROSS JOIN runs WHERE key = run "
+            "AND state || '' IN ('queued', 'running') ORDER BY run"
+        )
+
+    async def asking(self) -> list[Finding]:
+        return await self._some(
+            "SELECT '', dag_id, run_id, asked.task_id, asked_at FROM input_requests AS asked CROSS JOIN tasks "
+            f"CROSS JOIN runs WHERE asked.state = '{WAITING}' AND key = asked.run AND tasks.run = asked.run "
+            "AND tasks.task_id = asked.task_id AND tasks.map_index = asked.map_index "
+            f"AND tasks.try_number = asked.try_number AND tasks.state = '{TaskState.AWAITING_INPUT}' ORDER BY asked_at"
+        )
+
+    async def held(self) -> list[Finding]:
+        """For each DAG, with the reason of its first."""
+        rows = await self.rows(
+            "SELECT dag_id, run_id, extra, amount FROM (SELECT min(run) AS first, count(*) AS amount FROM held_runs "
+            "GROUP BY dag_id) AS held CROSS JOIN runs WHERE key = first"
+        )
+        return [
+            Finding(facts.held, dag_id, run_id, None, facts.held_since, amount)
+            for dag_id, run_id, extra, amount in rows
+            for facts in [self.codec.run_facts(extra)]
+        ]
+
+    async def _some(self, sql: str) -> list[Finding]:
+        rows = await self.rows(f"{sql} LIMIT {MOST + 1}")
+        return [Finding._make((*row, 1, len(rows) > MOST)) for row in rows[:MOST]]
+
+    @staticmethod
+    def add_activity(row: Row) -> Query:
+        """Two leaders may each have had a part of one minute."""
+        sums = ", ".join(f"{name} = activity.{name} + excluded.{name}" for name in Activity._fields[1:5])
+        return f"INSERT INTO activity VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (at) DO UPDATE SET {sums}", row
+
+    async def activity(self, first: int, step: int) -> list[Activity]:
+        """From the second `first` on, summed by the number of whole `step`s since then."""
+        sums = ", ".join(f"CAST(sum({name}) AS BIGINT)" for name in Activity._fields[1:5])
+        rows = await self.rows(
+            f"SELECT (at - {first:d}) / {step:d}, {sums}, max(longest_wait), "
+            "coalesce(min(nullif(waiting_since, 0)), 0) FROM activity WHERE at >= ? GROUP BY 1",
+            first,
+        )
+        return list(map(Activity._make, rows))
