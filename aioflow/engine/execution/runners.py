@@ -10,7 +10,7 @@ from aioflow.engine.execution.host import LocalHost
 from aioflow.engine.execution.large_arguments import LargeArguments
 from aioflow.engine.runs.catalog import Catalog
 from aioflow.engine.runs.part import Context, Part
-from aioflow.engine.support.computing import Computing, Turn
+from aioflow.engine.support.computing import Computing
 from aioflow.exceptions import EngineStopped
 from aioflow.loading.dag_file import is_isolated
 from aioflow.model.host import running
@@ -35,7 +35,7 @@ class Runners(Part):
         self._catalog = catalog
         self._host = host
         self.wrap: Callable[[Node, Runner], Runner] = lambda node, runner: runner
-        self._computing = Computing()
+        self._computing = Computing(host.threads)
         host.service(ArgumentRoom).make = LargeArguments(host).make_room
         self._workers: Workers | None = None
         self._dask: DaskRunner | None = None
@@ -105,26 +105,16 @@ class Runners(Part):
 
     async def _in_thread(self, ti: TaskInstance) -> Outcome:
         running.set(ti)
-        ti.handle.start_timeout()
-        turn = Turn(_kind_of(ti.task))
-        try:
-            while (outcome := await self._host.to_thread(self._drive, ti, turn)) is None:
-                if not turn.held:
-                    with ti.handle.timeout_put_off():
-                        await self._computing.wait(turn)
-                await self.until_trusted()
-        finally:
-            if turn.held:
-                self._computing.end(turn)
-        return outcome
+        attempt, kind = ti.handle, _kind_of(ti.task)
+        begins = attempt.start_timeout if attempt.task.node.timed else None
+        while True:
+            attempt.threads += 1
+            if (outcome := await self._computing.run(kind, self._drive, ti, begins, attempt.thread_ended)) is not None:
+                return outcome
+            await self.until_trusted()
 
-    def _drive(self, ti: TaskInstance, turn: Turn) -> Outcome | None:
-        if not self.election.is_trusted() or not self._computing.begin(turn):
-            return None
-        try:
-            return drive(run_attempt(ti))
-        finally:
-            self._computing.end(turn)
+    def _drive(self, ti: TaskInstance) -> Outcome | None:
+        return drive(run_attempt(ti)) if self.election.is_trusted() else None
 
     async def in_process(self, ti: TaskInstance) -> Outcome:
         ti.handle.remote = True

@@ -1,7 +1,8 @@
 """Threads that compute are few, and threads that block may be many.
 
-Each thread that computes makes the loop wait for the GIL at every system call. So jobs of one kind start a few at a
-time, and more of them only as those are seen to block.
+Each thread that computes makes the loop wait for the GIL at every system call. So jobs of one kind wait in a queue,
+which a few threads work off, and more of them only as those are seen to block. The loop does all the counting, and a
+thread only takes the next job, so there is no lock.
 """
 
 import asyncio
@@ -9,123 +10,152 @@ import contextvars
 import sys
 import threading
 import time
-from collections import deque
-from collections.abc import Hashable
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
 from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from aioflow.engine.support.threads import Job, Threads
+
+T = TypeVar("T")
 
 FEW = 2
-# Seconds between looks at a kind that has jobs waiting. A thread that wants the GIL wakes several times in one.
+# Seconds over which a kind's threads are watched. A thread that wants the GIL wakes several times in that.
 PERIOD = 0.02
-# A kind that was computing gets more threads only after this many looks that say otherwise.
-DOUBTS = 10
+# While no job waits, threads are watched only for one period in this many.
+_SELDOM = 10
 # Threads that use less of a core than this, together, are at most polling.
 _LEAST_SHARE = 0.02
+# A kind is judged by about this many seconds of its latest computing.
+_MEMORY = 10.0
+_MOST_REMEMBERED = 4096
 # Where a thread's time cannot be read from another thread, none is held back.
 _CAN_TELL = hasattr(time, "pthread_getcpuclockid")
 
 
-class _Kind:
+class _Worker:
+    """A thread, for as long as it works off one kind's jobs."""
+
+    __slots__ = ("clock", "job", "seen")
+
     def __init__(self) -> None:
-        self.allowed = FEW
-        self.holders: set[Turn] = set()
-        self.waiting: deque[tuple[Turn, asyncio.Future[None]]] = deque()
-        self.watched = False
-        self.doubts = 0
+        self.clock = 0
+        self.job: object = None
+        self.seen: tuple[object, float] = None, 0.0
+        """Its job and its thread's time at the last look."""
 
 
-class Turn:
-    """One job's leave to run."""
-
-    __slots__ = ("clock", "held", "name", "used")
-
+class _Kind:
     def __init__(self, name: Hashable) -> None:
         self.name = name
-        self.held: _Kind | None = None
-        self.clock: int | None = None
-        self.used: float | None = None
-        """Its thread's time at the last look."""
+        self.allowed = FEW if _CAN_TELL else sys.maxsize
+        self.workers: set[_Worker] = set()
+        self.jobs: OrderedDict[object, tuple[Job, Callable[[], None] | None]] = OrderedDict()
+        self.watched = False
+        # Seconds that its threads were seen to spend in each way.
+        self.blocked = self.computed = 0.0
+
+    @property
+    def ceiling(self) -> int:
+        """With this many threads, a few compute on average. It holds back jobs that block first and compute later."""
+        return FEW + int(FEW * self.blocked / self.computed) if self.computed else sys.maxsize
+
+    def learn(self, blocked: float, computed: float) -> None:
+        kept = _MEMORY / max(self.computed + computed, _MEMORY)
+        self.blocked, self.computed = (self.blocked + blocked) * kept, (self.computed + computed) * kept
 
 
 class Computing:
-    def __init__(self) -> None:
+    def __init__(self, threads: Threads) -> None:
+        self._threads = threads
         self._loop = asyncio.get_running_loop()
         self._context = contextvars.Context()
-        self._lock = threading.Lock()
         self._kinds: dict[Hashable, _Kind] = {}
 
-    def begin(self, turn: Turn) -> bool:
-        """In the job's thread. If this says no, `wait` on the loop and try again."""
-        if not _CAN_TELL:
-            return True
-        with self._lock:
-            if turn.held is None:
-                kind = self._kind(turn.name)
-                if kind.waiting or len(kind.holders) >= kind.allowed:
-                    return False
-                kind.holders.add(turn)
-                turn.held = kind
-            turn.clock = time.pthread_getcpuclockid(threading.get_ident())
-        return True
+    async def run(
+        self, name: Hashable, function: Callable[[Any], T], argument: Any, begins: Callable[[], None] | None,
+        done: Callable[[], None],
+    ) -> T:  # fmt: skip
+        """As `Threads.run`, for a job of the kind that has this name. `begins` is called once it has its turn."""
+        kind = self._kinds.get(name) or self._kinds.setdefault(name, _Kind(name))
+        future: asyncio.Future[tuple[T, BaseException | None]] = self._loop.create_future()
+        must_wait = len(kind.workers) >= kind.allowed
+        if begins is not None and not must_wait:
+            begins()
+            begins = None
+        kind.jobs[future] = (contextvars.copy_context(), function, (argument,), future, done), begins
+        if not must_wait:
+            self._add_worker(kind)
+        elif not kind.watched:
+            self._watch(kind, time.monotonic())
+        try:
+            result, error = await future
+        except asyncio.CancelledError:
+            if kind.jobs.pop(future, None) is not None:
+                done()
+            raise
+        if error is not None:
+            raise error
+        return result
 
-    def end(self, turn: Turn) -> None:
-        """In any thread, and as often as is convenient."""
-        with self._lock:
-            kind, turn.held = turn.held, None
-            if kind is None:
-                return
-            kind.holders.remove(turn)
-            if kind.waiting:
-                # The loop may have closed long before a stuck job returns.
+    def _add_worker(self, kind: _Kind) -> None:
+        kind.workers.add(worker := _Worker())
+        ended = partial(self._worker_ended, kind, worker)
+        self._threads.submit((contextvars.Context(), self._work, (kind, worker), self._loop.create_future(), ended))
+
+    def _work(self, kind: _Kind, worker: _Worker) -> None:
+        """In a thread. If too many of them stop at once, `_worker_ended` makes up for that."""
+        worker.clock = time.pthread_getcpuclockid(threading.get_ident()) if _CAN_TELL else 0
+        while len(kind.workers) <= kind.allowed:
+            try:
+                worker.job, (job, begins) = kind.jobs.popitem(last=False)
+            except KeyError:
+                break
+            if begins is not None:
+                # The loop may have closed long before a stuck job returned.
                 with suppress(RuntimeError):
-                    self._loop.call_soon_threadsafe(self._serve, kind, context=self._context)
-            elif not kind.holders and not kind.watched:
-                del self._kinds[turn.name]
+                    self._loop.call_soon_threadsafe(begins, context=self._context)
+            self._threads.do(job)
+        worker.job = None
 
-    async def wait(self, turn: Turn) -> None:
-        granted = self._loop.create_future()
-        with self._lock:
-            kind = self._kind(turn.name)
-            kind.waiting.append((turn, granted))
-            if not kind.watched:
-                kind.watched = True
-                _time_used(kind)
-                self._look_later(turn.name, kind)
-        self._serve(kind)
-        await granted
+    def _worker_ended(self, kind: _Kind, worker: _Worker) -> None:
+        kind.workers.remove(worker)
+        if kind.jobs and len(kind.workers) < kind.allowed:
+            self._add_worker(kind)
+        elif not kind.workers and not kind.watched:
+            self._rest(kind)
 
-    def _kind(self, name: Hashable) -> _Kind:
-        return self._kinds.get(name) or self._kinds.setdefault(name, _Kind())
+    def _rest(self, kind: _Kind) -> None:
+        kind.allowed = FEW
+        if not kind.computed or len(self._kinds) > _MOST_REMEMBERED:
+            del self._kinds[kind.name]
 
-    def _serve(self, kind: _Kind) -> None:
-        with self._lock:
-            while kind.waiting and len(kind.holders) < kind.allowed:
-                turn, granted = kind.waiting.popleft()
-                if not granted.done():
-                    kind.holders.add(turn)
-                    turn.held = kind
-                    granted.set_result(None)
+    def _watch(self, kind: _Kind, last_look: float) -> None:
+        kind.watched = True
+        _time_used(kind)
+        self._loop.call_later(PERIOD, self._look, kind, last_look, time.monotonic(), context=self._context)
 
-    def _look_later(self, name: Hashable, kind: _Kind) -> None:
-        self._loop.call_later(PERIOD, self._look, name, kind, time.monotonic(), context=self._context)
-
-    def _look(self, name: Hashable, kind: _Kind, since: float) -> None:
-        with self._lock:
-            used = _time_used(kind)
-            while kind.waiting and kind.waiting[0][1].done():
-                kind.waiting.popleft()
-            if not kind.waiting:
-                kind.watched = False
-                if not kind.holders:
-                    del self._kinds[name]
-                return
-            if are_computing(used, time.monotonic() - since):
-                kind.allowed, kind.doubts = FEW + used.count(0), DOUBTS
-            elif kind.doubts:
-                kind.doubts -= 1
-            else:
-                kind.allowed = max(kind.allowed, 2 * sum(turn.clock is not None for turn in kind.holders))
-        self._serve(kind)
-        self._look_later(name, kind)
+    def _look(self, kind: _Kind, last_look: float, since: float) -> None:
+        used, now = _time_used(kind), time.monotonic()
+        if are_computing(used, now - since):
+            kind.learn(used.count(0) * (now - last_look), sum(used) * (now - last_look) / (now - since))
+            kind.allowed = min(FEW + used.count(0), kind.ceiling)
+        else:
+            kind.learn(len(used) * (now - last_look), 0)
+            if kind.jobs:
+                running = sum(worker.job is not None for worker in kind.workers)
+                kind.allowed = min(max(kind.allowed, 2 * running), kind.ceiling)
+        for _ in range(min(len(kind.jobs), kind.allowed - len(kind.workers))):
+            self._add_worker(kind)
+        if kind.jobs:
+            self._watch(kind, now)
+        elif len(kind.workers) > FEW:
+            self._loop.call_later(PERIOD * (_SELDOM - 1), self._watch, kind, now, context=self._context)
+        else:
+            kind.watched = False
+            if not kind.workers:
+                self._rest(kind)
 
 
 def are_computing(used: list[float], elapsed: float) -> bool:
@@ -137,9 +167,11 @@ def are_computing(used: list[float], elapsed: float) -> bool:
 def _time_used(kind: _Kind) -> list[float]:
     """By each job that was already running at the last look."""
     used = []
-    for turn in kind.holders:
-        if turn.clock is not None:
-            before, turn.used = turn.used, time.clock_gettime(turn.clock)
-            if before is not None:
-                used.append(turn.used - before)
+    for worker in kind.workers:
+        if (job := worker.job) is not None:
+            # Its thread may have just ended, if the pool has closed.
+            with suppress(OSError):
+                (same, before), worker.seen = worker.seen, (job, time.clock_gettime(worker.clock))
+                if same is job:
+                    used.append(worker.seen[1] - before)
     return used

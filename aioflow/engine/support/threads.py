@@ -17,15 +17,15 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 _IDLE_SECONDS = 10
-_Job = tuple[contextvars.Context, Callable[..., Any], tuple[Any, ...], "asyncio.Future[Any]", Callable[[], None] | None]
+Job = tuple[contextvars.Context, Callable[..., Any], tuple[Any, ...], "asyncio.Future[Any]", Callable[[], None] | None]
 
 
 class Threads:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._context = contextvars.Context()
-        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
-        self._results: deque[tuple[_Job, Any, BaseException | None]] = deque()
+        self._jobs: SimpleQueue[Job | None] = SimpleQueue()
+        self._results: deque[tuple[Job, Any, BaseException | None]] = deque()
         self._threads: set[threading.Thread] = set()
         self._idle: set[threading.Thread] = set()
         self._delivering = self._closed = False
@@ -34,15 +34,18 @@ class Threads:
     async def run(self, function: Callable[..., T], *args: Any, done: Callable[[], None] | None = None) -> T:
         """Cancelling this returns at once and leaves the thread be. `done` is called when it has really ended."""
         future: asyncio.Future[tuple[T, BaseException | None]] = self._loop.create_future()
-        self._jobs.put((contextvars.copy_context(), function, args, future, done))
-        if not self._threads:
-            self._start(1)
-        if self._watch is None:
-            self._watch = self._loop.call_later(0.001, self._grow, context=self._context)
+        self.submit((contextvars.copy_context(), function, args, future, done))
         result, error = await future
         if error is not None:
             raise error
         return result
+
+    def submit(self, job: Job) -> None:
+        self._jobs.put(job)
+        if not self._threads:
+            self._start(1)
+        if self._watch is None:
+            self._watch = self._loop.call_later(0.001, self._grow, context=self._context)
 
     def close(self) -> None:
         self._closed = True
@@ -76,13 +79,14 @@ class Threads:
         with suppress(Empty):
             while job := self._jobs.get(timeout=_IDLE_SECONDS):
                 self._idle.discard(me)
-                self._do(job)
+                self.do(job)
                 del job
                 self._idle.add(me)
         self._idle.discard(me)
         self._threads.discard(me)
 
-    def _do(self, job: _Job) -> None:
+    def do(self, job: Job) -> None:
+        """In one of these threads."""
         context, function, args, future, _ = job
         try:
             self._results.append((job, None if future.cancelled() else context.run(function, *args), None))

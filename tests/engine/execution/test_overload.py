@@ -67,6 +67,50 @@ async def test_threads_that_compute_are_few_and_hold_up_no_other_code(home, cloc
         over.set()
 
 
+async def test_threads_that_block_first_and_compute_later_become_few(home, clock, monkeypatch):
+    set_limits(monkeypatch, busy_limit=0, computing_period=0.001)
+    looks, began, computing, ends = [], [], threading.Event(), [threading.Event(), threading.Event()]
+
+    def verdict(used, elapsed):
+        looks.append(used)
+        if computing.is_set():
+            used[:] = [1e6] * len(used)
+        return computing.is_set()
+
+    async def after_some_looks():
+        looks.clear()
+        await until(lambda: len(looks) > 5)
+
+    monkeypatch.setattr("aioflow.engine.support.computing.are_computing", verdict)
+    monkeypatch.setattr("aioflow.engine.support.computing._MEMORY", 1e9)
+
+    @task
+    def fetch_and_crunch(number, params):
+        began.append(number)
+        ends[params["wave"]].wait()
+
+    with DAG("d") as dag:
+        fetch_and_crunch.expand(number=list(range(12)))
+    try:
+        async with Engine([dag], home=home, clock=clock) as engine:
+            first = await engine.trigger("d", {"wave": 0})
+            await until(lambda: len(began) == 12)
+            computing.set()
+            await after_some_looks()
+            computing.clear()
+            ends[0].set()
+            assert await first.wait() == "success"
+            second = await engine.trigger("d", {"wave": 1})
+            await until(lambda: len(began) >= 12 + FEW)
+            await after_some_looks()
+            assert len(began) == 12 + FEW
+            ends[1].set()
+            assert await second.wait() == "success"
+    finally:
+        for end in ends:
+            end.set()
+
+
 @pytest.mark.parametrize(
     ("used", "late", "computing"),
     [
