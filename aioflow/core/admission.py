@@ -242,11 +242,11 @@ class Admission:
         self.look_at(task.slot_requests.pool)
 
     def take_back(self, task: LiveTask) -> None:
-        """Withdraw a task that has only just been pushed, so that not even its ticket stays in a long lane."""
-        lane = self._lanes.get((task.slot_requests, False))
-        if lane is not None and len(lane.tickets) > 1 and lane.tickets[-1] == task.ticket:
-            lane.tickets.pop()
+        """Withdraw one of the last tasks of a lane, which may be long, so that not even its ticket stays there."""
         self.withdraw(task)
+        lane = self._lanes.get((task.slot_requests, False))
+        while lane is not None and len(lane.tickets) > 1 and lane.tickets[-1] not in self._queued:
+            lane.tickets.pop()
 
     @contextmanager
     def keeping_places(self, tasks: Iterable[LiveTask]) -> Iterator[None]:

@@ -4,9 +4,11 @@ from collections import OrderedDict, deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from aioflow.core.admission import SlotRequests
 from aioflow.core.changed_items import fail_if_outdated
+from aioflow.core.facts import NO_FACTS
 from aioflow.core.plan import Mapping
-from aioflow.core.records import MAPPED, LiveRun, LiveTask, MappedTask, MapProgress, adopt
+from aioflow.core.records import MAPPED, KeyShare, LiveRun, LiveTask, MappedTask, MapProgress, adopt
 from aioflow.core.trigger_rules import FAILED, RUN, SKIPPED, SUCCESS, UPSTREAM_FAILED
 from aioflow.core.verdicts import is_done, judge
 from aioflow.model.host import shrunk_input
@@ -18,6 +20,10 @@ if TYPE_CHECKING:
 MAX_MAP_LENGTH = 10_000_000
 # How many instances of one mapping may be queued before it stops making more.
 QUEUED_AHEAD = 500
+# Keys of limits divide those among themselves, so that all of them take turns. Each gets at least this many.
+LEAST_OF_A_KEY = 4
+# It stops making more once this many instances that have keys are queued.
+KEYED_AHEAD = 20_000
 
 
 class Mappings:
@@ -26,10 +32,25 @@ class Mappings:
         # Work as large as a mapping, done a slice at a time. Each pins its run.
         self.jobs: OrderedDict[LiveRun, deque[Iterator[None]]] = OrderedDict()
 
-    def dequeued(self, progress: MapProgress) -> None:
+    def enqueued(self, progress: MapProgress, task: LiveTask) -> None:
+        if not task.slot_requests.keyed:
+            progress.queued += 1
+            return
+        if (share := progress.shares.get(task.slot_requests)) is None:
+            share = progress.shares[task.slot_requests] = KeyShare()
+        share.queued += 1
+        progress.keyed += 1
+
+    def dequeued(self, progress: MapProgress, task: LiveTask) -> None:
         """An instance of a mapping has left the queue, which may make room for more."""
-        progress.queued -= 1
-        if not progress.opening and progress.opened < progress.length and progress.queued <= QUEUED_AHEAD // 2:
+        if task.slot_requests.keyed:
+            progress.keyed -= 1
+            progress.shares[task.slot_requests].queued -= 1
+            self._refill(progress, task.slot_requests)
+        else:
+            progress.queued -= 1
+        has_more = not progress.opening and progress.opened < progress.length
+        if has_more and progress.queued <= QUEUED_AHEAD // 2 and progress.keyed < KEYED_AHEAD:
             self.open(progress)
 
     def resolve(self, run: LiveRun, mapping: Mapping, changed: LiveTask | None = None) -> None:
@@ -172,13 +193,55 @@ class Mappings:
 
     def _open_instances(self, progress: MapProgress) -> Iterator[None]:
         mapped_tasks, review = progress.run.mapped_tasks(progress.mapping), self.transitions.review
-        while progress.opened < progress.length and progress.queued < QUEUED_AHEAD:
+        while progress.opened < progress.length and progress.queued < QUEUED_AHEAD and progress.keyed < KEYED_AHEAD:
             index = progress.opened
             progress.opened += 1
             for mapped_task in mapped_tasks:
                 review(mapped_task.instance(index))
+            if progress.keyed:
+                self._pass_over_if_full(progress, mapped_tasks, index)
+            for _ in mapped_tasks:
                 yield
         progress.opening = False
+
+    def _pass_over_if_full(self, progress: MapProgress, mapped_tasks: list[MappedTask], index: int) -> None:
+        """A key is known only once its instance is made. If the key has its share, just the index is kept."""
+        tasks = [task for mapped_task in mapped_tasks if (task := mapped_task.records.get(index)) is not None]
+        first = next((task for task in tasks if task.ticket and task.slot_requests.keyed), None)
+        if first is None or len(tasks) < len(mapped_tasks) or not all(map(_is_new, tasks)):
+            return
+        share = progress.shares[first.slot_requests]
+        if share.later or share.queued > _share_size(progress):
+            share.later.append(index)
+            for mapped_task, task in zip(mapped_tasks, tasks, strict=True):
+                if task.ticket:
+                    self.transitions.admission.take_back(task)
+                    self.dequeued(progress, task)
+                del mapped_task.records[index]
+
+    def _refill(self, progress: MapProgress, requests: SlotRequests) -> None:
+        share = progress.shares[requests]
+        if share.opening:
+            return
+        if share.later and share.queued <= _share_size(progress) // 2:
+            share.opening = True
+            self._add_job(progress.run, self._open_passed_over(progress, share, requests))
+        elif not share.queued:
+            del progress.shares[requests]
+
+    def _open_passed_over(self, progress: MapProgress, share: KeyShare, requests: SlotRequests) -> Iterator[None]:
+        mapped_tasks, review = progress.run.mapped_tasks(progress.mapping), self.transitions.review
+        while share.later and share.queued < _share_size(progress):
+            index = share.later[share.opened]
+            share.opened += 1
+            if share.opened == len(share.later):
+                del share.later[:]
+                share.opened = 0
+            for mapped_task in mapped_tasks:
+                review(mapped_task.instance(index))
+                yield
+        share.opening = False
+        self._refill(progress, requests)
 
     def _review_instances(self, mapped_task: MappedTask) -> Iterator[None]:
         for task in mapped_task.unpacked:
@@ -222,6 +285,16 @@ class Mappings:
             skipped = all(run.task(source).state == SKIPPED for source in mapping.sources)
             verdict = SKIPPED if skipped and len(mapping.nodes) > 1 else UPSTREAM_FAILED
         self.transitions.end(mapped_task, verdict)
+
+
+def _share_size(progress: MapProgress) -> int:
+    return max(QUEUED_AHEAD // len(progress.shares), LEAST_OF_A_KEY)
+
+
+def _is_new(task: LiveTask) -> bool:
+    """Whether making the instance again would lose nothing."""
+    untouched = not (task.state or task.try_number or task.dirty or task.xcom) and task.facts is NO_FACTS
+    return untouched and task.pending == task.node.inner_edges and task.decided == bool(task.ticket)
 
 
 def input_length(run: LiveRun, mapping: Mapping) -> int | None:

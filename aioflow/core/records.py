@@ -1,6 +1,7 @@
 """Live runs and task instances, and the changes to them that await a commit."""
 
 import marshal
+from array import array
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -151,17 +152,31 @@ class MappedTask(LiveTask):
             del self.records[task.index]
 
 
+class KeyShare:
+    """The instances of a mapping that have the same keys of limits."""
+
+    __slots__ = ("later", "opened", "opening", "queued")
+
+    def __init__(self) -> None:
+        self.queued = self.opened = 0
+        self.opening = False
+        self.later = array("i")
+        """The indexes that were passed over, since enough of these were queued. `opened` of them have been made."""
+
+
 class MapProgress:
     """A mapping in one run, once its input is settled. Instances are made as there is room for them."""
 
-    __slots__ = ("length", "mapping", "opened", "opening", "queued", "run")
+    __slots__ = ("keyed", "length", "mapping", "opened", "opening", "queued", "run", "shares")
 
     def __init__(self, run: "LiveRun", mapping: Mapping, length: int) -> None:
         self.run = run
         self.mapping = mapping
         self.length = length
-        self.opened = self.queued = 0
+        # Its queued instances count as `keyed`, and in their key's share, if they have keys of limits.
+        self.opened = self.queued = self.keyed = 0
         self.opening = False
+        self.shares: dict[SlotRequests, KeyShare] = {}
 
 
 class LiveRun:

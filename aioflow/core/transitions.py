@@ -248,9 +248,9 @@ class Transitions:
             self._enqueue(task)
 
     def _enqueue(self, task: LiveTask) -> None:
-        if task.mapped_task is not None:
-            task.mapped_task.progress.queued += 1
         self.admission.push(task)
+        if task.mapped_task is not None:
+            self.mappings.enqueued(task.mapped_task.progress, task)
         self.unrecorded.append(task)
         if task.run.facts.reason:
             self.admission.expedite(task, task.run.facts.timed_out)
@@ -260,7 +260,7 @@ class Transitions:
         if task.ticket:
             self.admission.withdraw(task)
             if task.mapped_task is not None:
-                self.mappings.dequeued(task.mapped_task.progress)
+                self.mappings.dequeued(task.mapped_task.progress, task)
         if task.attempt is not None:
             self.shell.stop_attempt(task)
         if task.timer is not None or task.wait is not None:

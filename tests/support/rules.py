@@ -76,7 +76,7 @@ class Rules:
         admitted = self.admission.admit(most)
         for each in admitted:
             if each.mapped_task is not None:
-                self.transitions.mappings.dequeued(each.mapped_task.progress)
+                self.transitions.mappings.dequeued(each.mapped_task.progress, each)
             self.transitions.start_try(each)
             each.attempt = each.slot_requests
         self.running += admitted

@@ -138,7 +138,7 @@ class Attempts(Part):
         at_once: list[Attempt] = []
         for task in self.admission.admit(most):
             if task.mapped_task is not None:
-                transitions.mappings.dequeued(task.mapped_task.progress)
+                transitions.mappings.dequeued(task.mapped_task.progress, task)
             if self.lingering and (stuck := self.obstacle(task)) is not None:
                 self.admission.release(task.slot_requests)
                 task.run.unpin()

@@ -235,8 +235,8 @@ class FullLeader(Leader):
         file_runs = self.add(FileRuns(context, self.catalog, self.runs, self.host))
         self.explainer.new_files = file_runs.explain
         self.stuck_work.other_warnings.append(file_runs.warnings)
-        self.add(RunLoader(context, self.catalog, self.run_cache, self.runs))
-        self.add(Overflow(context, self.catalog, self.run_cache))
+        run_loader = self.add(RunLoader(context, self.catalog, self.run_cache, self.runs))
+        self.add(Overflow(context, self.catalog, self.run_cache, run_loader))
         self.add(QueuedAlarms(context, self.run_cache, self.alarms, self.runs))
         if source.path is not None:
             self.add(FolderWatcher(context, self.reloader))

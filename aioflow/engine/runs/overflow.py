@@ -1,9 +1,10 @@
 """Runs that only wait for slots go back to the store once too many tasks, or too many bytes, wait for the same slots.
 
 So the run loader can load every run that is due, however long the backlog. Only the runs that it loads during a
-backlog, and those with large results, are looked at here.
+backlog, those that join a key's queue during one, and those with large results, are looked at here.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from zlib import crc32
@@ -14,7 +15,7 @@ from aioflow.engine.runs.catalog import Catalog, LiveDag
 from aioflow.engine.runs.lifecycle import BACKLOG
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.runs.run_cache import RunCache
-from aioflow.engine.runs.run_loader import PAGE
+from aioflow.engine.runs.run_loader import PAGE, RunLoader
 from aioflow.engine.support.clock import Timer
 from aioflow.store.database import Row
 from aioflow.store.retry import read_with_retry
@@ -28,21 +29,36 @@ LARGE_RESULT = 8 * 2**10
 PATIENCE = 1.0
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Line:
     """A DAG's runs that wait for the same limits. The counts are of those in memory."""
 
     live: LiveDag
     wake_at: float
     """What the rows of those in the store say."""
+    siblings: "dict[float, _Line]"
+    """All the DAG's lines."""
+    keyed: bool = False
+    """Whether it is for a key of a limit. There may be many of those, and each is first come, first served."""
     tasks: int = 0
     bytes: int = 0
     has_stored: bool = False
     loading: bool = False
     page: int = 1
 
+    @property
+    def most_tasks(self) -> int:
+        shared = self.keyed and self.live.limit.backlog >= BACKLOG
+        return max(BACKLOG // len(self.siblings), 1) if shared else BACKLOG
+
     def is_full(self, times: int = 1) -> bool:
-        return self.tasks >= BACKLOG * times or self.bytes >= LINE_BYTES * times
+        return self.tasks >= self.most_tasks * times or self.bytes >= LINE_BYTES * times
+
+    def has_room(self, overdue: bool) -> bool:
+        """For a run that joins it now. A wait that is overdue gets the next free slot, so there is more for those."""
+        if overdue:
+            return not self.is_full(2)
+        return not self.is_full() and not (self.keyed and (self.has_stored or self.loading))
 
 
 @dataclass(slots=True)
@@ -56,16 +72,19 @@ class _Watched:
 
 
 class Overflow(Part):
-    def __init__(self, context: Context, catalog: Catalog, run_cache: RunCache) -> None:
+    def __init__(self, context: Context, catalog: Catalog, run_cache: RunCache, run_loader: RunLoader) -> None:
         super().__init__(context)
         self._catalog = catalog
         self._run_cache = run_cache
+        self._recovering = run_loader.recovering
+        run_loader.on_recovered = self._refill_all
         self._watched: dict[LiveRun, _Watched] = {}
-        self._lines: dict[tuple[str, float], _Line] = {}
+        self._lines: defaultdict[str, dict[float, _Line]] = defaultdict(dict)
         self._due: list[LiveRun] = []
         self._started = False
         self.commits.closing.append(self._before_commit)
         self.commits.on_large_xcoms = self._weigh
+        self.admission.on_behind = self._behind
         run_cache.on_restore.append(self._loaded)
         run_cache.on_evict.append(self._forget)
         run_cache.leave_queue = self._leave_queue
@@ -77,13 +96,21 @@ class Overflow(Part):
 
     def start(self) -> None:
         self._started = True
-        for line in list(self._lines.values()):
+        for line in [line for lines in self._lines.values() for line in lines.values()]:
             self._refill(line)
 
     def _line(self, dag_id: str, wake_at: float) -> _Line:
-        if (dag_id, wake_at) not in self._lines:
-            self._lines[dag_id, wake_at] = _Line(self._catalog[dag_id], wake_at)
-        return self._lines[dag_id, wake_at]
+        lines = self._lines[dag_id]
+        if wake_at not in lines:
+            lines[wake_at] = _Line(self._catalog[dag_id], wake_at, lines)
+        return lines[wake_at]
+
+    def _behind(self, task: LiveTask) -> None:
+        """One key's backlog holds back no new run, so this is what bounds it. A later look could let it overtake."""
+        run = task.run
+        crowded = task.slot_requests.dag.backlog >= BACKLOG or self._lines.get(run.dag_id)
+        if crowded and self._due[-1:] != [run] and self._watched.setdefault(run, _Watched()).line is None:
+            self._look_soon(run)
 
     def _weigh(self, rows: list[Row]) -> None:
         for key, _, _, result, others in rows:
@@ -123,6 +150,8 @@ class Overflow(Part):
                 self._changed(run)
         while self._due:
             if (watched := self._watched.get(run := self._due.pop())) is not None:
+                if watched.timer is not None:
+                    watched.timer.cancel()
                 watched.timer = None
                 self._look(run, watched)
 
@@ -132,10 +161,10 @@ class Overflow(Part):
             self._place(watched, None)
             return
         line = self._line(run.dag_id, _wake_at(queued))
+        line.keyed = _is_keyed(queued)
         deadlines = [task.wait.deadline for task in queued if task.wait is not None and task.wait.deadline is not None]
         ahead = [deadline for deadline in deadlines if deadline > self.now()]
-        # A wait that is overdue gets the next free slot, so there is more room for those.
-        if watched.line or run.pins != len(queued) or not line.is_full(1 if ahead == deadlines else 2):
+        if watched.line or run.pins != len(queued) or line.has_room(overdue=ahead != deadlines):
             self._place(watched, line, len(queued))
             return
         self._run_cache.overflowing[run] = line.wake_at
@@ -150,7 +179,7 @@ class Overflow(Part):
             self.transitions().touch(run)
             return
         for task in queued:
-            self.admission.withdraw(task)
+            self.admission.take_back(task)
         line = self._line(run.dag_id, run.wake_at)
         line.has_stored = True
         self._refill(line)
@@ -167,14 +196,15 @@ class Overflow(Part):
             self._refill(old)
 
     def _refill_all(self, live: LiveDag) -> None:
-        for line in [line for line in self._lines.values() if line.live is live]:
+        for line in list(self._lines.get(live.dag_id, {}).values()):
             self._refill(line)
 
     def _refill(self, line: _Line) -> None:
-        if line.loading or self.background.stopping or not self._started:
+        # The runs that the last leader had in memory were ahead of those in the line.
+        if line.loading or self.background.stopping or not self._started or line.live in self._recovering:
             return
         if not line.has_stored and not line.tasks:
-            del self._lines[line.live.dag_id, line.wake_at]
+            del line.siblings[line.wake_at]
         elif line.has_stored and not line.is_full() and line.live.dag is not None:
             line.loading = True
             self.background.spawn(self._load_page(line))
@@ -191,11 +221,12 @@ class Overflow(Part):
             run.dirty = True
             self.transitions().touch(run)
             if (watched := self._watched.get(run)) is not None:
-                tasks = max(run.pins, 1)
+                tasks, line.keyed = max(run.pins, 1), _is_keyed(_queued(run))
                 self._place(watched, line, tasks)
                 most_tasks, most_bytes = max(most_tasks, tasks), max(most_bytes, watched.bytes)
         # A row does not say how large its run is, so a page is sized by the last one.
-        line.page = max(min(PAGE, line.page * 2, BACKLOG // most_tasks // 4, LINE_BYTES // most_bytes // 4), 1)
+        fitting = min(line.most_tasks // most_tasks, LINE_BYTES // most_bytes) // 4
+        line.page = max(min(PAGE, line.page * 2, fitting), 1)
         line.loading = False
         self._refill(line)
 
@@ -203,6 +234,10 @@ class Overflow(Part):
 def _queued(run: LiveRun) -> list[LiveTask]:
     mapped = [task for each in run.tasks.values() if isinstance(each, MappedTask) for task in each.unpacked]
     return [task for task in (*run.tasks.values(), *mapped) if task.ticket]
+
+
+def _is_keyed(queued: Iterable[LiveTask]) -> bool:
+    return any(task.slot_requests.keyed for task in queued)
 
 
 def _wake_at(queued: Iterable[LiveTask]) -> float:

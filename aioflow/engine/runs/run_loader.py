@@ -4,6 +4,7 @@ Only under a leader that has this part do waiting runs leave memory.
 """
 
 import logging
+from collections.abc import Callable
 
 from aioflow.core.records import Changes, LiveRun
 from aioflow.engine.runs.catalog import Catalog, LiveDag
@@ -35,6 +36,9 @@ class RunLoader(Part):
         self._timers: dict[LiveDag, Timer] = {}
         self._loading: set[LiveDag] = set()
         self._throttled: set[LiveDag] = set()
+        self.recovering: set[LiveDag] = set()
+        """The DAGs of which some runs that the last leader had in memory have yet to be loaded."""
+        self.on_recovered: Callable[[LiveDag], None] = lambda live: None
         run_cache.idle_until = self._idle_until
         catalog.on_change.append(self._poke)
         catalog.on_due.append(self._poke)
@@ -47,6 +51,8 @@ class RunLoader(Part):
             live.runs.restore(count.state, count.runs)
             if count.state != "queued":
                 live.next_wake = min(live.next_wake, max(count.first_wake_at, AT_ONCE))
+                if live.next_wake == AT_ONCE:
+                    self.recovering.add(live)
 
     def start(self) -> None:
         self._started = True
@@ -133,6 +139,9 @@ class RunLoader(Part):
             if run := self._run_cache.runs.get(key):
                 run.dirty = True
                 self.transitions().touch(run)
+        if live in self.recovering and not any(row.wake_at <= AT_ONCE for row in rows[len(keys) :]):
+            self.recovering.remove(live)
+            self.on_recovered(live)
         return len(keys)
 
     async def _start_queued(self, live: LiveDag) -> int:

@@ -9,7 +9,7 @@ import pytest
 from pydantic import BaseModel
 from support.embedding import hang, program, single
 from support.faults import PowerCut, on_commit
-from support.insides import count, limit_keys_in_memory, stall
+from support.insides import count, limit_keys_in_memory, queued_tasks, runs_in_memory, set_limits, stall
 from support.limited import BY_TENANT, Desk
 from support.model.insides import deploy
 from support.waiting import until
@@ -439,3 +439,60 @@ def test_a_mistake_is_refused_where_it_is_made(declare, words):
 def test_retry_after_takes_a_header_that_is_a_date():
     assert RetryAfter("Wed, 21 Oct 2015 07:28:00 GMT").delay == 0
     assert RetryAfter("Fri, 01 Jan 2300 00:00:00 GMT").delay > 86400
+
+
+@pytest.mark.parametrize("shape", ["task", "group"])
+@pytest.mark.parametrize("event", [None, "restart", "cancel", "mark"])
+async def test_all_keys_of_a_long_mapping_take_turns_and_few_instances_are_queued(
+    home, clock, monkeypatch, shape, event
+):
+    monkeypatch.setattr("aioflow.core.mappings.QUEUED_AHEAD", 8)
+    started, items = [], [f"{key}{number:02}" for key in "abc" for number in range(30)]
+
+    @task(limits=[Limit("tenant", key="{{ item[0] }}", rate="1/m")])
+    async def push(item):
+        started.append(item)
+
+    with DAG("d") as dag:
+        if shape == "task":
+            push.expand(item=items)
+        else:
+            task_group(lambda item: task(lambda _: 0, task_id="after")(push(item)), group_id="g").expand(item=items)
+    async with Engine([dag], home=home, clock=clock) as engine:
+        run = await engine.trigger("d", run_id="r")
+        await clock.advance(61)
+        assert sorted(started) == ["a00", "a01", "b00", "b01", "c00", "c01"]
+        assert queued_tasks(engine, "d") <= 16
+        if event == "cancel":
+            await run.cancel()
+        elif event == "mark":
+            await run.mark("push" if shape == "task" else "g.push", "success")
+        if event != "restart":
+            await clock.advance(1800)
+            assert (await run.info()).state != "running"
+    async with Engine([dag], home=home, clock=clock) as engine:
+        await clock.advance(1800)
+        assert (await engine.runs("d")).items[0].state == ("failed" if event == "cancel" else "success")
+    assert len(started) == 6 if event in ("cancel", "mark") else sorted(started, key=lambda item: item[0]) == items
+
+
+@pytest.mark.parametrize("restart", [False, True])
+async def test_one_keys_backlog_waits_in_the_store_in_order_and_holds_back_no_new_run(
+    home, clock, monkeypatch, restart
+):
+    set_limits(monkeypatch, task_backlog=6)
+    desk = Desk(clock)
+    dag, names = desk.dag(limits=[tenant(rate="1/m")]), [f"{key}{number:02}" for key in "ab" for number in range(40)]
+    async with Engine([dag], home=home, clock=clock) as engine:
+        await desk.trigger(engine, " ".join(names[:30] + names[40:]))
+        await desk.trigger(engine, "c00")
+        assert desk.started == ["a00", "b00", "c00"]
+        await clock.advance(2)
+        assert runs_in_memory(engine) <= 6 * 3
+        await clock.advance(1200)
+        await desk.trigger(engine, " ".join(names[30:40]))
+        if not restart:
+            await clock.advance(1200)
+    async with Engine([dag], home=home, clock=clock) as engine:
+        await clock.advance(1200 * restart)
+    assert sorted(desk.started, key=lambda name: name[0]) == [*names, "c00"]

@@ -96,6 +96,7 @@ def leftovers(engine, dag_id):
         "active runs": live.runs.active,
         "queued runs": live.runs.queued,
         "queued tasks": live.limit.backlog,
+        "tasks behind others of their key": max(live.limit.behind, 0),
         "slots of the DAG": live.limit.used,
         "slots of the engine": leader.context.core.admission.used,
         "slots of the pool": leader.context.core.admission.pool("small").used,
