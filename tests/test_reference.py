@@ -1,59 +1,63 @@
 """The reference names everything that is public, and a setting has one name as argument, flag and variable."""
 
 import ast
-import dataclasses
+import enum
 import inspect
 import re
 import typing
 from pathlib import Path
 
 import pytest
+import reference
 from support.embedding import single
 from support.insides import config_of
 
 import aioflow
 from aioflow import Client, Engine, Run, exceptions
-from aioflow.cli.main import main
+from aioflow.cli.main import COMMANDS, main
 from aioflow.testing import ThrowawayEngine
 
-DOCS = Path(__file__).parents[1] / "docs"
-REFERENCE = (DOCS / "reference.md").read_text()
 ARGUMENTS = set(inspect.signature(Engine).parameters)
 NOT_PLAIN = {"dags", "resources", "secrets", "on_death", "clock"}
+SERVE_ONLY = {"retain", "lead"}
 SAMPLES = {"queues": "gpu=tcp://dask:1", "retain": "3d", "trust_conf": "yes", "lead": "no", "base_url": "http://a.test"}
 
 
-def section(title):
-    return REFERENCE.partition(f"\n## {title}\n")[2].partition("\n## ")[0]
+def entry(name):
+    page = reference.pages()[reference.anchors()[name].partition("#")[0]]
+    return page.partition(f"# `{name}` ")[2].partition("\n#")[0]
 
 
-def named(text):
-    return set(re.findall(r"`([\w*-]+)[`(]", text))
+def words(text):
+    return set(re.findall(r"[\w-]+", text))
 
 
-def row(title, name):
-    [found] = [line for line in section(title).splitlines() if re.match(rf"\| \[?`{name}`", line)]
-    return found
+def methods_of(name):
+    return {found.partition(".")[2] for found in reference.anchors() if found.startswith(f"{name}.")}
 
 
 def test_every_exported_name_and_error_is_listed():
-    assert set(aioflow.__all__) - named(section("Names in `aioflow`")) == set()
     errors = {name for name, kind in vars(exceptions).items() if inspect.isclass(kind) and name[0] != "_"}
-    assert {name for name in errors if issubclass(vars(exceptions)[name], BaseException)} <= named(section("Errors"))
+    errors = {name for name in errors if issubclass(vars(exceptions)[name], BaseException)}
+    assert {*aioflow.__all__, *errors} - set(reference.anchors()) == set()
 
 
 @pytest.mark.parametrize("kind", [Engine, Run])
 def test_every_method_is_listed_with_its_arguments(kind):
-    text = section(kind.__name__)
-    public = {name for name in dir(kind) if not name.startswith("_")}
-    assert public - named(text) == set()
-    listed = {name: re.findall(r"\w+=?", arguments) for name, arguments in re.findall(r"`(\w+)\((.*?)\)`", text)}
-    actual = {}
-    for name in public:
+    assert shown(kind) - {"dag_id", "run_id"} == methods_of(kind.__name__)
+    for name in shown(kind):
         if inspect.isfunction(method := getattr(kind, name)):
-            _, *parameters = inspect.signature(method).parameters.values()
-            actual[name] = [one.name + "=" * (one.default is not one.empty) for one in parameters]
-    assert listed == actual
+            _, *parameters = inspect.signature(method).parameters
+            assert set(parameters) <= words(entry(f"{kind.__name__}.{name}")), name
+
+
+def test_every_command_and_option_is_listed():
+    for name in COMMANDS:
+        command = main.get_command(None, name)
+        parts = {f"{name} {word}": part for word, part in getattr(command, "commands", {}).items()}
+        for path, part in (parts | {name: command}).items():
+            options = [parameter for parameter in part.params if parameter.param_type_name == "option"]
+            assert {flag for option in options for flag in option.opts} <= words(entry(f"aioflow {path}"))
 
 
 def shown(thing):
@@ -62,8 +66,8 @@ def shown(thing):
 
 async def test_instances_show_only_what_is_documented(home):
     async with ThrowawayEngine([single()]) as engine:
-        assert shown(await engine.trigger("one")) <= named(section("Run"))
-    assert shown(Engine()) <= named(section("Engine"))
+        assert shown(await engine.trigger("one")) <= methods_of("Run") | {"dag_id", "run_id"}
+    assert shown(Engine()) <= methods_of("Engine")
     assert shown(Client(home)) - shown(Engine()) == {"close"}
     assert shown(engine) - shown(Engine()) == {"advance", "clock", "finish", "restart"}
 
@@ -104,29 +108,29 @@ def test_all_errors_that_the_engines_methods_raise_are_exported():
 
 
 def test_records_and_enumerations_are_listed_whole():
-    for name in re.findall(r"^\| \[?`(\w+)`", section("Records"), re.MULTILINE):
-        record = getattr(aioflow, name)
-        fields = getattr(record, "_fields", None) or [field.name for field in dataclasses.fields(record)]
-        assert set(fields) <= named(row("Records", name)), name
-    for name in ("Notice", "RunState", "RunType", "TaskState", "TriggerRule", "WeightRule"):
-        assert set(getattr(aioflow, name)) <= named(row("Enumerations", name))
+    for name in aioflow.__all__:
+        kind = getattr(aioflow, name)
+        fields = [field.name for field in getattr(kind, "__dataclass_fields__", {}).values() if field.init]
+        parts = kind if isinstance(kind, enum.EnumType) else getattr(kind, "_fields", fields)
+        assert {part for part in parts if part[0] != "_"} <= words(entry(name)), name
 
 
 def test_every_argument_and_variable_is_listed():
     source = "".join(file.read_text() for file in Path(aioflow.__file__).parent.rglob("*.py"))
     # The shell's completion script sets this one.
     variables = set(re.findall(r"\bAIOFLOW_[A-Z_]*[A-Z]\b", source)) - {"AIOFLOW_COMPLETE"}
-    assert (ARGUMENTS | variables) - named(section("Settings")) == set()
+    assert ARGUMENTS - set(re.findall(r"`(\w+)[`=]", entry("Engine"))) == set()
+    described = re.findall(r"AIOFLOW_[A-Z_]*[A-Z]", "".join(reference.pages().values()))
+    assert variables - set(described) == set()
 
 
 @pytest.mark.parametrize("name", sorted(ARGUMENTS - NOT_PLAIN))
 def test_a_plain_setting_has_one_name(name, monkeypatch):
     flag, variable, value = f"--{name.replace('_', '-')}", f"AIOFLOW_{name.upper()}", SAMPLES.get(name, "3")
-    listed = row("Settings", name)
-    assert {flag, variable} <= named(listed)
+    assert {flag, variable} <= words(entry("aioflow serve") + entry("Engine"))
     for command in ("serve", "run"):
         flags = {option.name: option.opts for option in main.get_command(None, command).params}
-        assert flags.get(name) == (None if command == "run" and "`serve` only" in listed else [flag])
+        assert flags.get(name) == (None if command == "run" and name in SERVE_ONLY else [flag])
     default, given = config_of(Engine()), config_of(Engine(**{name: value}))
     monkeypatch.setenv(variable, value)
     assert config_of(Engine()) == given != default

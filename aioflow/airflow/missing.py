@@ -73,7 +73,8 @@ def advice_on(name: str) -> str:
 def refuse(name: str) -> NoReturn:
     frame = _caller()
     advice = advice_on(name) or (
-        " Check the spelling, or do this step in a Python or Bash task. docs/airflow.md lists what is supported."
+        " Check the spelling, or do this step in a Python or Bash task."
+        " docs/reference/airflow.md lists what is supported."
     )
     raise NotSupported(
         f"aioflow does not have {name}, which is used at {frame.f_code.co_filename}:{frame.f_lineno}.{advice}"

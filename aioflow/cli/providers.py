@@ -46,7 +46,7 @@ def list_providers(as_json: bool) -> None:
     elif (place := record.real_airflow()) is not None:
         click.echo(
             f"Apache Airflow is installed in {place}, and aioflow does not use its providers. "
-            "Make an environment without it, as docs/providers.md describes."
+            "Make an environment without it, as docs/guides/providers.md describes."
         )
     else:
         first = "" if record.is_enabled() else "Run `aioflow providers enable`. Then "

@@ -177,7 +177,10 @@ def _field_options(command: Any) -> Any:
 async def set_connection(
     conn_id: str, value: str | None, named_value: str | None, home: Path | None, as_json: bool, **fields: str | None
 ) -> None:
-    """Store a connection. `set` also replaces one, or changes some of its fields. A URI or password of - is stdin."""
+    """Store a connection. `set` also replaces one, or changes some of its fields. A URI or password of - is stdin.
+
+    The URI or JSON may also come as --conn-uri or --conn-json, as in Airflow. `add` refuses an id that is stored.
+    """
     if click.get_current_context().info_name == "add":
         async with common.client(home) as engine:
             if conn_id in await Connections().stored(engine):

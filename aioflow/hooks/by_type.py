@@ -37,7 +37,7 @@ def _hook_of(conn_type: str) -> tuple[Any, str]:
     if conn_type not in _HOOKS:
         raise InvalidRequest(
             f"aioflow has no hook for the type {conn_type!r}, only for {', '.join(_HOOKS)}. "
-            "Install the provider that has one, as docs/providers.md describes."
+            "Install the provider that has one, as docs/guides/providers.md describes."
         )
     hook, id_argument = _HOOKS[conn_type]
     return load(hook), id_argument

@@ -19,6 +19,8 @@ class SubprocessResult(NamedTuple):
 
 
 class SubprocessHook(BaseHook):
+    """Runs a program with its output in the try's log. The result has `exit_code`, and the last line as `output`."""
+
     _running: "asyncio.Task[int] | None" = None
 
     @dual

@@ -4,7 +4,10 @@ from enum import StrEnum
 
 
 class TaskState(StrEnum):
-    """A task that has no state yet has `None`."""
+    """A task that has no state yet has `None`.
+
+    One that waits for a slot is `scheduled`, never `queued`. `restarting` is the state of a try that was cut off.
+    """
 
     SCHEDULED = "scheduled"
     QUEUED = "queued"

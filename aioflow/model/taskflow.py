@@ -242,7 +242,7 @@ class _TaskDecorators(TaskDecorator[Options]):
             kinds = [kind for kind in (*vars(_TaskDecorators), *provided) if not kind.startswith("_")]
             raise AttributeError(
                 f"aioflow has no @task.{name}.{hint(name, kinds)} It has {', '.join(kinds)}. "
-                "Providers add others: see docs/providers.md."
+                "Providers add others: see docs/guides/providers.md."
             )
 
 

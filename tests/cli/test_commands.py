@@ -15,7 +15,6 @@ from support import sample_dags
 from support.serving import serve_process
 
 from aioflow import Engine
-from aioflow.cli.main import COMMANDS, main
 
 
 async def started(home, *arguments):
@@ -109,16 +108,6 @@ async def test_a_shell_completes_commands_and_ids(cli, finished):
     assert await offered("logs or") == await offered("pause or") == ["orders"]
     assert await offered("logs orders ") == ["latest", "one"]
     assert await offered("logs orders one t") == ["transform.double", "total"]
-
-
-def test_the_reference_covers_every_command_and_option(request):
-    reference = (request.config.rootpath / "docs" / "cli.md").read_text()
-    for name in COMMANDS:
-        command = main.get_command(None, name)
-        assert f"aioflow {name}" in reference
-        for part in getattr(command, "commands", {name: command}).values():
-            options = [parameter.opts for parameter in part.params if parameter.param_type_name == "option"]
-            assert [spellings for spellings in options if not any(one in reference for one in spellings)] == []
 
 
 def test_serve_keeps_a_private_token_and_stops_cleanly_with_a_stream_open(home):

@@ -72,6 +72,7 @@ class BackfillProgress:
 
     @property
     def done(self) -> int:
+        """How many of its dates need nothing more."""
         return self.success + self.failed + self.skipped
 
 

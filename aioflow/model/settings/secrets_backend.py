@@ -95,7 +95,7 @@ def why_unusable(path: str) -> str | None:
     try:
         providers.import_object(path)
     except ImportError as error:
-        return f"{path} cannot be imported ({error}). Install its provider, as docs/providers.md describes."
+        return f"{path} cannot be imported ({error}). Install its provider, as docs/guides/providers.md describes."
     return None
 
 
