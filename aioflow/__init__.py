@@ -57,6 +57,7 @@ if TYPE_CHECKING:
     from aioflow.engine.api.engine import Engine
     from aioflow.engine.api.handlers import SubscriptionInfo
     from aioflow.engine.api.input_requests import InputRequest
+    from aioflow.engine.api.limits import LimitInfo, LimitKeyInfo
     from aioflow.engine.api.maintenance import Health
     from aioflow.engine.api.named_schedules import ScheduleInfo
     from aioflow.engine.api.notes import Note
@@ -135,6 +136,8 @@ __all__ = [
     "InvalidRequest",
     "Label",
     "Limit",
+    "LimitInfo",
+    "LimitKeyInfo",
     "LoadError",
     "LogPiece",
     "LoopContext",

@@ -40,15 +40,26 @@ class LimitKeys:
         return before != (self.slots, self.rates)
 
     def key(self, text: str) -> "KeySlots":
-        # A key may be long, or hold a secret, so only its digest is stored.
-        found = self.stored(blake2b(text.encode("utf-8", "surrogatepass"), digest_size=12).hexdigest())
+        found = self.stored(_digest(text))
         found.key = text
         return found
+
+    def find(self, text: str) -> "KeySlots | None":
+        return self.keys.get(_digest(text))
+
+    @property
+    def dag_ids(self) -> list[str]:
+        return sorted(self._by_dag)
 
     def stored(self, digest: str) -> "KeySlots":
         if (found := self.keys.get(digest)) is None:
             found = self.keys[digest] = KeySlots(self, digest)
         return found
+
+
+def _digest(key: str) -> str:
+    """A key may be long, or hold a secret, so only this is stored."""
+    return blake2b(key.encode("utf-8", "surrogatepass"), digest_size=12).hexdigest()
 
 
 class KeySlots(Limit):

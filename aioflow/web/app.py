@@ -22,6 +22,7 @@ from aioflow.web import (
     backfills,
     dags,
     input_requests,
+    limits,
     live,
     messages,
     notes,
@@ -137,6 +138,7 @@ def build(
         people,
         attention,
         notes,
+        limits,
     ):
         app.include_router(part.router, prefix="/api/v2", dependencies=dependencies, responses=_PROBLEMS)
     app.add_route("/", _front_page, include_in_schema=False)

@@ -12,6 +12,7 @@ from aioflow.engine.api.bulk import BulkMethods
 from aioflow.engine.api.handlers import HandlerMethods
 from aioflow.engine.api.input_requests import InputMethods
 from aioflow.engine.api.inputs import Conf, Labels, RunAfter, encode_conf, encode_input, id_of, trigger_options
+from aioflow.engine.api.limits import LimitMethods
 from aioflow.engine.api.maintenance import MaintenanceMethods
 from aioflow.engine.api.many_runs import ManyRunsMethods
 from aioflow.engine.api.named_schedules import NamedScheduleMethods
@@ -65,6 +66,7 @@ class Engine(
     AttentionMethods,
     MaintenanceMethods,
     AssetMethods,
+    LimitMethods,
     AccessMethods,
 ):
     """Runs DAGs durably on the current event loop, for as long as its `async with` block lasts.

@@ -41,6 +41,7 @@ from aioflow.engine.runs.child_runs import ChildRuns
 from aioflow.engine.runs.deploys import Deploys
 from aioflow.engine.runs.dispatcher import Dispatcher
 from aioflow.engine.runs.lifecycle import Runs
+from aioflow.engine.runs.limit_use import LimitUse
 from aioflow.engine.runs.limits import Limits
 from aioflow.engine.runs.markers import Markers
 from aioflow.engine.runs.notes import Notes
@@ -151,6 +152,7 @@ class Leader:
         add(Delays(context, catalog, schedules, attempts, self.stuck_work))
         add(ActivityMeter(context, self.stuck_work))
         add(Notes(context))
+        add(LimitUse(context, run_cache, limits, run_limits))
         add(AssetLinks(context, catalog))
         add(RunDeleter(context, run_cache, deadlines.averaged))
         unpause = add(Unpause(context, catalog, schedules, assets))

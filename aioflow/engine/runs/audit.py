@@ -18,7 +18,7 @@ from aioflow.store.schema import AUDIT
 _RECORDED = frozenset(
     {"name", "key", "conn_id", "role", "task_id", "task_ids", "map_index", "state", "reason", "options"}
     | {"upstream", "downstream", "only_failed", "only_unfinished", "stop_teardowns"}
-    | {"partition_key", "reprocess", "backfill_id", "older_than"}
+    | {"partition_key", "reprocess", "backfill_id", "older_than", "key_id"}
 )
 _TIMES = frozenset({"logical_date", "run_after", "start", "end", "since"})
 # Steps of a larger change, which has a row of its own.

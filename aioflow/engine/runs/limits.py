@@ -85,6 +85,10 @@ class Limits(Part):
             found = self._names[kind, name] = LimitKeys(name, f"{kind} {name}")
         return found
 
+    def in_force(self) -> dict[tuple[str, str], LimitKeys]:
+        """Those that a loaded DAG declares, by kind and name."""
+        return {name: keys for name, keys in self._names.items() if keys.dag_ids}
+
     def task_admitted(self, limits: Collection[Limit]) -> Starts | None:
         """Put its starts in the commit that starts it. None if no rate counts it."""
         return self._pending([key for key in limits if isinstance(key, KeySlots) and key.gate in limits])
@@ -117,6 +121,13 @@ class Limits(Part):
                 key.gate.rests_until = now + seconds
                 self._mark(key, REST, now, now + seconds)
                 self._refresh(key)
+
+    def end_rest(self, key: KeySlots) -> bool:
+        if rests := key.gate.rests_until > self.now():
+            key.gate.rests_until = -inf
+            self.commits.execute(self.store.limits.drop_rests(key.of.stored_name, key.digest, self._last_seq))
+            self._refresh(key)
+        return rests
 
     def _mark(self, key: KeySlots, kind: str, at: float, until: float, seq: int = 0) -> int:
         if not seq:
