@@ -58,7 +58,9 @@ class LimitMethods(EngineBase):
         """
         check_page(limit, offset)
         rows, total, capped = await self._submit(LimitUse.keys, name=name, search=search, limit=limit, offset=offset)
-        return Page([LimitKeyInfo(*(*row[:5], moment_if(row[5]), *row[6:])) for row in rows], total, capped)
+        for row in rows:
+            row[5] = moment_if(row[5])
+        return Page([LimitKeyInfo(*row) for row in rows], total, capped)
 
     async def end_rest(self, name: str, key_id: str) -> bool:
         """End the rest that `RetryAfter` gave a key, by its `id` in `limit_keys`. False if it was not resting.
