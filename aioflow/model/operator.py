@@ -312,6 +312,7 @@ class BaseOperator(TaskSettings, TaskNode):
 
     @property
     def output(self) -> XComArg[Any]:
+        """Its result, to pass to other tasks."""
         return PlainXComArg(self)
 
     def add_inlets(self, inlets: Sequence[Any]) -> None:
@@ -435,6 +436,7 @@ class BaseOperator(TaskSettings, TaskNode):
     # What a subclass overrides or calls
 
     def execute(self, context: Any) -> Any:
+        """Do the work. What it returns is the task's result."""
         raise NotImplementedError(f"{self.task_type} has no execute method. Define execute(self, context).")
 
     @awaitable

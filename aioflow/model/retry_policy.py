@@ -80,6 +80,7 @@ class RetryPolicy:
     """
 
     def evaluate(self, exception: BaseException, try_number: int, max_tries: int, context: Any = None) -> RetryDecision:
+        """Decide what follows this failed try."""
         raise NotImplementedError(f"{type(self).__name__} must define evaluate.")
 
 

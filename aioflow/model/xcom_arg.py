@@ -82,6 +82,7 @@ class XComArg(Reference, TaskNode, Generic[R_co]):
         return _Zipped([self, *others], fillvalue)
 
     def concat(self, *others: "XComArg[Any]") -> "XComArg[Sequence[Any]]":
+        """Its items, and then those of the others."""
         return _Joined([self, *others])
 
     def length(self, run: RunData) -> int | None:

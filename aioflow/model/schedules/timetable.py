@@ -136,6 +136,7 @@ class Timetable:
     def next_dagrun_info(
         self, *, last_automated_data_interval: DataInterval | None, restriction: TimeRestriction
     ) -> DagRunInfo | None:
+        """The run after the one with this interval, or None if there are no more."""
         raise NotImplementedError(f"{type(self).__name__} must define next_dagrun_info.")
 
     def next_dagrun_info_v2(
@@ -159,6 +160,7 @@ class Timetable:
         return dt
 
     def infer_manual_data_interval(self, *, run_after: datetime) -> DataInterval:
+        """The interval of a run that is triggered at this time."""
         return DataInterval(run_after, run_after)
 
     def next_slot(self, last: Slot | None, bounds: Bounds, now: float) -> Slot | None:

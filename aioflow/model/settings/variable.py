@@ -69,6 +69,7 @@ class Variable:
     def get(
         cls, key: str, default_var: Any = _NO_DEFAULT, deserialize_json: bool = False, *, default: Any = _NO_DEFAULT
     ) -> Any:
+        """The value, or `default`. With neither, it raises a `KeyError`."""
         value = from_backend(_backends_variable, key)
         if value is None:
             value = from_environment(ENV_PREFIXES, key)
@@ -99,6 +100,7 @@ class Variable:
     @classmethod
     @dual
     async def set(cls, key: str, value: Any, description: str | None = None, serialize_json: bool = False) -> None:
+        """Store a value from a running task."""
         await _store(key, value, description, serialize_json)
 
     @classmethod
