@@ -27,6 +27,9 @@ from aioflow.store.database import storable
 from aioflow.store.queries.assets import OWED, Update
 from aioflow.store.schema import META
 
+# A paused DAG for which this many updates wait is reported. They are kept, since each must count.
+MANY_WAITING = 10_000
+
 
 class AssetQueues(Part):
     def __init__(
@@ -89,6 +92,15 @@ class AssetQueues(Part):
                 else:
                     self._enqueue(schedule, its_keys, event)
         return reached
+
+    def warnings(self) -> list[str]:
+        return [
+            f"DAG {dag_id!r} is paused, and {waiting:,} updates of assets wait for it on disk. "
+            f"`aioflow unpause {dag_id} --from now` goes on without them."
+            for dag_id, backlogs in self.queues.items()
+            if (waiting := sum(backlog.count for backlog in backlogs.values())) >= MANY_WAITING
+            and self._schedules[dag_id].live.paused
+        ]
 
     def is_met(self, schedule: Schedule) -> bool:
         dag, queue = schedule.live.dag, self.queues.get(schedule.live.dag_id)

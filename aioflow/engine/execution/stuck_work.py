@@ -7,6 +7,7 @@ from datetime import timedelta
 from aioflow.core.admission import Limit
 from aioflow.core.records import LiveTask
 from aioflow.engine.execution.callbacks import Callbacks
+from aioflow.engine.execution.limit_names import name_limit
 from aioflow.engine.runs.catalog import Catalog
 from aioflow.engine.runs.part import Context, Part
 
@@ -74,11 +75,7 @@ class StuckWork(Part):
             used = Counter({dag_id: live.limit.used for dag_id, live in self._catalog.dags.items()})
             [(dag_id, slots)] = used.most_common(1)
             return f"one of the engine's slots, of which DAG {dag_id!r} holds {slots:,}"
-        if blocker.kind == "pool":
-            return f"the pool {blocker.name!r}" + ("" if blocker.size else ", which has no slots")
-        if blocker.kind == "dag":
-            return "a place under max_active_tasks"
-        return "one of its limits"
+        return name_limit(blocker) + (", which has no slots" if blocker.kind == "pool" and not blocker.size else "")
 
 
 def _span(seconds: float) -> timedelta:

@@ -155,6 +155,7 @@ class Leader:
         add(LimitUse(context, run_cache, limits, run_limits))
         add(AssetLinks(context, catalog))
         add(RunDeleter(context, run_cache, deadlines.averaged))
+        self.stuck_work.other_warnings.append(assets.warnings)
         unpause = add(Unpause(context, catalog, schedules, assets))
         self.explainer = add(Explainer(context, catalog, run_cache, attempts, pools, schedules, assets, run_limits))
 

@@ -11,6 +11,7 @@ from aioflow.core.verdicts import is_done, states_seen_by
 from aioflow.engine.assets.explain_partitions import explain_partitions
 from aioflow.engine.assets.queues import AssetQueues
 from aioflow.engine.execution.attempts import Attempts
+from aioflow.engine.execution.limit_names import CAPS, name_limit
 from aioflow.engine.execution.pools import Pools
 from aioflow.engine.runs.catalog import Catalog, LiveDag
 from aioflow.engine.runs.names import suggest
@@ -25,8 +26,6 @@ from aioflow.model.states import FINISHED
 from aioflow.model.support.tracebacks import on_one_line
 from aioflow.secrets.masking import mask
 from aioflow.store.records import in_words
-
-_CAPS = {"dag": "max_active_tasks", "task": "max_active_tis_per_dag", "task in run": "max_active_tis_per_dagrun"}
 
 
 class Explainer(Part):
@@ -213,7 +212,7 @@ class Explainer(Part):
         if isinstance(limit, Gate):
             return f"{name} is queued, because {self._closed(limit)}."
         if isinstance(limit, KeySlots):
-            return f"{name} is queued, because the {limit.size} slots of {_declared(limit)} are held by other runs."
+            return f"{name} is queued, because the {limit.size} slots of {name_limit(limit)} are held by other runs."
         if live.dag is not None and live.runs.room <= 0:
             most = live.dag.max_active_runs
             return f"{name} is queued, because {live.runs.active} are running and max_active_runs is {most}."
@@ -234,13 +233,13 @@ class Explainer(Part):
         if isinstance(limit, Gate):
             return self._closed(limit)
         if isinstance(limit, KeySlots):
-            return f"the {limit.size} slots of {_declared(limit)} are held by {self._holders(limit)}"
+            return f"the {limit.size} slots of {name_limit(limit)} are held by {self._holders(limit)}"
         if limit.kind == "queue":
             return f"the Dask cluster of its queue {limit.name!r} has no slot for it yet, behind {self._holders(limit)}"
         if limit is admission.suspects:
             return f"it was running when the engine died, so it waits to run apart from {self._holders(limit)}"
         if limit.kind != "pool":
-            return f"its {_CAPS[limit.kind]} of {limit.size} is taken up by {self._holders(limit)}"
+            return f"its {CAPS[limit.kind]} of {limit.size} is taken up by {self._holders(limit)}"
         slots = task.node.operator.pool_slots
         if limit.name not in self._pools.sizes:
             return f"its pool {limit.name!r} does not exist; `aioflow pools set {limit.name} SLOTS` creates it"
@@ -252,9 +251,9 @@ class Explainer(Part):
         now = self.now()
         gate.refresh(now)
         if gate.rests_until > now:
-            return f"{_declared(gate)} rests until {in_words(gate.rests_until)}, since a task raised RetryAfter"
+            return f"{name_limit(gate)} rests until {in_words(gate.rests_until)}, since a task raised RetryAfter"
         rates = " and ".join(sorted(map(str, gate.of.rates)))
-        return f"{_declared(gate)} has used up its rate of {rates}, until {in_words(gate.opens_at)}"
+        return f"{name_limit(gate)} has used up its rate of {rates}, until {in_words(gate.opens_at)}"
 
     def _holders(self, limit: Limit | None) -> str:
         return _some(
@@ -265,10 +264,6 @@ class Explainer(Part):
             if limit is not None or not attempt.stuck
             if limit is None or any(claimed is limit for claimed, _ in attempt.slot_requests.slots)
         )
-
-
-def _declared(limit: KeySlots | Gate) -> str:
-    return f"the limit {limit.name!r}" + (f" for the key {mask(limit.key)[:100]!r}" if limit.key else "")
 
 
 def _cause(task: LiveTask) -> str:

@@ -137,3 +137,19 @@ async def test_no_update_is_lost_or_repeated_among_pauses_and_restarts(home, clo
         await engine.unpause("d")
         await clock.advance(3000)
         assert [number for run in await taken(engine) for number in run] == [*range(next(numbers))]
+
+
+async def test_health_names_a_paused_dag_for_which_many_updates_wait(home, clock, monkeypatch):
+    monkeypatch.setattr("aioflow.engine.assets.queues.MANY_WAITING", 3)
+    async with Engine([consumer(A)], home=home, clock=clock) as engine:
+        await engine.pause("d")
+        await update(engine, A, range(2))
+        assert not (await engine.health()).warnings
+        await update(engine, A, [2])
+        [warning] = (await engine.health()).warnings
+        assert "DAG 'd' is paused, and 3 updates of assets wait" in warning
+        await clock.advance(1)
+        await engine.unpause("d", since="now")
+        await clock.advance(60)
+        await engine.pause("d")
+        assert (await taken(engine), (await engine.health()).warnings) == ([], ())
