@@ -32,8 +32,6 @@ OTHER_SUITES = (
     "tenants",
     "targets",
 )
-# Workloads that DBOS runs too, and its size for each, which is smaller so that it ends in about a minute.
-BESIDE_DBOS = {("tenants", "keys"): 10_000, ("tenants", "rate"): 10_000}
 
 
 def measure(script, *arguments):
@@ -76,10 +74,10 @@ def throughput():
         show("throughput.py", name)
 
 
-def show(script, name, *size, label=""):
+def show(script, name, *size):
     figures = measure(script, name, *size)
     figures.pop("workload", None)
-    row(label or name, ", ".join(f"{key} {value}" for key, value in figures.items()))
+    row(name, ", ".join(f"{key} {value}" for key, value in figures.items()))
 
 
 def suite(name):
@@ -90,8 +88,6 @@ def suite(name):
     heading(name, "Figures")
     for workload in measure(f"{name}.py", "--list"):
         show(f"{name}.py", workload)
-        if size := BESIDE_DBOS.get((name, workload)):
-            show(PEERS["DBOS"], workload, size, label=f"{workload}, DBOS")
 
 
 if __name__ == "__main__":

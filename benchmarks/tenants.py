@@ -1,6 +1,7 @@
 """Many tenants, through the public API with default settings: tenants.py NAME [N].
 
 Each workload checks its results. For `schedules` and `labels` the engine makes some rows, and SQL copies them up to N.
+`keys` and `rate` then run DBOS's partitioned and rate-limited queues, at a size that takes it under a minute.
 """
 
 import asyncio
@@ -17,6 +18,7 @@ from pathlib import Path
 
 from harness import main
 from peers.rates import rate_figures
+from run import PEERS, measure
 from scheduling import nothing, peak_mb, running
 
 from aioflow import DAG, Engine, Limit, task
@@ -27,6 +29,7 @@ from sensors import idle_cpu, resident
 
 MILLION = 1_000_000
 RATE = 1000
+ROUNDS = 3
 ONE_EACH = Limit("tenant", key="{{ params.tenant }}", slots=1)
 
 
@@ -129,12 +132,28 @@ async def run_by_key(n, limits, tenant_of):
 
 async def keys(n=100_000):
     """N runs over N / 10 keys, with one slot each. `spread`: keys alternate. `bunched`: a key's ten come in a row."""
-    free, cpu = await run_by_key(n, [], lambda number: number // 10)
-    figures = {"n": n, "no_limit_per_s": free, "no_limit_cpu_us": cpu}
-    for name, tenant_of in (("spread", lambda number: number % (n // 10)), ("bunched", lambda number: number // 10)):
-        per_s, cpu = await run_by_key(n, [ONE_EACH], tenant_of)
-        figures |= {f"{name}_per_s": per_s, f"{name}_cpu_us": cpu, f"{name}_percent": round(100 * per_s / free)}
-    return figures
+    cases = {
+        "no_limit": ([], lambda number: number // 10),
+        "spread": ([ONE_EACH], lambda number: number % (n // 10)),
+        "bunched": ([ONE_EACH], lambda number: number // 10),
+    }
+    # The cases take turns, so that a slow spell of the machine falls on all of them.
+    rounds = [{name: await run_by_key(n, *case) for name, case in cases.items()} for _ in range(ROUNDS)]
+    figures = {"n": n}
+    for name in cases:
+        figures[f"{name}_per_s"], figures[f"{name}_cpu_us"] = map(
+            statistics.median, zip(*(each[name] for each in rounds), strict=True)
+        )
+        if name != "no_limit":
+            share = statistics.median(each[name][0] / each["no_limit"][0] for each in rounds)
+            figures[f"{name}_percent"] = round(100 * share)
+    figures |= of_dbos("keys", min(n, 5000))
+    return figures | {"spread_times_dbos": round(figures["spread_per_s"] / figures["dbos_per_s"], 1)}
+
+
+def of_dbos(workload, n):
+    figures = measure(PEERS["DBOS"], workload, n)
+    return {f"dbos_{name}": value for name, value in figures.items() if name != "workload"}
 
 
 async def newcomer(n=MILLION):
@@ -204,7 +223,8 @@ async def rate(n=60 * RATE):
     check(len(tries) == n, f"{len(tries)} tasks ran, not {n}.")
     check(len({number for _, number in lines[:before]}) == before, "A task ran twice before the kill.")
     check(len({number for _, number in lines[before:]}) == len(lines) - before, "A task ran twice after the kill.")
-    return {"n": n, **figures, "cut_by_the_kill": len(lines) - n, "cpu_us_each": round(cpu / (n - before) * 1e6)}
+    figures |= {"cut_by_the_kill": len(lines) - n, "cpu_us_each": round(cpu / (n - before) * 1e6)}
+    return {"n": n, **figures, **of_dbos("rate", min(n, 5000))}
 
 
 async def schedules(n=MILLION):
@@ -246,11 +266,12 @@ async def schedules(n=MILLION):
 
 
 async def labels(n=10 * MILLION):
-    """N runs of 1,000 customers, a tenth of whom share a second label. Each search is for another customer."""
+    """N runs of 1,000 customers, a tenth of whom have a plan too, and some a region. Searches vary the customer."""
     dag, each = dag_of(nothing), n // 1000
 
     def labels_of(number):
-        return {"customer": f"c{number}"} | ({} if number % 10 else {"plan": "gold"})
+        plan = {} if number % 10 else {"plan": "gold"}
+        return {"customer": f"c{number}"} | plan | ({"region": "eu"} if number % 50 in (0, 1) else {})
 
     with tempfile.TemporaryDirectory() as home:
         async with Engine([dag], home=home) as engine:
@@ -264,6 +285,9 @@ async def labels(n=10 * MILLION):
             "in_one_dag": lambda number: ("work", {"customer": f"c{number}"}),
             "two_labels": lambda number: (None, {"plan": "gold", "customer": f"c{number}"}),
             "common_label": lambda _: (None, {"plan": "gold"}),
+            "two_common": lambda _: (None, {"plan": "gold", "region": "eu"}),
+            "three_labels": lambda number: (None, labels_of(number - number % 50)),
+            "never_together": lambda number: (None, {"plan": "gold", "customer": f"c{number + 1}"}),
         }
         figures = {"n": n}
         async with Engine([dag], home=home) as engine:
@@ -274,7 +298,8 @@ async def labels(n=10 * MILLION):
                     page = await engine.runs(dag_id, labels=sought)
                     times.append(time.perf_counter() - began)
                     matching = [run for run in page.items if sought.items() <= run.labels.items()]
-                    check(len(matching) == len(page.items) >= min(each, 100), f"The wrong runs came for {sought}.")
+                    least = 0 if name == "never_together" else min(each, 100)
+                    check(len(matching) == len(page.items) >= least, f"The wrong runs came for {sought}.")
                 figures[f"{name}_ms"] = round(statistics.median(times) * 1000, 2)
                 figures[f"{name}_cpu_ms"] = round((time.process_time() - cpu) / len(times) * 1000, 2)
     return figures
