@@ -19,7 +19,7 @@ from aioflow.model.runtime.task_instance import TaskInstance
 from aioflow.model.schedules.schedule import following
 from aioflow.model.schedules.timetable import Bounds, Slot
 from aioflow.model.states import RunType
-from aioflow.model.support.names import hint, schedule_of
+from aioflow.model.support.names import hint
 
 Choice = str | Iterable[str] | None
 
@@ -123,7 +123,7 @@ async def _is_latest(dag: DAG, ti: TaskInstance) -> bool:
     run, now = ti.run, ti.host.now()
     if run.run_type == RunType.MANUAL:
         return True
-    if name := schedule_of(run.run_id):
+    if name := run.schedule:
         return bool(await ti.host.request("is_latest_tick", name=name, tick=run.logical_date))
     this = Slot(run.interval_start, run.interval_end, run.run_after)
     later = following(dag.timetable, this, Bounds(run.interval_start, None, catchup=True), now)

@@ -114,6 +114,7 @@ class Plan:
         self._slot_requests_of = slot_requests_of
         operators = [] if dag is None else [task for task in dag.task_dict.values() if task.task_id not in without]
         self.nodes = {operator.task_id: Node(operator, slot_requests_of(operator)) for operator in operators}
+        self.can_be_late = bool(dag and dag.deadline) or any(operator.sla is not None for operator in operators)
         self.mappings: list[Mapping] = []
         self.loops: dict[LoopTaskGroup, list[Node]] = {}
         for node in self.nodes.values():

@@ -184,7 +184,6 @@ class LiveRun:
 
     __slots__ = (
         "_inputs",
-        "_pins",
         "attempts",
         "below_reruns",
         "caps",
@@ -204,11 +203,13 @@ class LiveRun:
         "leaf_failed",
         "logical_date",
         "map_progress",
+        "pins",
         "plan",
         "reruns",
         "run_after",
         "run_id",
         "run_type",
+        "schedule",
         "sleepers",
         "stale",
         "started_at",
@@ -226,6 +227,7 @@ class LiveRun:
         self.plan = plan
         # The version of its DAG's graph that it runs.
         self.version = ""
+        self.schedule = ""
         self.dag_id = dag_id
         self.run_id = run_id
         self.logical_date = self.interval_start = self.interval_end = logical_date
@@ -234,7 +236,7 @@ class LiveRun:
         self.unfinished = 0
         self.dirty = True
         # Reasons to stay in memory, such as queued tasks and attempts; and how many of them are attempts.
-        self._pins = self.attempts = 0
+        self.pins = self.attempts = 0
         self.wake_at = self.started_at = self.ended_at = self.stay_until = 0.0
         # `counted`: it is among its DAG's active runs.
         self.counted = self.leaf_failed = False
@@ -259,19 +261,15 @@ class LiveRun:
 
     @property
     def pinned(self) -> bool:
-        return self._pins > 0
-
-    @property
-    def pins(self) -> int:
-        return self._pins
+        return self.pins > 0
 
     def pin(self) -> None:
-        self._pins += 1
+        self.pins += 1
 
     def unpin(self) -> bool:
         """True if that was its last pin. The caller then touches the run, so that it can leave memory."""
-        self._pins -= 1
-        return not self._pins
+        self.pins -= 1
+        return not self.pins
 
     @property
     def partition(self) -> Partition | None:

@@ -15,7 +15,7 @@ from aioflow.model.runtime.member_states import DagRunState, DagRunType, as_memb
 from aioflow.model.runtime.pending import Pending, settle
 from aioflow.model.runtime.xcoms import puller
 from aioflow.model.states import RunType
-from aioflow.model.support.names import is_named, schedule_of, split_iteration
+from aioflow.model.support.names import is_named, split_iteration
 from aioflow.model.templates.untrusted import OfAnyRun
 from aioflow.model.values import codec
 
@@ -80,7 +80,7 @@ class PastRun(OfAnyRun):
 
 
 async def previous_run(host: Host, run: RunData, state: str | None) -> PastRun | None:
-    return await run_before(host, run.dag_id, run.logical_date, state, schedule_of(run.run_id))
+    return await run_before(host, run.dag_id, run.logical_date, state, run.schedule)
 
 
 async def run_before(host: Host, dag_id: str, date: float, state: str | None, schedule: str = "") -> PastRun | None:

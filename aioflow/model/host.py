@@ -44,6 +44,8 @@ class RunData(Protocol):
     run_after: float
     started_at: float
     conf: str
+    schedule: str
+    """The name that `set_schedule` gave to the schedule that made it, or that made the run which started it."""
 
     @property
     def state(self) -> str: ...

@@ -1,10 +1,11 @@
 """The index of runs' labels. The labels themselves are among a run's facts."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import combinations
 
-from aioflow.core.records import LiveRun
-from aioflow.store.database import Row
+# A run with up to this many labels is indexed under every combination of them. Each one more would double its rows.
+MOST_COMBINED = 3
 
 
 def label_keys(labels: Mapping[str, str]) -> list[str]:
@@ -15,5 +16,18 @@ def label_keys(labels: Mapping[str, str]) -> list[str]:
     ]
 
 
-def label_rows(run: LiveRun) -> list[Row]:
-    return [(run.key, label, run.dag_id, run.logical_date) for label in label_keys(run.facts.labels)]
+def combined(keys: Iterable[str]) -> str:
+    return "".join(sorted(keys))
+
+
+def among_many(key: str) -> str:
+    """Marks a label of a run that has too many to combine. A search for several labels then needs to test each run."""
+    return f"{key}+"
+
+
+def index_keys(labels: Mapping[str, str]) -> list[str]:
+    """All that a run with these labels is indexed under."""
+    keys = label_keys(labels)
+    if len(keys) > MOST_COMBINED:
+        return [*keys, *map(among_many, keys)]
+    return [combined(some) for count in range(1, len(keys) + 1) for some in combinations(keys, count)]

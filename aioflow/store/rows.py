@@ -46,6 +46,7 @@ class RunRow(NamedTuple):
     logical_date: float
     run_after: float
     conf: str
+    schedule: str
     interval_start: float
     interval_end: float
     state: str
@@ -181,6 +182,7 @@ class RowCodec:
             run.logical_date,
             run.run_after,
             run.conf if run.conf == "{}" else self.seal(run.conf),
+            run.schedule,
             run.interval_start,
             run.interval_end,
             run.state,
@@ -259,7 +261,7 @@ class RowCodec:
         run.started_at, run.ended_at, run.wake_at = row.started_at, row.ended_at, row.wake_at
         run.state, run.run_type, run.conf = sys.intern(row.state), sys.intern(row.run_type), self.unseal(row.conf)
         run.facts, run.version = self.run_facts(row.extra), sys.intern(row.version)
-        run.lane, run.in_lane = row.lane, row.wake_at == IN_LANE
+        run.schedule, run.lane, run.in_lane = row.schedule, row.lane, row.wake_at == IN_LANE
         records: defaultdict[str, dict[int, LiveTask]] = defaultdict(dict)
         # Each row is freed as its record is made, or a large run would need twice its memory.
         tasks.reverse()

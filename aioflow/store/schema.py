@@ -217,6 +217,28 @@ MIGRATIONS: list[str] = [
         WHERE key IN (SELECT run FROM limited_runs) AND state IN ('queued', 'running');
     DROP TABLE limited_runs;
     CREATE INDEX runs_in_lanes ON runs (key) WHERE lane > '';
+    ALTER TABLE runs ADD COLUMN schedule TEXT NOT NULL DEFAULT '';
+    UPDATE runs SET schedule = CASE WHEN run_id LIKE 'subdag%' THEN substr(run_id, 9) ELSE run_id END
+        WHERE key IN (SELECT run FROM run_labels) AND (
+            run_id LIKE 'scheduled!_!_%!_!__%' ESCAPE '!' OR run_id LIKE 'triggered!_!_%!_!_for!_!__%' ESCAPE '!'
+            OR run_id LIKE 'subdag!_!_scheduled!_!_%!_!__%' ESCAPE '!'
+            OR run_id LIKE 'subdag!_!_triggered!_!_%!_!_for!_!__%' ESCAPE '!'
+        );
+    UPDATE runs SET schedule = CASE WHEN schedule LIKE 'scheduled%'
+        THEN substr(ltrim(substr(schedule, 12), '0123456789T:+-.'), 3)
+        ELSE substr(ltrim(substr(schedule, 12), '0123456789T:+-.abcdef_'), 5) END WHERE schedule > '';
+    CREATE INDEX runs_by_schedule ON runs (dag_id, schedule, logical_date, key) WHERE schedule > '';
+    CREATE TABLE labelled AS SELECT run, count(*) AS labels FROM run_labels GROUP BY run HAVING count(*) > 1;
+    INSERT INTO run_labels SELECT a.run, a.label || '+', a.run_dag, a.run_date
+        FROM labelled JOIN run_labels AS a ON a.run = labelled.run WHERE labels > 3
+        UNION ALL SELECT a.run, a.label || b.label, a.run_dag, a.run_date
+        FROM labelled JOIN run_labels AS a ON a.run = labelled.run
+        JOIN run_labels AS b ON b.run = a.run AND b.label > a.label WHERE labels <= 3
+        UNION ALL SELECT a.run, a.label || b.label || c.label, a.run_dag, a.run_date
+        FROM labelled JOIN run_labels AS a ON a.run = labelled.run
+        JOIN run_labels AS b ON b.run = a.run AND b.label > a.label
+        JOIN run_labels AS c ON c.run = a.run AND c.label > b.label WHERE labels = 3;
+    DROP TABLE labelled;
     CREATE TABLE messages (
         run BIGINT NOT NULL, seq BIGINT NOT NULL, name_digest TEXT NOT NULL, id_digest TEXT NOT NULL,
         posted_at DOUBLE PRECISION NOT NULL, task_id TEXT NOT NULL, map_index BIGINT NOT NULL,
@@ -257,7 +279,7 @@ RUNS = Table(
     "runs",
     ("key",),
     ("interval_start", "interval_end", "state", "started_at", "ended_at", "wake_at", "extra", "version", "lane"),
-    fixed=("dag_id", "run_id", "run_type", "logical_date", "run_after", "conf"),
+    fixed=("dag_id", "run_id", "run_type", "logical_date", "run_after", "conf", "schedule"),
     sensitive=("conf", "extra"),
 )
 _INSTANCE = ("run", "task_id", "map_index")

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Hashable
 from math import inf
 
 from aioflow.model.runtime.xcoms import RETURN_VALUE
-from aioflow.model.support.names import schedule_of, split_iteration
+from aioflow.model.support.names import split_iteration
 from aioflow.store.database import Row, marks
 from aioflow.store.histories import all_runs_of, history_of
 from aioflow.store.queries.base import Queries
@@ -19,7 +19,7 @@ from aioflow.store.schema import LARGE_MARK
 PAGE = 200
 ROWS = 2000
 _OLD_RUNS = (
-    "SELECT key, logical_date, run_id FROM runs WHERE dag_id = ? AND logical_date BETWEEN ? AND ? "
+    "SELECT key, logical_date, schedule FROM runs WHERE dag_id = ? AND logical_date BETWEEN ? AND ? "
     f"AND (logical_date > ? OR key > ?) ORDER BY logical_date, key LIMIT {ROWS}"
 )
 # Past this many, a schedule may be gone through twice, which costs only time.
@@ -113,7 +113,7 @@ async def _schedules_with_old_runs(store: Queries, dag_id: str, last_date: float
         key, date, _ = runs[-1]
         if len(given) > _MOST_REMEMBERED:
             given.clear()
-        for name in {schedule_of(run_id) for *_, run_id in runs} - given - {""}:
+        for name in {schedule for *_, schedule in runs} - given - {""}:
             given.add(name)
             yield name
 
@@ -124,9 +124,9 @@ async def _unread_in(
     # Others' runs are left out here, not in SQL, where one query might have to pass millions.
     history = history_of(dag_id, schedule) if schedule else all_runs_of(dag_id)
     sql = (
-        f"SELECT key, logical_date, run_id, run_type, state, wake_at, ended_at FROM {history.tables} "
-        f"WHERE {history.condition} AND {history.date} >= ? AND ({history.date} > ? OR key > ?) "
-        f"ORDER BY {history.date}, {history.key} LIMIT {PAGE}"
+        f"SELECT key, logical_date, schedule, run_type, state, wake_at, ended_at FROM runs "
+        f"WHERE {history.condition} AND logical_date >= ? AND (logical_date > ? OR key > ?) "
+        f"ORDER BY logical_date, key LIMIT {PAGE}"
     )
     date, key, done = -1e300, 0, False
     while not done:
@@ -134,7 +134,7 @@ async def _unread_in(
         # What one page of younger runs does not replace stays for now, which spares reading them all.
         # A deleted schedule is read to its end, since a live run there may still look back.
         done = len(runs) < PAGE or (date > last_date and scan.goes_on)
-        own = [run for run in runs if schedule_of(run[2]) == schedule]
+        own = [run for run in runs if run[2] == schedule]
         after = runs[-1][:2] if runs else (key, date)
         xcoms = await _xcoms(store, [key for key, *_, wake_at, _ in own if wake_at < 0])
         for key, date, _, run_type, state, wake_at, ended_at in own:

@@ -18,7 +18,7 @@ from aioflow.engine.support.commands import command
 from aioflow.exceptions import EngineStopped, InvalidRequest, RunConflict
 from aioflow.model.runtime.run_facts import RunFacts
 from aioflow.model.schedules.timetable import iso
-from aioflow.model.support.names import schedule_of, triggered_run_id
+from aioflow.model.support.names import triggered_run_id
 
 
 class ChildRuns(Part):
@@ -58,7 +58,9 @@ class ChildRuns(Part):
             if run_id not in existing:
                 interval = outer.interval_start, outer.interval_end
                 facts = RunFacts(labels=outer.facts.labels, held_above=outer.keys_held)
-                self._runs.create(live, run_id, outer.logical_date, conf=conf, interval=interval, facts=facts)
+                self._runs.create(
+                    live, run_id, outer.logical_date, conf=conf, interval=interval, facts=facts, schedule=outer.schedule
+                )
                 return run_id
         await self._repairs.clear(dag_id, run_id, only_failed=not afresh)
         return run_id
@@ -86,10 +88,8 @@ class ChildRuns(Part):
         if refuse_paused and live.paused:
             raise InvalidRequest(f"DAG {dag_id!r} is paused, and the task has fail_when_dag_is_paused. Unpause it.")
         token = await self._token(*source) + (f"_{number}" if number else "")
-        if not run_id and logical_date is None:
-            run_id = await self._name_for(token, *source[:2])
-        run_id = run_id or _id_for_date(logical_date or 0, source[1])
         parent = await self._run_cache.find(*source[:2])
+        run_id = run_id or (_name_for(token, parent) if logical_date is None else _id_for_date(logical_date, parent))
         labels = parent.facts.labels
         if awaited:
             self._run_limits.refuse_deadlock(parent, live, Trigger(conf, run_id, logical_date, labels, None))
@@ -99,12 +99,12 @@ class ChildRuns(Part):
             try:
                 entries = [[conf, run_id]]
                 [[_, run_id]] = await self._run_commands.trigger_many(
-                    dag_id, entries, logical_date, labels=labels, queues=True
+                    dag_id, entries, logical_date, labels=labels, queues=True, schedule=parent.schedule
                 )
             except RunConflict:
                 new = False
                 if logical_date is not None and not await self._exists(dag_id, run_id):
-                    if schedule_of(source[1]):
+                    if parent.schedule:
                         # The DAG takes one run for each date, and that one is not this schedule's to reset.
                         raise
                     run_id = await self._run_commands.run_on(dag_id, logical_date) or run_id
@@ -124,14 +124,6 @@ class ChildRuns(Part):
             await self.store.runs.find(dag_id, run_id, urgent=True)
         )
 
-    async def _name_for(self, token: str, dag_id: str, run_id: str) -> str:
-        """Airflow files tell a triggered run by its prefix. The time is one that a repeated try finds again."""
-        parent = await self._run_cache.find(dag_id, run_id)
-        schedule = schedule_of(run_id)
-        if schedule or parent.plan.dag is None or not parent.plan.dag.dialect.triggered_runs_look_manual:
-            return triggered_run_id(token, schedule)
-        return f"manual__{iso(parent.run_after)}__t{token}"
-
     async def _token(self, dag_id: str, run_id: str, task_id: str, map_index: int, try_number: int) -> str:
         """Identifies a try. One that replaces a try which the engine's own stop cut off gets that try's token."""
         key = (await self._run_cache.find(dag_id, run_id)).key
@@ -141,10 +133,16 @@ class ChildRuns(Part):
         return hashlib.blake2b(repr((key, task_id, map_index, try_number)).encode(), digest_size=8).hexdigest()
 
 
-def _id_for_date(logical_date: float, parent_id: str) -> str:
+def _name_for(token: str, parent: LiveRun) -> str:
+    """Airflow files tell a triggered run by its prefix. The time is one that a repeated try finds again."""
+    if parent.schedule or parent.plan.dag is None or not parent.plan.dag.dialect.triggered_runs_look_manual:
+        return triggered_run_id(token, parent.schedule)
+    return f"manual__{iso(parent.run_after)}__t{token}"
+
+
+def _id_for_date(logical_date: float, parent: LiveRun) -> str:
     """Many named schedules share a date, and none of them may take another's child for its own."""
-    schedule = schedule_of(parent_id)
-    return triggered_run_id(iso(logical_date), schedule) if schedule else f"manual__{iso(logical_date)}"
+    return triggered_run_id(iso(logical_date), parent.schedule) if parent.schedule else f"manual__{iso(logical_date)}"
 
 
 def _was_cut_off(error: str) -> bool:

@@ -19,13 +19,12 @@ from aioflow.model.params import check_conf
 from aioflow.model.runtime.run_facts import NO_RUN_FACTS, RunFacts
 from aioflow.model.schedules.schedule import manual_interval, manual_partition
 from aioflow.model.states import FINISHED
-from aioflow.model.support.names import schedule_of, split_iteration
+from aioflow.model.support.names import split_iteration
 from aioflow.model.support.tracebacks import summarise
 from aioflow.model.values import codec
 from aioflow.secrets.masking import mask
 from aioflow.store.database import storable
-from aioflow.store.histories import history_row
-from aioflow.store.labels import label_keys, label_rows
+from aioflow.store.labels import index_keys
 from aioflow.store.queries.runs import ExistingRun
 from aioflow.store.records import in_words
 from aioflow.store.schema import ABSORBED_TRIGGERS, CALLBACKS, DELAYED_RUNS, RUN_LABELS
@@ -94,6 +93,7 @@ class Runs(Part):
         run_type: str = "manual",
         run_after: float | None = None,
         facts: RunFacts = NO_RUN_FACTS,
+        schedule: str = "",
     ) -> LiveRun:
         """Add a run, and start it if there is room. The caller makes sure that its id is free: see `claiming`."""
         if interval is None and live.dag is not None:
@@ -109,14 +109,13 @@ class Runs(Part):
         run_id = run_id or f"manual__{self._stamp(transitions.now)}__{key}"
         run = LiveRun(key, live.plan.on(logical_date), live.dag_id, run_id, logical_date, run_after or transitions.now)
         run.conf, run.run_type, run.facts, run.version = conf, run_type, facts, live.graph.version
+        run.schedule = schedule
         if interval is None:
             run.facts = facts._replace(unchecked=True)
         else:
             run.interval_start, run.interval_end = interval
         self._run_cache.add(run)
         self.commits.attribute(run)
-        if schedule := schedule_of(run_id):
-            self.commits.put(RUN_LABELS, history_row(run, schedule))
         if facts.labels:
             self.index_labels(run)
         if facts.delayed:
@@ -126,10 +125,10 @@ class Runs(Part):
 
     def index_labels(self, run: LiveRun, former: Mapping[str, str] | None = None) -> None:
         """Let `runs(labels=)` find the run by the labels in its facts, and no longer by its `former` ones."""
-        for label in label_keys(former or {}):
+        for label in index_keys(former or {}):
             self.commits.drop(RUN_LABELS, run.key, label)
-        for row in label_rows(run):
-            self.commits.put(RUN_LABELS, row)
+        for label in index_keys(run.facts.labels):
+            self.commits.put(RUN_LABELS, (run.key, label, run.dag_id, run.logical_date))
 
     @asynccontextmanager
     async def claiming(self, dag_id: str, run_ids: Sequence[str]) -> AsyncIterator[dict[str, ExistingRun]]:
@@ -386,7 +385,7 @@ class Runs(Part):
 
     def _accept(self, run: LiveRun) -> None:
         # A run that a repair starts again has had its deadlines.
-        if not run.started_at and not run.facts.accepted:
+        if run.plan.can_be_late and not run.started_at and not run.facts.accepted:
             for observe in self.on_accept:
                 observe(run)
 

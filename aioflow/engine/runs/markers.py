@@ -14,7 +14,6 @@ from aioflow.exceptions import InvalidRequest
 from aioflow.model.host import Host
 from aioflow.model.runtime.pending import without_blocking
 from aioflow.model.runtime.task_instance import TaskInstance
-from aioflow.model.support.names import schedule_of
 from aioflow.model.support.tracebacks import summarise
 
 
@@ -42,7 +41,7 @@ class Markers(Part):
         while pending:
             marker, left = pending.popleft()
             dag_id, task_id, date, depth = await self._target(marker)
-            schedule = schedule_of(marker.run.run_id)
+            schedule = marker.run.schedule
             other = await self.store.history.external_state(dag_id, logical_date=date, task_ids=[], schedule=schedule)
             if other is None:
                 continue

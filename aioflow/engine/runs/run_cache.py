@@ -151,7 +151,7 @@ class RunCache(Part):
         of_run = self.store.codec.of_run
         for run in runs:
             # A queued run keeps its place in the queue even while something holds it in memory.
-            wake_at = IN_MEMORY if run.pinned and run.state != "queued" else self._wake_time(run)
+            wake_at = IN_MEMORY if run.pins and run.state != "queued" else self._wake_time(run)
             if self.overflowing:
                 wake_at = self.overflowing.pop(run, wake_at)
             if wake_at != IN_MEMORY:
@@ -170,7 +170,7 @@ class RunCache(Part):
                 continue
             if NEVER < run.wake_at <= LAST_LINE:
                 self.leave_queue(run)
-            if run.pinned or run in touched:
+            if run.pins or run in touched:
                 continue
             for observe in self.on_evict:
                 observe(run)

@@ -86,10 +86,11 @@ class RunCommands(Part):
         labels: Mapping[str, str] | None = None,
         run_after: float | None = None,
         queues: bool = False,
+        schedule: str = "",
     ) -> list[list[Any]]:
         """Each entry is a `conf` and a run id or None. One that is refused changes nothing.
 
-        With `queues`, the DAG's `overlap` does not apply.
+        With `queues`, the DAG's `overlap` does not apply. `schedule` is the named schedule of a child's parent.
         """
         live = await self._catalog.known(dag_id)
         if live.dag is None and not vouched and self._catalog.complete:
@@ -143,7 +144,9 @@ class RunCommands(Part):
                 return []
 
             def create(asked: Trigger) -> list[Any]:
-                return self._create(live, asked.conf, asked.run_id, logical_date, partition, labels, run_after)
+                return self._create(
+                    live, asked.conf, asked.run_id, logical_date, partition, labels, run_after, schedule
+                )
 
             fresh = [
                 Trigger(conf, run_id, logical_date, labels or {}, run_after)
@@ -203,6 +206,7 @@ class RunCommands(Part):
         partition: Partition | None,
         labels: Mapping[str, str] | None,
         run_after: float | None,
+        schedule: str = "",
     ) -> list[Any]:
         if partition is not None and logical_date is None:
             logical_date = partition.date
@@ -215,8 +219,10 @@ class RunCommands(Part):
             facts = facts._replace(labels=labels)
         if due > now:
             facts = facts._replace(delayed=True)
-        run = self._runs.create(live, run_id, date, conf=conf, run_after=due if due > now else None, facts=facts)
-        if live.dag is not None and self._one_per_date(live, logical_date):
+        run = self._runs.create(
+            live, run_id, date, conf=conf, run_after=due if due > now else None, facts=facts, schedule=schedule
+        )
+        if logical_date is not None and live.dag is not None and self._one_per_date(live, logical_date):
             self._schedules.leave_out(live.dag, date)
         return [run.key, run.run_id]
 

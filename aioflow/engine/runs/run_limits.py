@@ -17,12 +17,12 @@ from aioflow.engine.runs.run_cache import RunCache
 from aioflow.engine.runs.schedule_states import Schedules
 from aioflow.exceptions import InvalidRequest
 from aioflow.model.limits.keys import NoKey
-from aioflow.model.support.names import schedule_of
 from aioflow.store.retry import read_with_retry
 from aioflow.store.schema import IN_LANE
 
 # How many rows a new leader reads at a time.
 RESTORED_AT_ONCE = 20_000
+# Runs of these types are made by their DAG's own schedule, unless they have a named one, which counts its runs itself.
 _UNASKED = ("scheduled", "asset_triggered")
 
 
@@ -64,7 +64,7 @@ class RunLimits(Part):
     async def restore(self) -> None:
         after = 0
         while self.recovers and (rows := await self.store.limits.runs(after, RESTORED_AT_ONCE)):
-            for after, dag_id, name, state, wake_at, run_type, run_id in rows:
+            for after, dag_id, name, state, wake_at, run_type, schedule in rows:
                 if state not in ("queued", "running"):
                     self.commits.execute(self.store.limits.drop_lane(after))
                     continue
@@ -77,7 +77,7 @@ class RunLimits(Part):
                     self._admission.hold(lane, after)
                 elif wake_at == IN_LANE:
                     self._admission.wait(lane, after)
-                    live.runs.unasked += _is_unasked(run_type, run_id)
+                    live.runs.unasked += run_type in _UNASKED and not schedule
                 else:
                     lane.delay(after)
 
@@ -205,7 +205,7 @@ class RunLimits(Part):
         run.in_lane = waits
         if not waits:
             self._next_runs.release(run)
-        if run.run_type in _UNASKED and _is_unasked(run.run_type, run.run_id):
+        if run.run_type in _UNASKED and not run.schedule:
             self._catalog[run.dag_id].runs.unasked += 1 if waits else -1
             self._schedules.wake(self._schedules[run.dag_id])
 
@@ -315,11 +315,6 @@ class RunLimits(Part):
         self._sorting = False
         if rows:
             self.commits.wake()
-
-
-def _is_unasked(run_type: str, run_id: str) -> bool:
-    """Whether the DAG's own schedule made the run. A named schedule counts its runs itself."""
-    return run_type in _UNASKED and not schedule_of(run_id)
 
 
 def _name(keys: list[KeySlots]) -> str:

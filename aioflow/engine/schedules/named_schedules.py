@@ -22,7 +22,7 @@ from aioflow.model.runtime.run_facts import RunFacts
 from aioflow.model.schedules.named import timetable_of
 from aioflow.model.schedules.schedule import bounds_of, following
 from aioflow.model.schedules.timetable import Bounds, Slot, iso
-from aioflow.model.support.names import schedule_of, scheduled_run_id
+from aioflow.model.support.names import scheduled_run_id
 from aioflow.model.support.tracebacks import summarise
 from aioflow.model.values import codec
 from aioflow.secrets.masking import mask
@@ -241,6 +241,7 @@ class NamedSchedules(Part):
                 conf=spec.conf,
                 interval=(tick, tick),
                 run_type="scheduled",
+                schedule=row.name,
                 run_after=tick,
                 facts=RunFacts(labels=spec.labels, unchecked=unchecked),
             )
@@ -249,7 +250,7 @@ class NamedSchedules(Part):
         return row._replace(last_tick=last, next_at=tick, active=active)
 
     def _run_ended(self, run: LiveRun) -> None:
-        if run.run_type != "scheduled" or not (name := schedule_of(run.run_id)):
+        if run.run_type != "scheduled" or not (name := run.schedule):
             return
         if name in self._full:
             self._full.remove(name)

@@ -12,7 +12,6 @@ from aioflow.engine.runs.schedule_states import Schedule, Schedules
 from aioflow.engine.schedules.lateness import Slas
 from aioflow.engine.support.log import log
 from aioflow.model.schedules.timetable import Slot, iso
-from aioflow.model.support.names import schedule_of
 from aioflow.model.support.tracebacks import summarise
 
 # How many steps of schedules go into one turn of the loop.
@@ -126,7 +125,7 @@ class Scheduler(Part):
 
     def _run_started(self, run: LiveRun) -> None:
         if (schedule := self._schedules.by_dag.get(run.dag_id)) is not None:
-            if run.run_type in _AUTOMATIC and not schedule_of(run.run_id):
+            if run.run_type in _AUTOMATIC and not run.schedule:
                 schedule.active.add(run.key)
             if schedule.waits_for_room:
                 self._wake(schedule)
@@ -134,7 +133,7 @@ class Scheduler(Part):
     def _run_retired(self, run: LiveRun) -> None:
         most = run.plan.dag.max_consecutive_failed_dag_runs if run.plan.dag is not None else 0
         # One named schedule's failures must not pause all the others.
-        if most and not schedule_of(run.run_id):
+        if most and not run.schedule:
             self._count_failures(self._schedules[run.dag_id], run.state == "failed", most)
         if (schedule := self._schedules.by_dag.get(run.dag_id)) is not None:
             schedule.active.discard(run.key)

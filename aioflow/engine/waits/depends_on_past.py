@@ -13,7 +13,7 @@ from aioflow.engine.runs.run_cache import RunCache
 from aioflow.engine.waits.parked import Waits
 from aioflow.model.runtime.waits import Wait, run_key
 from aioflow.model.states import FINISHED
-from aioflow.model.support.names import schedule_of, split_iteration
+from aioflow.model.support.names import split_iteration
 from aioflow.store.retry import read_with_retry
 
 PAST = "past"
@@ -84,7 +84,7 @@ class DependsOnPast(Part):
         dag = operator.dag
         in_sequence = dag.catchup and dag.timetable.can_be_scheduled
         previous = await self.store.runs.preceding(
-            run.dag_id, run.logical_date, run.key, "manual" if in_sequence else "", schedule_of(run.run_id)
+            run.dag_id, run.logical_date, run.key, "manual" if in_sequence else "", run.schedule
         )
         if previous is None:
             return None

@@ -78,6 +78,7 @@ class StandaloneHost:
 
 class StandaloneRun:
     run_type, state, partition, facts, asset_events = "manual", "running", None, NO_RUN_FACTS, ()
+    schedule = ""
 
     def __init__(self, dag: DAG, logical_date: float, interval: tuple[float, float] | None = None) -> None:
         self.dag_id, self.run_id, self.conf = dag.dag_id, f"manual__{iso(logical_date)}", "{}"

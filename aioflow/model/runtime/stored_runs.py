@@ -10,7 +10,7 @@ from aioflow.model import arguments as check
 from aioflow.model.dag_run import PastRun, TaskSummary, one_instance, run_fields, run_type_in, task_url
 from aioflow.model.host import Host, current_dialect, current_host, dual, running
 from aioflow.model.states import RunType
-from aioflow.model.support.names import is_named, schedule_of, split_iteration
+from aioflow.model.support.names import is_named, split_iteration
 from aioflow.model.templates.untrusted import note_untrusted
 from aioflow.model.values import codec
 
@@ -199,7 +199,7 @@ def own_schedule() -> str:
 
 def _asker() -> list[str]:
     ti = running.get()
-    return ["", ""] if ti is None else [ti.dag_id, schedule_of(ti.run_id)]
+    return ["", ""] if ti is None else [ti.dag_id, ti.run.schedule]
 
 
 def _choices(among: dict[str, Any]) -> dict[str, list[Any]]:

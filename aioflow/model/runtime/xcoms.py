@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from aioflow.exceptions import AirflowException
 from aioflow.model.host import on_loop, running
 from aioflow.model.runtime.pending import Pending, WouldBlock, settle
-from aioflow.model.support.names import schedule_of, split_iteration
+from aioflow.model.support.names import split_iteration
 from aioflow.model.values import codec
 
 if TYPE_CHECKING:
@@ -159,7 +159,7 @@ def _values(ti: "TaskInstance", texts: Sequence[str | None], default: Any) -> li
 async def pull_stored(ti: "TaskInstance", task_ids: Any, indexes: Any, default: Any, where: dict[str, Any]) -> Any:
     if task_ids is None and not ti.task.dag.dialect.bare_pull_reads_any_task:
         task_ids = ti.task_id
-    where = where | {"schedule": schedule_of(ti.run_id)}
+    where = where | {"schedule": ti.run.schedule}
     dag_id, texts, as_list = where["dag_id"], [], isinstance(task_ids, list) or isinstance(indexes, list)
     for task_id in task_ids if isinstance(task_ids, list) else [task_ids]:
         whole = task_id and indexes in (_NOT_GIVEN, None)

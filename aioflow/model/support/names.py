@@ -72,11 +72,3 @@ def scheduled_run_id(date: str, schedule: str) -> str:
 
 def triggered_run_id(stem: str, schedule: str) -> str:
     return f"triggered__{stem}__for__{schedule}" if schedule else f"triggered__{stem}"
-
-
-def schedule_of(run_id: str) -> str:
-    """The name that `set_schedule` gave to the schedule that made a run, or that made the run which started it."""
-    kind, _, rest = run_id.removeprefix("subdag__").partition("__")
-    if kind == "scheduled":
-        return rest.partition("__")[2]
-    return rest.partition("__for__")[2] if kind == "triggered" else ""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from aioflow.store.database import marks
-from aioflow.store.histories import OF_NAMED_SCHEDULE
+from aioflow.store.histories import UNNAMED
 from aioflow.store.pages import Page, Where
 from aioflow.store.queries.base import Queries
 from aioflow.store.rows import RunOutline
@@ -83,7 +83,7 @@ class BackfillQueries(Queries):
         """Those that a schedule or a backfill made. If `manual` ones count too, they come first."""
         where = (
             "WHERE dag_id = ? AND logical_date BETWEEN ? AND ? AND run_type IN ('scheduled', 'backfill', ?) "
-            f"AND NOT {OF_NAMED_SCHEDULE} ORDER BY run_type != 'manual'"
+            f"AND {UNNAMED} ORDER BY run_type != 'manual'"
         )
         return await self.select(RunOutline, RUNS, where, dag_id, start, end, "manual" if manual else "", urgent=True)
 

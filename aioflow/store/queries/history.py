@@ -9,7 +9,7 @@ from aioflow.model.states import FINISHED, TaskState
 from aioflow.model.support.names import split_iteration
 from aioflow.secrets.masking import mask
 from aioflow.store.database import marks
-from aioflow.store.histories import History, all_runs_of, history_of
+from aioflow.store.histories import History, history_of
 from aioflow.store.pages import Where
 from aioflow.store.queries.base import Queries
 from aioflow.store.queries.dags import RUN_VERSION, DagQueries
@@ -122,7 +122,7 @@ class HistoryQueries(Queries):
     ) -> dict[str, Any] | None:
         """`tasks` has a task id, a number of its instances, and the state that those share."""
         named = _runs_named(dag_id, run_id, logical_date, False, await self._if_any(dag_id, schedule))
-        key = f"SELECT max(key) FROM {named.tables} WHERE {named.condition}"
+        key = f"SELECT max(key) FROM runs WHERE {named.condition}"
         only = "" if task_ids is None else f"AND task_id IN ({marks(task_ids) or 'NULL'})"
         runs, rows = await self.database.read(
             [
@@ -153,17 +153,17 @@ class HistoryQueries(Queries):
         if not schedule:
             return ""
         runs = history_of(dag_id, schedule)
-        sql = f"SELECT 1 FROM {runs.tables} WHERE {runs.condition} LIMIT 1"
+        sql = f"SELECT 1 FROM runs WHERE {runs.condition} LIMIT 1"
         return schedule if await self.value(sql, *runs.values, urgent=True) else ""
 
     async def previous_run(
         self, dag_id: str, before: float, state: str | None = None, schedule: str = ""
     ) -> dict[str, Any] | None:
         names = ("run_id", "logical_date", "interval_start", "interval_end", "started_at", "ended_at", "state")
-        tables, condition, values, date, _ = history_of(dag_id, await self._if_any(dag_id, schedule))
+        condition, values = history_of(dag_id, await self._if_any(dag_id, schedule))
         rows = await self.rows(
-            f"SELECT {', '.join(names)} FROM {tables} WHERE {condition} AND {date} < ? AND ? IN ('', state) "
-            f"ORDER BY {date} DESC LIMIT 1",
+            f"SELECT {', '.join(names)} FROM runs WHERE {condition} AND logical_date < ? AND ? IN ('', state) "
+            f"ORDER BY logical_date DESC LIMIT 1",
             *(*values, float(before), str(state or "")),
             urgent=True,
         )
@@ -185,9 +185,9 @@ class HistoryQueries(Queries):
         looped, prefix = any_iteration(task_id or "")
         offset = 0
         while rows := await self.rows(
-            f"SELECT {XCOM_COLUMNS} FROM {runs.tables} JOIN tasks ON tasks.run = runs.key WHERE {runs.condition} "
+            f"SELECT {XCOM_COLUMNS} FROM runs JOIN tasks ON tasks.run = runs.key WHERE {runs.condition} "
             f"AND (? IN ('', task_id) OR {looped}) AND map_index = ? AND {column} != '' "
-            f"ORDER BY {runs.date} DESC, {runs.key} DESC, tasks.ended_at DESC, length(task_id) DESC, task_id DESC "
+            f"ORDER BY logical_date DESC, runs.key DESC, tasks.ended_at DESC, length(task_id) DESC, task_id DESC "
             "LIMIT 50 OFFSET ?",
             *(*runs.values, task_id or "", prefix, map_index, offset),
         ):
@@ -211,9 +211,9 @@ class HistoryQueries(Queries):
         runs = _runs_named(dag_id, run_id, logical_date, include_prior_dates, await self._if_any(dag_id, schedule))
         column = "result" if key == RETURN_VALUE else "xcom"
         run = await self.value(
-            f"SELECT key FROM {runs.tables} WHERE {runs.condition} AND EXISTS (SELECT 1 FROM tasks WHERE "
+            f"SELECT key FROM runs WHERE {runs.condition} AND EXISTS (SELECT 1 FROM tasks WHERE "
             f"tasks.run = runs.key AND task_id = ? AND map_index >= 0 AND {column} != '') "
-            f"ORDER BY {runs.date} DESC, {runs.key} DESC LIMIT 1",
+            f"ORDER BY logical_date DESC, runs.key DESC LIMIT 1",
             *(*runs.values, task_id),
         )
         return [] if run is None else [row.texts[key] for row in await self.xcoms(run, task_id) if key in row.texts]
@@ -224,7 +224,7 @@ def _runs_named(
 ) -> History:
     """An id names any of the DAG's runs. A date names only those of one history, since many schedules share it."""
     if run_id is not None:
-        return all_runs_of(dag_id)._replace(condition="dag_id = ? AND run_id = ?", values=(dag_id, run_id))
+        return History("dag_id = ? AND run_id = ?", (dag_id, run_id))
     runs = history_of(dag_id, schedule)
-    condition = f"{runs.condition} AND {runs.date} {'<=' if or_earlier else '='} ?"
-    return runs._replace(condition=condition, values=(*runs.values, float(logical_date or 0)))
+    condition = f"{runs.condition} AND logical_date {'<=' if or_earlier else '='} ?"
+    return History(condition, (*runs.values, float(logical_date or 0)))

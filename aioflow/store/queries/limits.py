@@ -40,8 +40,8 @@ class LimitQueries(Queries):
         return {key: (dag_id, run_id) for key, dag_id, run_id in (await self.rows(sql, *keys) if keys else ())}
 
     async def runs(self, after: int, limit: int) -> list[Row]:
-        """The key, DAG, lane, state, `wake_at`, type and id of runs that hold limits or wait for them."""
-        sql = "SELECT key, dag_id, lane, state, wake_at, run_type, run_id FROM runs WHERE lane > ''"
+        """The key, DAG, lane, state, `wake_at`, type and schedule of runs that hold limits or wait for them."""
+        sql = "SELECT key, dag_id, lane, state, wake_at, run_type, schedule FROM runs WHERE lane > ''"
         return await self.rows(f"{sql} AND key > ? ORDER BY key LIMIT ?", after, limit, urgent=True)
 
     @staticmethod

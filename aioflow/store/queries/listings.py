@@ -9,7 +9,7 @@ from aioflow.core.records import MAPPED
 from aioflow.model.states import FINISHED, TaskState
 from aioflow.store.conditions import Condition, order_sql
 from aioflow.store.database import Query, Row, storable
-from aioflow.store.labels import label_keys
+from aioflow.store.labels import among_many, combined, label_keys
 from aioflow.store.pages import COUNT_LIMIT, NO_LIMIT, Page, Where, check_page
 from aioflow.store.queries.base import Queries
 from aioflow.store.queries.input_requests import WAITING, WITHDRAWN
@@ -19,6 +19,8 @@ from aioflow.store.rows import TASK_COLUMNS, RunRow
 from aioflow.store.structure import any_iteration
 
 _COMMON_LABEL = 5000
+# This test reads a page of the store for each run, so a search that needs it counts fewer.
+_HAS_LABEL = "EXISTS (SELECT 1 FROM run_labels AS other"
 _LATEST = "FROM runs WHERE runs.dag_id = {} ORDER BY logical_date DESC, key DESC LIMIT"
 _CARDS = "FROM dag_cards LEFT JOIN dag_states USING (dag_id)"
 _REQUEST_JOIN = (
@@ -196,7 +198,7 @@ class ListingQueries(Queries):
         if search.has_only_labels:
             # Their index has the count. Each run that was read for it would cost a page of the store.
             tables, where.sql = "FROM run_labels", where.sql.removesuffix(f" AND {_RUN_OF_LABEL}")
-        page = await self._with_total(rows, tables, where, limit, offset, exact)
+        page = await self._with_total(rows, tables, where, limit, offset, exact, costly=_HAS_LABEL in where.sql)
         return Page([self.codec.run_info(RunRow._make(row)) for row in page.items], page.total, page.capped)
 
     async def run_keys(self, search: RunSearch) -> list[int]:
@@ -231,8 +233,13 @@ class ListingQueries(Queries):
     async def _labelled(
         self, dag_id: str | None, states: Collection[str], labels: Mapping[str, str]
     ) -> tuple[str, Where, Mapping[str, str]]:
-        """The tables, first conditions and columns of a search for runs. It goes by the rarest label's index."""
+        """The tables, first conditions and columns of a search for runs.
+
+        It goes by the index of its labels' combination, if that has all their runs, and else by the rarest label's.
+        """
         keys, live = label_keys(labels), _only_live(states)
+        if len(keys) > 1 and not await self._are_all_among_many(keys):
+            keys = [combined(keys)]
         samples = {key: await self._sample(key, dag_id) for key in keys if live or len(keys) > 1}
         keys.sort(key=lambda key: samples.get(key, ()))
         # A common label has a long history, of which little is live.
@@ -244,6 +251,10 @@ class ListingQueries(Queries):
         where = _runs_of(dag_id, states)
         _add_labels(where, keys)
         return "FROM runs", where, RUN_FIELDS
+
+    async def _are_all_among_many(self, keys: Sequence[str]) -> bool:
+        marked = " AND ".join(["EXISTS (SELECT 1 FROM run_labels WHERE label = ?)"] * len(keys))
+        return bool(await self.value(f"SELECT 1 WHERE {marked}", *map(among_many, keys)))
 
     async def _sample(self, key: str, dag_id: str | None) -> tuple[int, int]:
         """Less for a rarer label. Of two common ones, that is the one whose runs lie further apart."""
@@ -362,11 +373,11 @@ class ListingQueries(Queries):
         return await self._with_total(rows, tables, where, limit, offset, exact=True)
 
     async def _with_total(
-        self, rows: list[Row], tables: str, where: Where, limit: int, offset: int, exact: bool
+        self, rows: list[Row], tables: str, where: Where, limit: int, offset: int, exact: bool, costly: bool = False
     ) -> Page[Row]:
         if not _needs_count(rows, limit, offset):
             return Page(rows, offset + len(rows))
-        most = NO_LIMIT if exact else _worth_counting(limit, offset)
+        most = NO_LIMIT if exact else _worth_counting(limit, offset, costly)
         total = await self._count(tables, where, most)
         return Page(rows, total, total == most)
 
@@ -396,7 +407,7 @@ def _add_filters(where: Where, search: RunSearch, fields: Mapping[str, str]) -> 
 
 def _add_labels(where: Where, keys: Sequence[str], run: str = "runs.key") -> None:
     for key in keys:
-        where.add(f"EXISTS (SELECT 1 FROM run_labels AS other WHERE other.run = {run} AND other.label = ?)", key)
+        where.add(f"{_HAS_LABEL} WHERE other.run = {run} AND other.label = ?)", key)
 
 
 def _with_label(key: str, dag_id: str | None) -> Where:
@@ -436,9 +447,9 @@ def _only_live(states: Collection[str]) -> bool:
     return bool(states) and FINISHED.isdisjoint(states)
 
 
-def _worth_counting(limit: int, offset: int) -> int:
+def _worth_counting(limit: int, offset: int, costly: bool = False) -> int:
     """Always past the page's end, so that whoever pages on sees that there is more. With no page, the count is all."""
-    return max(COUNT_LIMIT, offset + limit + 1) if limit else NO_LIMIT
+    return max(COUNT_LIMIT // 10 if costly else COUNT_LIMIT, offset + limit + 1) if limit else NO_LIMIT
 
 
 def _needs_count(rows: Sequence[Row], limit: int, offset: int) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from aioflow.exceptions import InvalidRequest
 from aioflow.store.database import Execute, Query, Row, marks, storable
-from aioflow.store.histories import OF_NAMED_SCHEDULE, history_of, seen_from
+from aioflow.store.histories import UNNAMED, history_of, seen_from
 from aioflow.store.queries.base import Queries
 from aioflow.store.rows import CallbackRow, RunOutline, RunRow, StoredRun
 from aioflow.store.schema import (
@@ -116,7 +116,7 @@ class RunQueries(Queries):
     async def id_on(self, dag_id: str, logical_date: float) -> str | None:
         """Of the first run that has this logical date."""
         sql = "SELECT run_id FROM runs WHERE dag_id = ? AND logical_date BETWEEN ? AND ? "
-        sql += f"AND NOT {OF_NAMED_SCHEDULE} ORDER BY key LIMIT 1"
+        sql += f"AND {UNNAMED} ORDER BY key LIMIT 1"
         found: str | None = await self.value(sql, dag_id, logical_date - 5e-7, logical_date + 5e-7, urgent=True)
         return found
 
@@ -124,11 +124,11 @@ class RunQueries(Queries):
         self, dag_id: str, logical_date: float, key: int, except_type: str, schedule: str = ""
     ) -> RunOutline | None:
         """A run that is not due yet comes before no other."""
-        tables, condition, values, date, its_key = history_of(dag_id, schedule)
+        condition, values = history_of(dag_id, schedule)
         sql = (
-            f"SELECT {', '.join(RunOutline._fields)} FROM {tables} WHERE {condition} AND {date} <= ? "
-            f"AND ({date} < ? OR key < ?) AND run_type != ? AND wake_at != {DELAYED} "
-            f"ORDER BY {date} DESC, {its_key} DESC LIMIT 1"
+            f"SELECT {', '.join(RunOutline._fields)} FROM runs WHERE {condition} AND logical_date <= ? "
+            f"AND (logical_date < ? OR key < ?) AND run_type != ? AND wake_at != {DELAYED} "
+            f"ORDER BY logical_date DESC, key DESC LIMIT 1"
         )
         rows = await self.rows(sql, *values, logical_date, logical_date, key, except_type, urgent=True)
         return next(map(RunOutline._make, rows), None)

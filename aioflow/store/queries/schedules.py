@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from aioflow.core.cursor import Cursor
 from aioflow.store.database import marks
-from aioflow.store.histories import OF_NAMED_SCHEDULE
+from aioflow.store.histories import UNNAMED
 from aioflow.store.queries.base import Queries
 from aioflow.store.rows import RunOutline
 from aioflow.store.schema import RUNS
@@ -20,9 +20,7 @@ class ScheduleQueries(Queries):
         return {dag_id: Cursor.load(text) for dag_id, text in await self.rows(sql, *dag_ids)}
 
     async def running(self, run_types: Sequence[str]) -> list[RunOutline]:
-        where = (
-            f"WHERE wake_at >= 0 AND state = 'running' AND run_type IN ({marks(run_types)}) AND NOT {OF_NAMED_SCHEDULE}"
-        )
+        where = f"WHERE wake_at >= 0 AND state = 'running' AND run_type IN ({marks(run_types)}) AND {UNNAMED}"
         return await self.select(RunOutline, RUNS, where, *run_types, urgent=True)
 
     async def latest_successes(self, dag_id: str, limit: int) -> list[RunOutline]:

@@ -1,6 +1,7 @@
 """Labels and `run_after`."""
 
 from datetime import UTC, datetime, timedelta
+from itertools import combinations
 
 import pytest
 from support.embedding import single
@@ -66,6 +67,19 @@ async def test_runs_are_found_by_all_their_labels_together_with_other_filters(ho
             1,
             0,
         ]
+
+
+@pytest.mark.parametrize("most", [3, 5])
+async def test_any_mix_of_labels_finds_exactly_the_runs_that_have_them_all(home, clock, most):
+    mixes = [names for count in range(1, 6) for names in combinations("abcde", count)]
+    made = ["".join(names) for names in mixes if len(names) <= most]
+    async with Engine([single()], home=home, clock=clock) as engine:
+        for run_id in made:
+            await engine.trigger("one", run_id=run_id, labels=dict.fromkeys(run_id, "x"))
+        for names in mixes:
+            labels, expected = dict.fromkeys(reversed(names), "x"), [each for each in made if set(names) <= set(each)]
+            assert await ids(engine, labels=labels) == expected[::-1]
+            assert (await engine.runs("one", labels=labels, limit=1)).total == len(expected)
 
 
 async def test_child_runs_inherit_labels_and_pruning_takes_them_along(home, clock):

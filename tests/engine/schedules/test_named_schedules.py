@@ -346,6 +346,28 @@ async def test_child_runs_read_only_their_own_schedules_past_also_after_pruning(
     assert [rest for name, *rest in seen if name == "b"] == [[None, None], ["b", "b"]]
 
 
+async def test_a_child_whose_id_was_chosen_belongs_to_its_parents_schedule(home, clock):
+    seen = []
+    with DAG("child") as child:
+
+        @task
+        async def load(run_id, dag_run):
+            previous = await dag_run.get_previous_dagrun()
+            seen.append((run_id, previous and previous.run_id))
+
+        load()
+    with DAG("parent") as parent:
+        run_id = "{{ params.name }}{{ logical_date.hour }}"
+        TriggerDagRunOperator(task_id="start", trigger_dag_id="child", trigger_run_id=run_id)
+    async with Engine([parent, child], home=home, clock=clock) as engine:
+        await engine.trigger(child, run_id="first")
+        for name in "ab":
+            await engine.set_schedule(name, parent, HOUR, conf={"name": name})
+        await clock.advance(2.5 * HOUR)
+        await (await engine.trigger(child, run_id="last")).wait()
+    assert dict(seen) == {"first": None, "a1": None, "b1": None, "a2": "a1", "b2": "b1", "last": "first"}
+
+
 async def test_a_date_finds_the_child_of_the_runs_own_schedule(home, clock):
     seen = []
     with DAG("child") as child:

@@ -40,7 +40,7 @@ _RESULTS_SENT = 64
 _RESULT_SIZE = 4096
 _RUN_FIELDS = (
     *("dag_id", "run_id", "run_type", "logical_date", "interval_start", "interval_end"),
-    *("run_after", "started_at", "conf", "partition"),
+    *("run_after", "started_at", "conf", "schedule", "partition"),
 )
 _TRY_FIELDS = (
     *("wait", "free_tries", "first_started_at", "held_for", "keyed_by_item"),
@@ -236,6 +236,7 @@ class RemoteRun:
     run_after: float
     started_at: float
     conf: str
+    schedule: str
     partition: Any
 
     def __init__(self, copy: RunCopy, link: Link) -> None:
