@@ -1,12 +1,13 @@
 """The pages, the REST API and the list commands, on a store of 1,000 DAGs and N task instances (a million).
 
-    python benchmarks/web.py calls|commands|pages|graph|latency|overhead [N]
+    python benchmarks/web.py calls|overview|commands|pages|graph|latency|overhead [N]
 
 The engine makes one run of each DAG, and SQL copies those runs and their task instances up to N.
 Workloads that open pages need Playwright, and chromium on PATH.
 """
 
 import asyncio
+import json
 import os
 import shutil
 import sqlite3
@@ -24,13 +25,13 @@ from harness import main
 
 from aioflow import Engine
 from aioflow.cli.main import main as aioflow
-from aioflow.store.schema import RUNS, TASKS
+from aioflow.store.schema import NEVER, RUNS, TASKS
 
 MILLION = 1_000_000
 TOKEN = "a-token-for-the-benchmark"
 DAG_FILE = """
 from datetime import datetime
-from aioflow import DAG, chain, task
+from aioflow import DAG, Asset, Limit, chain, task
 from aioflow.sensors import SignalSensor
 
 async def step(params):
@@ -43,7 +44,10 @@ def steps(count):
 
 for number in range(1000):
     with DAG(f"dag_{number}", schedule="0 6 1 1 *", start_date=datetime(2100, 1, 1), tags=[f"team_{number % 20}"]):
-        chain(*steps(10))
+        chain(*steps(9), task(step, task_id="step_9", outlets=[Asset(f"s3://tables/{number}")])())
+
+with DAG("tenants", limits=[Limit("tenant", slots=1, key="{{ params.tenant }}")], max_active_runs=1):
+    SignalSensor(task_id="opened", signal="never")
 
 with DAG("wide"):
     tasks = steps(2000)
@@ -93,6 +97,31 @@ CALLS = [
     *("dags/load/grid", "dags/load/dagRuns/run_0/taskInstances?offset=29000"),
     *("waits", "variables", "connections", "pools", "monitor/health"),
 ]
+OVERVIEW_CALLS = [
+    "attention",
+    "attention?period=7d&search=asked",
+    "attention/activity",
+    "attention/activity?period=7d",
+    "backfills",
+    "assets",
+    "assets?search=tables/99",
+    "assets/graph",
+    "assets/events?asset=s3://tables/1",
+    "schedules",
+    "schedules?dag_id=gate",
+    "schedules?search=tenant-77",
+    "schedules?search=nowhere",
+    "limits",
+    "limits/tenant/keys",
+    "limits/tenant/keys?search=77",
+    "notes",
+    "notes?search=nowhere",
+    "eventLogs",
+    "eventLogs?dag_id=dag_500",
+    "eventLogs?search=nowhere",
+    "tokens",
+    "me",
+]
 COMMANDS = [
     *("dags", "dags dag_500", "runs", "runs --state failed", "runs dag_500", "tasks dag_500 latest"),
     *("tasks dag_500 --state failed", "tasks wide latest", "waits", "logs dag_500 run_0 step_0", "events"),
@@ -138,11 +167,12 @@ async def fill(root, stored):
 
 
 @asynccontextmanager
-async def service(stored, *dag_ids):
+async def service(stored, *dag_ids, prepare=lambda home: None):
     """`aioflow serve` as a process of its own, with a run of each DAG named. Gives its URL, a client and its home."""
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
         await fill(root, stored)
+        prepare(root / "home")
         server = await asyncio.create_subprocess_exec(
             *(sys.executable, "-m", "aioflow", "serve", root / "dags.py", "--home", root / "home", "--port", "0"),
             stdout=asyncio.subprocess.PIPE,
@@ -207,6 +237,40 @@ async def calls(stored=MILLION):
             (await api.get(path)).raise_for_status()
 
         return slowest_first(stored, {path: await milliseconds(call, path) for path in CALLS})
+
+
+def add_overview_rows(home, many):
+    """`many` schedules, a tenth as many audit entries, a hundredth as many notes, and a week of busy minutes."""
+    now = time.time()
+    spec = json.dumps(["0 6 1 1 *", "UTC", "{}", {}, False, True])
+    rows = {
+        "named_schedules": ((f"tenant-{n}", "gate", spec, now, NEVER, "[]") for n in range(many)),
+        "audit": (
+            (MILLION + n, now - n, "ops", "admin", "cli", "clear", f"dag_{n % 1000}", "run_0", "{}", f"ops clear {n}")
+            for n in range(many // 10)
+        ),
+        "notes": ((n + 1, "", -1, "Seen.", "ops", now - n, "seen. ops") for n in range(many // 100)),
+        "activity": ((int(now // 60 - n) * 60, 100, 1, 10, 1, 5.0, now - 60 * n - 5) for n in range(10, 7 * 1440)),
+    }
+    with closing(sqlite3.connect(home / "aioflow.db", timeout=60)) as store, store:
+        for table, values in rows.items():
+            width = len(store.execute(f"SELECT * FROM {table} LIMIT 0").description)
+            store.executemany(f"INSERT INTO {table} VALUES ({', '.join('?' * width)})", values)
+
+
+async def overview(stored=MILLION):
+    """The calls of the home page and the pages beside it, with a tenth as many schedules and keys as `stored`."""
+    many = stored // 10
+    async with service(stored, prepare=lambda home: add_overview_rows(home, many)) as (_, api, home):
+        async with Engine(home=home, lead=False) as client:
+            await client.trigger_many("tenants", ({"tenant": f"tenant-{n}"} for n in range(many)))
+        while (await api.get("limits")).json()["limits"][0]["keys"] < many:
+            await asyncio.sleep(0.5)
+
+        async def call(path):
+            (await api.get(path)).raise_for_status()
+
+        return slowest_first(stored, {path: await milliseconds(call, path) for path in OVERVIEW_CALLS})
 
 
 async def commands(stored=MILLION):
@@ -303,4 +367,4 @@ async def overhead(stored=MILLION):
 
 
 if __name__ == "__main__":
-    main(calls, commands, pages, graph, latency, overhead)
+    main(calls, overview, commands, pages, graph, latency, overhead)

@@ -196,6 +196,7 @@ MIGRATIONS: list[str] = [
     );
     CREATE INDEX audit_by_time ON audit (at, id);
     CREATE INDEX audit_by_actor ON audit (actor, at, id);
+    CREATE INDEX audit_by_action ON audit (action, at, id);
     CREATE INDEX audit_by_dag ON audit (dag_id, at, id);
     CREATE TABLE notes (
         run BIGINT NOT NULL, task_id TEXT NOT NULL, map_index BIGINT NOT NULL, text TEXT NOT NULL, author TEXT NOT NULL,

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, HTTPException, Query, Response
 from pydantic import BaseModel, Field
 
+from aioflow.web import shapes
 from aioflow.web.wire import Id, Paging, Search, TheEngine, listing
 
 router = APIRouter(prefix="/limits", tags=["Limits"])
@@ -39,10 +40,8 @@ class LimitKey(BaseModel):
     task_id: str | None
 
 
-class LimitKeys(BaseModel):
+class LimitKeys(shapes.History):
     keys: list[LimitKey]
-    total_entries: int
-    total_entries_limit: int | None = Field(None, description="Only the oldest keys were looked at.")
 
 
 class LimitFilter(Paging):

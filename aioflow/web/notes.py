@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 from aioflow.engine.api.engine import Engine
 from aioflow.engine.api.front_ends import notes_of
 from aioflow.engine.api.notes import LONGEST_NOTE
+from aioflow.web import shapes
 from aioflow.web.wire import Name, Paging, Search, TheEngine, listing
 
 router = APIRouter(tags=["Notes"])
@@ -28,10 +29,8 @@ class Note(BaseModel):
     written_at: datetime
 
 
-class Notes(BaseModel):
+class Notes(shapes.History):
     notes: list[Note]
-    total_entries: int
-    total_entries_limit: int | None = Field(None, description="Counting stopped here, and there may be more.")
 
 
 class NoteFilter(Paging):

@@ -12,6 +12,7 @@ from aioflow.engine.api.access import AuditEntry
 from aioflow.engine.api.front_ends import sign_out
 from aioflow.exceptions import InvalidRequest
 from aioflow.model.access import Role
+from aioflow.web import shapes
 from aioflow.web.guard import caller_of
 from aioflow.web.sign_in import COOKIE_SECONDS
 from aioflow.web.wire import Body, Id, Name, Paging, Search, TheEngine, listing, reply
@@ -67,10 +68,8 @@ class EventLog(BaseModel):
     extra: str = Field(description="The details as JSON text, which is where Airflow has them.")
 
 
-class EventLogs(BaseModel):
+class EventLogs(shapes.History):
     event_logs: list[EventLog]
-    total_entries: int
-    total_entries_limit: int | None = Field(None, description="Counting stopped here, and there may be more.")
 
 
 class EventLogFilter(Paging):

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, HTTPException, Query, Response
 from pydantic import Field, StrictFloat
 
+from aioflow.engine.api.front_ends import has_very_many_schedules
 from aioflow.engine.api.named_schedules import ScheduleInfo
 from aioflow.model.values.codec import plain
 from aioflow.web import shapes
@@ -39,7 +40,9 @@ class NewSchedule(Body):
 @router.get("", response_model=shapes.Schedules)
 async def get_schedules(engine: TheEngine, asked: Annotated[ScheduleFilter, Query()]) -> Response:
     page = await engine.schedules(asked.dag_id, search=asked.search, limit=asked.limit, offset=asked.offset)
-    return listing("schedules", list(map(_shown, page.items)), page.total, page.capped)
+    by_beginning = bool(asked.search.strip()) and await has_very_many_schedules(engine, asked.dag_id)
+    shown = list(map(_shown, page.items))
+    return listing("schedules", shown, page.total, page.capped, searched_by_beginning=by_beginning)
 
 
 @router.get("/{name}", response_model=shapes.Schedule)

@@ -219,6 +219,7 @@ class Schedule(TypedDict):
 
 class Schedules(History):
     schedules: list[Schedule]
+    searched_by_beginning: bool
 
 
 class RunResult(TypedDict):

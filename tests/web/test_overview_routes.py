@@ -101,7 +101,8 @@ async def test_schedules_are_searched_by_words_or_among_very_many_by_how_they_be
     monkeypatch.setattr("aioflow.store.queries.named_schedules.SEARCHED_IN_FULL", in_full)
     for name in ("acme-daily", "daily-Émile", "weekly"):
         await engine.set_schedule(name, "orders", "@yearly")
-    assert [one["name"] for one in (await api.get("/schedules?search=daily")).json()["schedules"]] == found
+    page = (await api.get("/schedules?search=daily")).json()
+    assert ([one["name"] for one in page["schedules"]], page["searched_by_beginning"]) == (found, in_full == 2)
     assert (await engine.schedules("orders", search="daily-É")).total == 1
 
 

@@ -24,6 +24,7 @@ __all__ = [
     "backfill_page",
     "config_of",
     "has_signed_out",
+    "has_very_many_schedules",
     "home_of",
     "notes_of",
     "paced",
@@ -70,6 +71,10 @@ async def backfill_page(
     engine: Engine, dag_id: str | None, search: str, state: str | None, latest_first: bool, limit: int, offset: int
 ) -> Page[Backfill]:
     return await engine._backfill_page(dag_id, search, state, latest_first, limit, offset)
+
+
+async def has_very_many_schedules(engine: Engine, dag_id: str | None) -> bool:
+    return await engine._store.named_schedules.are_very_many(dag_id)
 
 
 async def structures_of(engine: Engine, runs: Collection[tuple[str, str]]) -> dict[tuple[str, str], DagStructure]:

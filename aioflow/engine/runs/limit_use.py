@@ -69,7 +69,7 @@ class LimitUse(Part):
         page = found[offset : offset + limit]
         first_runs = {use.key: run for use in page if (run := _first_run(use.lanes))}
         await self._learn_texts([run for key, run in first_runs.items() if not key.key and key is not key.of.find("")])
-        names = await self.store.limits.run_names(list(first_runs.values()))
+        names = await self.store.limits.names_of_runs(list(first_runs.values()))
         rows = []
         for kind, key, count, _ in page:
             task = first_tasks.get(key)

@@ -40,7 +40,7 @@ class Activity(NamedTuple):
 class AttentionQueries(Queries):
     async def failures(self, since: float) -> list[Finding]:
         """Each DAG's latest, so that a flood in one hides nothing in another."""
-        failing = f"SELECT dag_id FROM dags WHERE EXISTS (SELECT 1 {_FAILED.format('dags.dag_id')})"
+        failing = f"SELECT dag_id FROM dags WHERE (SELECT max(ended_at) {_FAILED.format('dags.dag_id')}) > 0"
         dag_ids = [dag_id for (dag_id,) in await self.rows(failing, since)]
         share = max(MOST // (len(dag_ids) or 1), 2)
         latest = (

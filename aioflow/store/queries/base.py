@@ -1,8 +1,9 @@
 """What the query modules share."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from aioflow.store.database import Database, Row, Table
+from aioflow.store.database import Database, Row, Table, marks
 from aioflow.store.pages import COUNT_LIMIT, NO_LIMIT, Page, Where, check_page
 from aioflow.store.rows import RowCodec
 
@@ -25,6 +26,11 @@ class Queries:
 
     async def pairs(self, sql: str, *parameters: Any, urgent: bool = False) -> dict[Any, Any]:
         return {row[0]: row[1] for row in await self.rows(sql, *parameters, urgent=urgent)}
+
+    async def names_of_runs(self, keys: Sequence[int]) -> dict[int, tuple[str, str]]:
+        """The DAG id and run id of each."""
+        sql = f"SELECT key, dag_id, run_id FROM runs WHERE key IN ({marks(keys)})"
+        return {key: (dag_id, run_id) for key, dag_id, run_id in (await self.rows(sql, *keys) if keys else ())}
 
     async def select(
         self, kind: type[R], table: Table, clauses: str = "", *parameters: Any, urgent: bool = False
@@ -49,6 +55,7 @@ class Queries:
         if len(found) < limit and (found or not offset):
             return Page(found, offset + len(found))
         most = min(max(COUNT_LIMIT, offset + limit + 1), NO_LIMIT) if limit else NO_LIMIT
-        sql = f"SELECT count(*) FROM (SELECT 1 FROM {table.name} {where.sql} LIMIT {most}) AS counted"
+        # Without the order, PostgreSQL makes a bitmap of every match before it counts the first.
+        sql = f"SELECT count(*) FROM (SELECT 1 FROM {table.name} {where.sql} ORDER BY {order} LIMIT {most}) AS counted"
         total = await self.value(sql, *where.values)
         return Page(found, total, total == most)

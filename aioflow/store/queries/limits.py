@@ -34,11 +34,6 @@ class LimitQueries(Queries):
         sql = f"DELETE FROM limit_marks WHERE name = ? AND digest = ? AND kind = '{REST}' AND seq <= ?"
         return sql, (name, digest, last_seq)
 
-    async def run_names(self, keys: Sequence[int]) -> dict[int, tuple[str, str]]:
-        """The DAG id and run id of each."""
-        sql = f"SELECT key, dag_id, run_id FROM runs WHERE key IN ({marks(keys)})"
-        return {key: (dag_id, run_id) for key, dag_id, run_id in (await self.rows(sql, *keys) if keys else ())}
-
     async def runs(self, after: int, limit: int) -> list[Row]:
         """The key, DAG, lane, state, `wake_at`, type and schedule of runs that hold limits or wait for them."""
         sql = "SELECT key, dag_id, lane, state, wake_at, run_type, schedule FROM runs WHERE lane > ''"

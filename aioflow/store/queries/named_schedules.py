@@ -84,8 +84,7 @@ class NamedScheduleQueries(Queries):
         where = Where()
         where.add("dag_id = ?", dag_id)
         where.add("name = ?", name)
-        beyond = f"SELECT 1 FROM named_schedules {where.sql} LIMIT 1 OFFSET {SEARCHED_IN_FULL}"
-        if search and await self.rows(beyond, *where.values):
+        if search and await self.are_very_many(dag_id):
             where.add("name >= ? AND name < ?", search, f"{search}\U0010ffff")
         else:
             for word in search.split():
@@ -93,6 +92,12 @@ class NamedScheduleQueries(Queries):
                 where.contains("lower(name)", word.lower(), storable(word).encode().lower().decode())
         page = await self.select_page(_Stored, NAMED_SCHEDULES, where, "name", limit, offset)
         return Page(list(map(NamedSchedule.load, page.items)), page.total, page.capped)
+
+    async def are_very_many(self, dag_id: str | None) -> bool:
+        where = Where()
+        where.add("dag_id = ?", dag_id)
+        sql = f"SELECT 1 FROM named_schedules {where.sql} ORDER BY name LIMIT 1 OFFSET {SEARCHED_IN_FULL}"
+        return bool(await self.rows(sql, *where.values))
 
     @staticmethod
     def look_at(name: str, now: float) -> Query:

@@ -4,8 +4,9 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from aioflow.store.database import Row
-from aioflow.store.pages import COUNT_LIMIT, Page, Where, check_page
+from aioflow.store.pages import Page, Where
 from aioflow.store.queries.base import Queries
+from aioflow.store.schema import NOTES
 
 _COLUMNS = "dag_id, run_id, task_id, map_index, text, author, at"
 
@@ -21,29 +22,33 @@ class NoteRow(NamedTuple):
     at: float
 
 
+class _Stored(NamedTuple):
+    run: int
+    task_id: str
+    map_index: int
+    text: str
+    author: str
+    at: float
+
+
 class NoteQueries(Queries):
     async def page(
         self, dag_id: str | None, run_id: str | None, words: Sequence[str], limit: int, offset: int
     ) -> Page[NoteRow]:
         """Latest first."""
-        check_page(limit, offset)
         where = Where()
-        where.add("runs.key = notes.run")
-        where.add("dag_id = ?", dag_id)
-        where.add("run_id = ?", run_id)
+        if dag_id is not None and run_id is not None:
+            where.add("run = (SELECT key FROM runs WHERE dag_id = ? AND run_id = ?)", dag_id, run_id)
+        else:
+            # Not as a join, which could pass all the DAG's runs. It has far more of those than there are notes.
+            where.add("(SELECT dag_id FROM runs WHERE key = run) = ?", dag_id)
+            where.add("(SELECT run_id FROM runs WHERE key = run) = ?", run_id)
         for word in words:
             where.contains("words", word.lower())
-        # SQLite reads the tables in the order given, and a DAG has far more runs than there are notes.
-        tables = "runs CROSS JOIN notes" if dag_id and run_id else "notes CROSS JOIN runs"
-        found, most = f"FROM {tables} {where.sql}", max(COUNT_LIMIT, offset + limit + 1)
-        order = "at DESC, run DESC, task_id, map_index"
-        rows, [(total,)] = await self.database.read(
-            [
-                (f"SELECT {_COLUMNS} {found} ORDER BY {order} LIMIT ? OFFSET ?", (*where.values, limit, offset)),
-                (f"SELECT count(*) FROM (SELECT 1 {found} LIMIT ?) AS counted", (*where.values, most)),
-            ]
-        )
-        return Page(list(map(NoteRow._make, rows)), total, total == most)
+        page = await self.select_page(_Stored, NOTES, where, "at DESC, run DESC, task_id, map_index", limit, offset)
+        names = await self.names_of_runs([row.run for row in page.items])
+        found = [NoteRow(*names[row.run], *row[1:]) for row in page.items if row.run in names]
+        return Page(found, page.total, page.capped)
 
     async def of_runs(self, runs: Collection[tuple[str, str]]) -> list[NoteRow]:
         """Those of these runs and their tasks, given each run's DAG id and run id."""
