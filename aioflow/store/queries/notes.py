@@ -47,7 +47,7 @@ class NoteQueries(Queries):
             where.contains("words", word.lower())
         page = await self.select_page(_Stored, NOTES, where, "at DESC, run DESC, task_id, map_index", limit, offset)
         names = await self.names_of_runs([row.run for row in page.items])
-        found = [NoteRow(*names[row.run], *row[1:]) for row in page.items if row.run in names]
+        found = [NoteRow._make(names[row.run] + row[1:]) for row in page.items if row.run in names]
         return Page(found, page.total, page.capped)
 
     async def of_runs(self, runs: Collection[tuple[str, str]]) -> list[NoteRow]:
