@@ -4,7 +4,7 @@ import logging
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -74,15 +74,35 @@ def _write_record(ti: "TaskInstance", record: logging.LogRecord) -> None:
     try:
         text = _FORMATTER.format(record)
     except Exception as error:
-        text = f"{record.msg!r} could not be formatted with {record.args!r}: {error}"
+        text = _unformatted(record.msg, record.args, error)
     write_lines(ti, text, record.levelname)
+
+
+def _records_are_plain() -> bool:
+    return logging.getLogRecordFactory() is logging.LogRecord
+
+
+def _message(msg: object, args: Any) -> str:
+    """What a record would give."""
+    if args and len(args) == 1 and isinstance(args[0], Mapping) and args[0]:
+        [args] = args
+    try:
+        return str(msg) % args if args else str(msg)
+    except Exception as error:
+        return _unformatted(msg, args, error)
+
+
+def _unformatted(msg: object, args: Any, error: Exception) -> str:
+    return f"{msg!r} could not be formatted with {args!r}: {error}"
 
 
 class TryLogger(logging.Logger):
     """Unknown to `logging`'s registry, which would keep it for ever."""
 
     def __init__(self, ti: "TaskInstance | None") -> None:
-        super().__init__(_NAME, logging.INFO)
+        # What the base class would set, at a fraction of the cost: each use of `ti.log` makes one of these.
+        self.name, self.level, self.parent, self.propagate, self.disabled = _NAME, logging.INFO, None, True, False
+        self.filters, self.handlers, self._cache = [], [], dict[int, bool]()
         self._ti = ti
 
     def isEnabledFor(self, level: int) -> bool:
@@ -91,6 +111,10 @@ class TryLogger(logging.Logger):
 
     def _log(self, level: int, msg: object, args: Any, *more: Any, **fields: Any) -> None:
         """Airflow 3's loggers take fields by name, as in `log.info("Started", job=7)`."""
+        ti = self._ti or running.get()
+        if ti is not None and not (more or fields or self.filters or self.handlers) and _records_are_plain():
+            # Nothing would see a record, and making one costs more than all the rest.
+            return write_lines(ti, _message(msg, args), logging.getLevelName(level))
         known = {name: fields.pop(name) for name in ("exc_info", "extra", "stack_info", "stacklevel") if name in fields}
         if fields:
             text = " ".join(f"{name}={value}" for name, value in fields.items())
