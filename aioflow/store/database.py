@@ -98,7 +98,7 @@ class Database(Protocol):
         """Answer from one snapshot. `urgent` reads are the engine's own, and never queue behind users' reads."""
 
     async def read_to_change(self, queries: Sequence[Query]) -> list[list[Row]]:
-        """An urgent read of a few rows that the next commit will change."""
+        """An urgent read of a few rows that the next commit will change. It ends if the first query finds none."""
 
     def election(self) -> "Election":
         """This process's means of leading, or of reaching the leader."""

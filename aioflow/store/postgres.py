@@ -9,7 +9,7 @@ from functools import lru_cache
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Self
 
-from aioflow.exceptions import EngineStopped, MissingExtra, StoreError
+from aioflow.exceptions import EngineStopped, InvalidRequest, MissingExtra, StoreError
 from aioflow.model.support.shielding import shielded
 from aioflow.store.database import (
     Execute,
@@ -25,6 +25,7 @@ from aioflow.store.database import (
     storable,
 )
 from aioflow.store.postgres_url import PostgresUrl
+from aioflow.store.read_batches import Answer, Read, ReadBatches
 from aioflow.store.schema import MIGRATIONS, pending_statements
 
 try:
@@ -95,6 +96,8 @@ class PostgresDatabase:
         self._closed = False
 
     async def open(self) -> Self:
+        # The third connection of their pool is left for writes.
+        self._urgent = ReadBatches(self._answer, at_once=2)
         with self.explained():
             if self._url.pool_mode == "session":
                 await self._check_sessions()
@@ -214,34 +217,56 @@ class PostgresDatabase:
         return statements
 
     async def read(self, queries: Sequence[Query], urgent: bool = False) -> list[list[Row]]:
+        """Users' reads are not batched, since one may be slow, and cancelling it should stop it."""
+        if urgent:
+            return await self._urgent.read(Read(queries))
         with self.explained():
-            async with self._pools[urgent].acquire() as connection:
-                return await self._fetch_all(connection, queries, snapshot=True)
-
-    async def _fetch_all(self, connection: Any, queries: Sequence[Query], snapshot: bool) -> list[list[Row]]:
-        if len(queries) == 1 and not self.shares_sessions:
-            return [await _fetch(connection, queries[0])]
-        with _dropped_on_error(connection):
-            await self.begin(connection, snapshot)
-            answers = [await _fetch(connection, query) for query in queries]
-            await connection.execute("COMMIT")
-        return answers
+            async with self._pools[0].acquire() as connection:
+                return (await self._fetch_all(connection, [Read(queries)]))[0]
 
     async def read_to_change(self, queries: Sequence[Query]) -> list[list[Row]]:
-        return await self.read(queries, urgent=True)
+        return await self._urgent.read(Read(queries, ends_if_empty=True))
+
+    async def _answer(self, reads: list[Read]) -> list[Answer]:
+        with self.explained():
+            try:
+                async with self._pools[1].acquire() as connection:
+                    return [*await self._fetch_all(connection, reads)]
+            except (NumberTooLarge, asyncpg.DataError):
+                if len(reads) == 1:
+                    raise
+        # One caller's bad value must not fail the others.
+        answers: list[Answer] = []
+        for read in reads:
+            try:
+                answers += await self._answer([read])
+            except (InvalidRequest, StoreError) as error:
+                answers.append(error)
+        return answers
+
+    async def _fetch_all(self, connection: Any, reads: list[Read], snapshot: bool = True) -> list[list[list[Row]]]:
+        if not self.shares_sessions and all(len(read.queries) == 1 for read in reads):
+            return await _fetch_reads(connection, reads)
+        with _dropped_on_error(connection):
+            await self.begin(connection, snapshot)
+            answers = await _fetch_reads(connection, reads)
+            await connection.execute("COMMIT")
+        return answers
 
     async def on_lease(self, sql: str, *parameters: Any) -> list[Row]:
         """On a connection of its own, since a renewal must not queue behind a burst of reads."""
         with self.explained():
             async with self._pools[2].acquire() as connection:
                 with _dropped_on_error(connection):
-                    return (await self._fetch_all(connection, [(sql, parameters)], snapshot=False))[0]
+                    return (await self._fetch_all(connection, [Read([(sql, parameters)])], snapshot=False))[0][0]
 
     async def aclose(self) -> None:
         self._closed = True
         # A pool that is cut off while it takes back a cancelled caller's connection reports that to the host's loop.
         with suppress(TimeoutError):
             await asyncio.wait_for(asyncio.gather(*(pool.close() for pool in self._pools), return_exceptions=True), 1)
+        if self._pools:
+            await self._urgent.finish(timeout=1)
         if self._unwanted:
             await asyncio.wait(self._unwanted, timeout=1)
 
@@ -298,7 +323,12 @@ class PostgresDatabase:
         ):
             await connection.execute(_FOUNDATION)
         version = await connection.fetchval("SELECT version FROM schema_version")
-        words = {"id": "BIGINT PRIMARY KEY", "serial": "BIGSERIAL PRIMARY KEY", "clustered": ""}
+        words = {
+            "id": "BIGINT PRIMARY KEY",
+            "serial": "BIGSERIAL PRIMARY KEY",
+            "clustered": "",
+            "binary": "BYTEA NOT NULL DEFAULT ''",
+        }
         statements = pending_statements(version, self.where, **words)
         if not await connection.fetchval("SELECT to_regprocedure('fence(bigint, bigint, bigint)') IS NOT NULL"):
             await connection.execute(_FENCE)
@@ -333,28 +363,61 @@ def numbered(sql: str) -> str:
     return re.sub(r"'[^']*'|\?", lambda found: f"${next(numbers)}" if found[0] == "?" else found[0], sql)
 
 
-async def _fetch(connection: Any, query: Query) -> list[Row]:
-    """A list of parameters becomes one array, so that lists of all lengths share one prepared statement."""
-    # Text that the server would refuse is stored escaped, so that is what can match.
-    given = (storable(value) if type(value) is str else value for value in query[1])
-    parameters: list[Any] = []
+async def _fetch_reads(connection: Any, reads: list[Read]) -> list[list[list[Row]]]:
+    answers: list[list[list[Row]]] = [[[] for _ in read.queries] for read in reads]
+    first: list[tuple[Query, list[Row]]] = []
+    for read, answer in zip(reads, answers, strict=True):
+        first += zip(read.queries[: 1 if read.ends_if_empty else None], answer, strict=False)
+    await _fetch_into(connection, first)
+    rest: list[tuple[Query, list[Row]]] = []
+    for read, answer in zip(reads, answers, strict=True):
+        if read.ends_if_empty and answer[0]:
+            rest += zip(read.queries[1:], answer[1:], strict=True)
+    await _fetch_into(connection, rest)
+    return answers
 
-    def take(found: re.Match[str]) -> str:
-        if found[0].startswith("'"):
-            return found[0]
-        if found[0] == "?":
-            parameters.append(next(given))
-            return f"${len(parameters)}"
-        parameters.append(list(itertools.islice(given, found[0].count("?"))))
-        return f"{'<> ALL' if found[1] else '= ANY'}(${len(parameters)})"
 
-    sql = re.sub(r"'[^']*'|\?|\b(NOT )?IN \([?,]*\)", take, query[0])
+async def _fetch_into(connection: Any, asked: list[tuple[Query, list[Row]]]) -> None:
+    """Queries with the same text share a round trip, in which each row says whose it is."""
+    alike: dict[str, list[tuple[list[Any], list[Row]]]] = {}
+    for (text, values), rows in asked:
+        sql, places = _with_arrays(text)
+        # Text that the server would refuse is stored escaped, so that is what can match.
+        given = [storable(value) if type(value) is str else value for value in values]
+        alike.setdefault(sql, []).append(([given[place] for place in places], rows))
     try:
-        return list(map(tuple, await connection.fetch(sql, *parameters)))
+        for sql, calls in alike.items():
+            if len(calls) == 1 or not sql.startswith("SELECT"):
+                for parameters, rows in calls:
+                    rows += map(tuple, await connection.fetch(sql, *parameters))
+                continue
+            labelled = f"SELECT ${len(calls[0][0]) + 1}::int, * FROM ({sql}) AS found"
+            for row in await connection.fetchmany(labelled, [(*call[0], at) for at, call in enumerate(calls)]):
+                calls[row[0]][1].append(row[1:])
     except asyncpg.DataError as error:
         if isinstance(error.__cause__, OverflowError):
             raise NumberTooLarge from None
         raise
+
+
+@lru_cache(512)
+def _with_arrays(sql: str) -> tuple[str, list[int | slice]]:
+    """A list of parameters becomes one array, so that lists of all lengths share one prepared statement.
+
+    Gives the new text, and where each of its parameters is among the old ones.
+    """
+    places: list[int | slice] = []
+    taken = 0
+
+    def take(found: re.Match[str]) -> str:
+        nonlocal taken
+        if found[0].startswith("'"):
+            return found[0]
+        first, taken = taken, taken + found[0].count("?")
+        places.append(first if found[0] == "?" else slice(first, taken))
+        return f"${len(places)}" if found[0] == "?" else f"{'<> ALL' if found[1] else '= ANY'}(${len(places)})"
+
+    return re.sub(r"'[^']*'|\?|\b(NOT )?IN \([?,]*\)", take, sql), places
 
 
 @contextmanager

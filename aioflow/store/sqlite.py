@@ -6,11 +6,13 @@ import os
 import sqlite3
 import threading
 import time
+import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import closing, suppress
 from functools import cache, partial
 from itertools import chain
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, Self, TypeVar
 
 import aiosqlite
@@ -29,6 +31,7 @@ from aioflow.store.database import (
     storable,
 )
 from aioflow.store.election import FileElection, refuse_network_file_system
+from aioflow.store.read_batches import Answer, Read, ReadBatches
 from aioflow.store.schema import MIGRATIONS, pending_statements
 from aioflow.store.sqlite_locks import SqliteLocks, close_unused
 
@@ -38,6 +41,8 @@ FILE_NAME = "aioflow.db"
 # Earlier releases allow a statement only 999 parameters.
 OLDEST_SQLITE = (3, 32, 0)
 LOCK_WAIT = 2.0
+# The longest that the loop blocks on a connection's thread, in seconds.
+LONGEST_HOLD = 0.0005
 # sqlite3 gives up the GIL for each statement, so rows go in few large ones, of few sizes that stay compiled.
 _LARGEST_STATEMENT = 128
 # The last two come from sqlite3 itself: a number past 64 bits, and text that is not Unicode.
@@ -58,28 +63,50 @@ class _Connection(sqlite3.Connection):
 
 
 class _Job:
-    """One function for a connection's thread, in the shape of the cursor that aiosqlite expects back."""
+    """One function for a connection's thread."""
 
-    __slots__ = ("function", "result", "running")
+    __slots__ = ("claim", "error", "function", "result", "running", "seconds", "woken")
 
-    def __init__(self, function: Callable[[_Connection], Any]) -> None:
+    def __init__(self, function: Callable[[_Connection], Any], woken: "asyncio.Future[None]") -> None:
         self.function = function
+        self.woken = woken
+        self.result: Any = None
+        self.error: BaseException | None = None
+        self.seconds = 0.0
         self.running = threading.Lock()
         self.running.acquire()
+        # Taken by the caller before it awaits, or by the thread when it is done. A thread that is late wakes the loop.
+        self.claim = threading.Lock()
 
-    def __call__(self, connection: _Connection) -> Self:
+    def run(self, connection: _Connection) -> None:
+        began = time.monotonic()
         try:
             self.result = self.function(connection)
-            return self
-        finally:
+        except BaseException as error:
+            self.error = error
+        self.seconds = time.monotonic() - began
+        is_awaited = not self.claim.acquire(blocking=False)
+        self.running.release()
+        if is_awaited:
+            with suppress(RuntimeError):
+                self.woken.get_loop().call_soon_threadsafe(_wake, self.woken)
+
+    def wait(self) -> None:
+        if self.running.acquire(timeout=LONGEST_HOLD):
             self.running.release()
 
-    def fetchall(self) -> Any:
-        return self.result
 
-    def __repr__(self) -> str:
-        # aiosqlite logs its calls at DEBUG, and the parameters may be secret.
-        return "<transaction>"
+def _wake(future: "asyncio.Future[None]") -> None:
+    if not future.done():
+        future.set_result(None)
+
+
+def _run_jobs(jobs: "SimpleQueue[_Job | None]", connection: _Connection) -> sqlite3.Cursor:
+    """To aiosqlite this is one call, so that a job's result can be taken without a turn of the loop."""
+    while job := jobs.get():
+        job.run(connection)
+        del job
+    return connection.cursor()
 
 
 class _Thread:
@@ -93,8 +120,14 @@ class _Thread:
         self._closed = False
         self._job: _Job | None = None
         self._watch: asyncio.TimerHandle | None = None
-        self._reads: list[tuple[Sequence[Query], asyncio.Future[list[list[Row]]]]] = []
-        self._reader: asyncio.Task[None] | None = None
+        self._was_quick = self._has_held = False
+        self.reads = ReadBatches(self._answer)
+        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
+        self._end_jobs = weakref.finalize(self, self._jobs.put, None)
+        serving: Any = partial(_run_jobs, self._jobs)
+        # Its first step hands the call over. As a task it would be cancelled with the host's, before the last commit.
+        self._serving = connection.execute_fetchall(serving).__await__()
+        next(self._serving)
 
     @classmethod
     async def open(cls, path: Path) -> Self:
@@ -107,64 +140,62 @@ class _Thread:
     def idle(self) -> bool:
         return self._job is None
 
-    async def call(self, function: Callable[[_Connection], T]) -> T:
+    async def call(self, function: Callable[[_Connection], T], brief: bool = False) -> T:
+        """Waking the loop costs as much as a `brief` job, so while those are quick it waits a moment, once a turn."""
         if self._closed:
             raise EngineStopped("The engine has stopped, and its store is closed.")
-        job = self._job = _Job(function)
-        if self._watch is None:
-            self._watch = self._loop.call_later(0.002, self._make_way, None, context=self._context)
+        holds = brief and self._was_quick and self._job is None and not self._has_held
+        job = self._job = _Job(function, self._loop.create_future())
+        self._jobs.put(job)
         try:
-            result: Any = await self.connection.execute_fetchall(job)
-        except (sqlite3.Error, OSError) as error:
-            raise explain(error, self._path) from error
+            if holds:
+                self._has_held = True
+                self._loop.call_soon(self._next_turn, context=self._context)
+                job.wait()
+            if job.claim.acquire(blocking=False):
+                if self._watch is None:
+                    self._watch = self._loop.call_later(0.002, self._make_way, None, context=self._context)
+                await job.woken
+            elif not holds:
+                # Otherwise a series of calls might never give the loop a turn.
+                await asyncio.sleep(0)
         finally:
             if self._job is job:
                 self._job = None
-        return result  # type: ignore[no-any-return]
+        if brief:
+            self._was_quick = job.seconds < LONGEST_HOLD
+        if isinstance(job.error, sqlite3.Error | OSError):
+            raise explain(job.error, self._path) from job.error
+        if job.error is not None:
+            raise job.error
+        return job.result  # type: ignore[no-any-return]
+
+    def _next_turn(self) -> None:
+        self._has_held = False
 
     def _make_way(self, seen: _Job | None) -> None:
         """A loop that never idles starves other threads of the GIL, so it blocks briefly on a job that drags on."""
         job, self._watch = self._job, None
         if job is None:
             return
-        if job is seen and job.running.acquire(timeout=0.001):
-            job.running.release()
-        self._watch = self._loop.call_later(0.001, self._make_way, job, context=self._context)
+        if job is seen:
+            job.wait()
+        self._watch = self._loop.call_later(LONGEST_HOLD, self._make_way, job, context=self._context)
 
-    async def read(self, queries: Sequence[Query]) -> list[list[Row]]:
-        """All the reads that gather while the thread is busy share its next job."""
-        answer: asyncio.Future[list[list[Row]]] = self._loop.create_future()
-        self._reads.append((queries, answer))
-        if self._reader is None:
-            self._reader = self._loop.create_task(self._serve_reads(), context=self._context)
-        return await answer
+    async def _answer(self, reads: list[Read]) -> list[Answer]:
+        return await self.call(partial(_read_all, reads, self._path))
 
-    async def read_alone(self, queries: Sequence[Query]) -> list[list[Row]]:
+    async def read_alone(self, read: Read) -> list[list[Row]]:
         """It is not batched with other reads, which would cost extra iterations of the loop."""
-        [found] = await self.call(partial(_read_all, [queries], self._path))
+        [found] = await self._answer([read])
         if isinstance(found, Exception):
             raise found
-        return found  # type: ignore[no-any-return]
-
-    async def _serve_reads(self) -> None:
-        try:
-            while self._reads:
-                reads, self._reads = self._reads[:500], self._reads[500:]
-                results: list[Any]
-                try:
-                    results = await self.call(partial(_read_all, [queries for queries, _ in reads], self._path))
-                except Exception as error:
-                    results = [error] * len(reads)
-                for (_, answer), result in zip(reads, results, strict=True):
-                    if not answer.done():
-                        (answer.set_exception if isinstance(result, Exception) else answer.set_result)(result)
-        finally:
-            self._reader = None
+        return found
 
     async def aclose(self) -> None:
-        if self._reader is not None:
-            await asyncio.wait([self._reader])
+        await self.reads.finish()
         self._closed = True
+        self._end_jobs()
         await self.connection.close()
 
 
@@ -201,18 +232,18 @@ class SqliteDatabase:
     async def write(self, steps: Sequence[Step]) -> None:
         if self.damage is not None:
             raise StoreDamaged(self.damage)
-        await self._threads[0].call(partial(_as_writer, _commit, steps))
+        await self._threads[0].call(partial(_as_writer, _commit, steps), brief=True)
 
     async def sift(self, steps: Sequence[Step]) -> list[Refusal]:
         return await self._threads[0].call(partial(_as_writer, _sift, steps))
 
     async def read(self, queries: Sequence[Query], urgent: bool = False) -> list[list[Row]]:
-        return await self._noting_damage(self._threads[1 if urgent else 2].read(queries))
+        return await self._noting_damage(self._threads[1 if urgent else 2].reads.read(Read(queries)))
 
     async def read_to_change(self, queries: Sequence[Query]) -> list[list[Row]]:
         """An idle writer reads them itself: its cache outlives commits, and then holds the pages that it will write."""
-        writer = self._threads[0]
-        return await self._noting_damage(writer.read_alone(queries) if writer.idle else self._threads[1].read(queries))
+        writer, read = self._threads[0], Read(queries, ends_if_empty=True)
+        return await self._noting_damage(writer.read_alone(read) if writer.idle else self._threads[1].reads.read(read))
 
     async def _noting_damage(self, read: Awaitable[T]) -> T:
         try:
@@ -305,6 +336,7 @@ def _pending(path: Path, connection: sqlite3.Connection) -> list[str]:
         id="INTEGER PRIMARY KEY",
         serial="INTEGER PRIMARY KEY AUTOINCREMENT",
         clustered="WITHOUT ROWID",
+        binary="BLOB NOT NULL DEFAULT x''",
     )
 
 
@@ -389,21 +421,24 @@ def _upsert(table: Table, size: int) -> str:
     return f"INSERT OR FAIL INTO {table.name} ({', '.join(table.columns)}) VALUES {values} {table.on_conflict}"
 
 
-def _read_all(reads: list[Sequence[Query]], path: Path, connection: _Connection) -> list[Any]:
+def _read_all(reads: list[Read], path: Path, connection: _Connection) -> list[Answer]:
     # Pages from a snapshot that was not safe must not stay in the cache.
     discard = partial(connection.execute, "PRAGMA shrink_memory")
     return connection.locks.read(partial(_read_once, reads, path, connection), discard)
 
 
-def _read_once(reads: list[Sequence[Query]], path: Path, connection: sqlite3.Connection) -> list[Any]:
+def _read_once(reads: list[Read], path: Path, connection: sqlite3.Connection) -> list[Answer]:
     execute = connection.cursor().execute
-    results: list[Any] = []
-    several = len(reads) > 1 or len(reads[0]) > 1
+    results: list[Answer] = []
+    several = len(reads) > 1 or len(reads[0].queries) > 1
     if several:
         execute("BEGIN")
-    for queries in reads:
+    for queries, ends_if_empty in reads:
         try:
-            results.append([_fetch(execute, sql, parameters) for sql, parameters in queries])
+            found: list[list[Row]] = []
+            for query in queries:
+                found.append([] if ends_if_empty and found and not found[0] else _fetch(execute, *query))
+            results.append(found)
         except OverflowError:
             results.append(NumberTooLarge())
         except (sqlite3.Error, ValueError) as error:

@@ -94,6 +94,10 @@ def _store(engine):
     return engine._store
 
 
+def database_of(engine):
+    return _store(engine).database
+
+
 async def stored_rows(engine, sql, *parameters):
     return await _store(engine).meta.rows(sql, *parameters)
 

@@ -1,0 +1,78 @@
+"""The reads that gather while the database is busy share its next visit."""
+
+import asyncio
+import contextvars
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, NamedTuple
+
+from aioflow.store.database import Query, Row
+
+_LARGEST_BATCH = 500
+
+
+class Read(NamedTuple):
+    queries: Sequence[Query]
+    ends_if_empty: bool = False
+    """If the first query finds nothing, neither would the others."""
+
+
+Answer = list[list[Row]] | Exception
+_Asked = tuple[Read, "asyncio.Future[list[list[Row]]]"]
+
+
+class ReadBatches:
+    def __init__(self, answer: Callable[[list[Read]], Awaitable[list[Answer]]], at_once: int = 1) -> None:
+        self._answer = answer
+        self._at_once = at_once
+        self._loop = asyncio.get_running_loop()
+        self._waiting: list[_Asked] = []
+        self._servers: dict[asyncio.Task[None], list[_Asked]] = {}
+
+    async def read(self, read: Read) -> list[list[Row]]:
+        if not self._servers or (not self._waiting and len(self._servers) < self._at_once):
+            self._start_server()
+        future: asyncio.Future[list[list[Row]]] = self._loop.create_future()
+        self._waiting.append((read, future))
+        try:
+            return await future
+        except asyncio.CancelledError:
+            self._drop_unwanted()
+            raise
+
+    async def finish(self, timeout: float | None = None) -> None:
+        if self._servers:
+            await asyncio.wait(self._servers, timeout=timeout)
+
+    def _start_server(self) -> None:
+        batch: list[_Asked] = []
+        self._servers[self._loop.create_task(self._serve(batch), context=contextvars.Context())] = batch
+
+    def _drop_unwanted(self) -> None:
+        """A batch that nobody waits for may be on a connection that will never answer."""
+        for server, batch in list(self._servers.items()):
+            if batch and all(future.done() for _, future in batch):
+                del self._servers[server]
+                server.cancel()
+                if self._waiting:
+                    self._start_server()
+
+    async def _serve(self, batch: list[_Asked]) -> None:
+        me: Any = asyncio.current_task()
+        try:
+            while self._waiting:
+                batch[:], self._waiting = self._waiting[:_LARGEST_BATCH], self._waiting[_LARGEST_BATCH:]
+                try:
+                    answers = await self._answer([read for read, _ in batch])
+                except Exception as error:
+                    answers = [error] * len(batch)
+                for (_, future), answer in zip(batch, answers, strict=True):
+                    if future.done():
+                        continue
+                    if isinstance(answer, Exception):
+                        future.set_exception(answer)
+                    else:
+                        future.set_result(answer)
+                if me not in self._servers:
+                    return
+        finally:
+            self._servers.pop(me, None)
