@@ -147,6 +147,8 @@ class MappedTask(LiveTask):
         xcom = task.xcom
         result = xcom.get(RETURN_VALUE, "") if xcom else ""
         plain = task.facts is NO_FACTS and task.notes is None and len(xcom or ()) == bool(result)
+        # marshal takes no `LargeText`.
+        plain = plain and type(result) is str
         if plain and not task.node.callback_states and not task.dirty and self.records.get(task.index) is task:
             self.packed[task.index] = marshal.dumps((task.try_number, task.started_at, task.ended_at, result))
             del self.records[task.index]

@@ -42,6 +42,7 @@ _RECORD_FIELDS = frozenset(
 _NAME_FIELDS = frozenset({"label", "display_name", "dag_display_name", "task_display_name"})
 _GRAM = 4
 _SHORT = 2 * _GRAM - 1
+_SLICE = 2**14
 
 
 class _Index:
@@ -55,6 +56,7 @@ class _Index:
         self.forms: set[bytes] = set()
         self._places: dict[int, frozenset[tuple[int, int]]] = {}
         self._shifts = 1
+        self.secrets = 0
 
     def add(self, form: bytes) -> None:
         self.forms.add(form)
@@ -64,10 +66,17 @@ class _Index:
             gram = int.from_bytes(form[offset : offset + _GRAM], sys.byteorder)
             self._places[gram] = self._places.get(gram, frozenset()) | {(offset, len(form))}
 
+    def _candidates(self, grams: memoryview) -> Iterator[int]:
+        """In slices, between which other threads can run."""
+        for first in range(0, len(grams), _SLICE):
+            some = grams[first : first + _SLICE]
+            if not self._places.keys().isdisjoint(some):
+                yield from compress(count(first), map(self._places.__contains__, some))
+
     def spans(self, data: bytes) -> Iterator[tuple[int, int]]:
         for shift in range(self._shifts):
             grams = memoryview(data)[shift : len(data) - (len(data) - shift) % _GRAM].cast("I")
-            for number in compress(count(), map(self._places.__contains__, grams)):
+            for number in self._candidates(grams):
                 for offset, length in self._places[grams[number]]:
                     start = shift + number * _GRAM - offset
                     end = start + length
@@ -101,6 +110,7 @@ def register(secret: str | None) -> None:
             _index.add(data)
             # `masked_json` looks for it in text that is already encoded.
             _index.add(json.dumps(form)[1:-1].encode())
+    _index.secrets += 1
     for listener in tuple(listeners):
         listener(secret)
 
@@ -180,6 +190,11 @@ def mask_secret(secret: Any, name: str | None = None) -> None:
 
 def any_known() -> bool:
     return bool(_known)
+
+
+def count_known() -> int:
+    """It only ever rises."""
+    return _index.secrets
 
 
 def known() -> list[str]:

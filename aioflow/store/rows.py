@@ -15,7 +15,8 @@ from aioflow.model.runtime.run_facts import NO_RUN_FACTS, RunFacts, non_defaults
 from aioflow.model.runtime.waits import Wait
 from aioflow.model.runtime.xcoms import RETURN_VALUE
 from aioflow.model.states import TASK_STATES, RunState, RunType
-from aioflow.model.values import codec
+from aioflow.model.values import codec, large_text
+from aioflow.model.values.large_text import LargeText
 from aioflow.secrets import masking as secrets
 from aioflow.secrets.vault import Vault
 from aioflow.store.database import Row, Table, storable
@@ -26,6 +27,7 @@ from aioflow.store.structure import version_ran
 
 # How many rows become records before other coroutines get to run.
 SLICE = 2000
+_SHORTEST_SHARED = 16
 _TASK_FACTS = frozenset(TaskFacts._fields)
 # What `TaskInfo` shows of a task's `extra`. The rest is the engine's own bookkeeping.
 _PUBLIC = frozenset(
@@ -206,12 +208,15 @@ class RowCodec:
             result = others = ""
             if xcom := task.xcom:
                 if sealing:
-                    xcom = {key: self.seal(text) for key, text in xcom.items()}
+                    xcom = {key: self._seal_xcom(text) for key, text in xcom.items()}
                 result = xcom.get(RETURN_VALUE, "")
                 if len(xcom) > bool(result):
-                    others = _to_json({key: text for key, text in xcom.items() if key != RETURN_VALUE})
-                if len(result) + len(others) > LARGE_XCOM:
-                    large.append((task.run.key, task.task_id, task.index, result, others))
+                    others = _other_xcoms(xcom, result)
+                if len(result) + len(others) > LARGE_XCOM or (others and LargeText in map(type, xcom.values())):
+                    data = b""
+                    if others or type(result) is LargeText:
+                        data = large_text.join_binary([result, *xcom.values()])
+                    large.append((task.run.key, task.task_id, task.index, result, others, data))
                     result, others = result and LARGE_MARK, others and LARGE_MARK
             if task.facts is not facts or task.notes is not notes:
                 facts, notes = task.facts, task.notes
@@ -231,6 +236,9 @@ class RowCodec:
                 )
             )
         return rows, large
+
+    def _seal_xcom(self, text: str) -> str:
+        return self.vault.encrypt(large_text.whole(text)) if large_text.holds_secret(text) else text
 
     @staticmethod
     def of_tries(tries: Iterable[Row]) -> list[Row]:
@@ -280,7 +288,7 @@ class RowCodec:
         return run
 
     def _task(self, row: Row, run: LiveRun) -> LiveTask:
-        _, task_id, index, state, try_number, started_at, ended_at, extra, result, others = row
+        _, task_id, index, state, try_number, started_at, ended_at, extra, result, others, data = row
         task_id = sys.intern(task_id)
         task = MappedTask(run, task_id) if state == MAPPED else LiveTask(run, task_id, index)
         task.state, task.try_number, task.started_at, task.ended_at = (
@@ -296,14 +304,14 @@ class RowCodec:
                 self._last_extra = extra, TaskFacts(**facts) if facts else NO_FACTS, stored or None
             _, task.facts, task.notes = self._last_extra
         if result or others:
-            task.xcom = self.xcoms(result, others) or None
+            task.xcom = self.xcoms(result, others, data) or None
         return task
 
-    def xcoms(self, result: str, others: str) -> dict[str, str]:
+    def xcoms(self, result: str, others: str, data: bytes | None) -> dict[str, str]:
         found = {RETURN_VALUE: self.unseal(result)} if result else {}
-        if others:
-            found |= {key: self.unseal(text) for key, text in json.loads(others).items()}
-        return found
+        for key, text in json.loads(others).items() if others else ():
+            found[key] = self.unseal(text) if type(text) is str else result[text[0] : text[1]]
+        return large_text.attach_binary(found, data) if data else found
 
     def _wait(self, row: Row, deferred: bool) -> Wait:
         key, kind, what, since, due, deadline, answer, data = row
@@ -318,3 +326,22 @@ class RowCodec:
             last_answer=sys.intern(answer),
             since=since,
         )
+
+
+def _other_xcoms(xcom: dict[str, str], result: str) -> str:
+    """A text that lies inside the result, as the items of `multiple_outputs` do in order, is stored as its span."""
+    others: dict[str, str | list[int]] = {}
+    end, misses = 0, 0
+    for key, text in xcom.items():
+        if key == RETURN_VALUE:
+            continue
+        others[key] = text
+        # A miss may search the whole result.
+        if len(text) > _SHORTEST_SHARED and misses < 8:
+            start = result.find(text[:256], end)
+            if start >= 0 and result.startswith(text, start):
+                end = start + str.__len__(text)
+                others[key] = [start, end]
+            else:
+                misses += 1
+    return _to_json(others)

@@ -19,7 +19,7 @@ IN_LANE = 3e15
 PAUSED_AS_NEW = 2
 
 # Each entry takes a store from the version before it to its own. A released entry is never edited.
-# A dialect fills in {id}, {serial} and {clustered}.
+# A dialect fills in {id}, {serial}, {clustered} and {binary}.
 MIGRATIONS: list[str] = [
     """
     CREATE TABLE meta (name TEXT PRIMARY KEY, value TEXT NOT NULL);
@@ -184,6 +184,7 @@ MIGRATIONS: list[str] = [
     CREATE INDEX absorbed_triggers_by_run ON absorbed_triggers (run)
     """,
     """
+    ALTER TABLE large_xcoms ADD COLUMN data {binary};
     CREATE TABLE tokens (
         name TEXT PRIMARY KEY, digest TEXT NOT NULL, role TEXT NOT NULL, made_by TEXT NOT NULL,
         made_at DOUBLE PRECISION NOT NULL, expires DOUBLE PRECISION NOT NULL
@@ -289,12 +290,20 @@ TASKS = Table("tasks", _INSTANCE, ("state", "try_number", "started_at", "ended_a
 # XComs of more than this many characters lie in a table of their own, and the task's row has the mark instead.
 LARGE_XCOM = 800
 LARGE_MARK = "@"
-LARGE_XCOMS = Table("large_xcoms", _INSTANCE, ("result", "xcom"))
+# `data` is the binary data that the texts refer to.
+LARGE_XCOMS = Table("large_xcoms", _INSTANCE, ("result", "xcom", "data"))
+_OF_LARGE = (
+    "(SELECT large.{} FROM large_xcoms AS large WHERE large.run = tasks.run AND large.task_id = tasks.task_id "
+    "AND large.map_index = tasks.map_index)"
+)
 XCOM_COLUMNS = ", ".join(
-    f"CASE WHEN tasks.{column} = '{LARGE_MARK}' THEN (SELECT large.{column} FROM large_xcoms AS large WHERE "
-    "large.run = tasks.run AND large.task_id = tasks.task_id AND large.map_index = tasks.map_index) "
-    f"ELSE tasks.{column} END"
-    for column in LARGE_XCOMS.changing
+    [
+        *(
+            f"CASE WHEN tasks.{column} = '{LARGE_MARK}' THEN {_OF_LARGE.format(column)} ELSE tasks.{column} END"
+            for column in ("result", "xcom")
+        ),
+        f"CASE WHEN '{LARGE_MARK}' IN (tasks.result, tasks.xcom) THEN {_OF_LARGE.format('data')} END",
+    ]
 )
 TRIES = Table("tries", (*_INSTANCE, "try_number"), ("state", "started_at", "ended_at", "error"))
 WAITS = Table(

@@ -104,8 +104,8 @@ class Run(Generic[Result]):
             await self._declared(task_id)
             if loop_of(await self._engine._store.dags.structure_of(self._key, self.dag_id), task_id):
                 looped = await history.looped_xcoms(self._key, task_id)
-                return _values((row for row in looped if map_index in (None, row.map_index)), key, decode)
-        values = _values(rows, key, decode)
+                return await _values((row for row in looped if map_index in (None, row.map_index)), key, decode)
+        values = await _values(rows, key, decode)
         if rows and rows[0].state == MAPPED:
             return values
         if rows and rows[0].state == "skipped" and map_index is None and (await self._declared(task_id)).get("mapped"):
@@ -303,8 +303,8 @@ class Run(Generic[Result]):
         raise AirflowNotFoundException(f"DAG {self.dag_id!r} has no task {task_id!r}. {hint}")
 
 
-def _values(rows: Iterable[XComRow], key: str, decode: Callable[[str], Any]) -> list[Any]:
-    return [decode(row.texts[key]) for row in rows if key in row.texts]
+async def _values(rows: Iterable[XComRow], key: str, decode: Callable[[str], Any]) -> list[Any]:
+    return await codec.decode_in_turn([row.texts[key] for row in rows if key in row.texts], decode)
 
 
 def _listed(task_ids: str | Sequence[str] | None) -> list[str] | None:

@@ -113,8 +113,10 @@ class Overflow(Part):
             self._look_soon(run)
 
     def _weigh(self, rows: list[Row]) -> None:
-        for key, _, _, result, others in rows:
-            if (size := len(result) + len(others)) >= LARGE_RESULT and (run := self._run_cache.runs.get(key)):
+        for key, _, _, result, others, data in rows:
+            if (size := len(result) + len(others) + len(data)) >= LARGE_RESULT and (
+                run := self._run_cache.runs.get(key)
+            ):
                 self._watched.setdefault(run, _Watched()).bytes += size
                 self._changed(run)
 

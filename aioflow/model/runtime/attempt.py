@@ -18,6 +18,7 @@ from aioflow.model.assets import asset_events
 from aioflow.model.assets.inlet_events import load_inlets
 from aioflow.model.host import check_awaited, on_loop, running
 from aioflow.model.limits.limit import RetryAfter
+from aioflow.model.runtime import xcoms
 from aioflow.model.runtime.effects import NO_EFFECTS, Effects, RetryRequest
 from aioflow.model.runtime.invoke import call
 from aioflow.model.runtime.pending import WouldBlock, without_blocking
@@ -97,10 +98,11 @@ async def run_attempt(ti: TaskInstance) -> Outcome:
             result = None
         if ti.calls:
             check_awaited(ti.calls)
-        if type(result) is list and len(result) > codec.CHUNK:
-            await call(ti, _store_result, ti, result)
-        else:
-            _store_result(ti, result)
+        if result is not None or task.feeds_mapping:
+            try:
+                _store_result(ti, result, bool(on_loop()))
+            except codec.TooLargeToHurry:
+                await call(ti, _store_result, ti, result, False)
         if hooked:
             await call(ti, task.post_execute, context, result)
         if task.outlets:
@@ -186,16 +188,16 @@ def drive(coroutine: Coroutine[Any, Any, T]) -> T:
     raise RuntimeError("A coroutine that must not suspend off the loop did so.")
 
 
-def _store_result(ti: TaskInstance, result: Any) -> None:
+def _store_result(ti: TaskInstance, result: Any, hurried: bool) -> None:
     task = ti.task
     if task.feeds_mapping:
         _check_mappable(task.task_id, result if task.do_xcom_push else None)
     if result is not None and task.do_xcom_push:
         if task.multiple_outputs:
             _check_outputs(task.task_id, result)
-            for key, value in result.items():
-                ti.xcom_push(key, value)
-        ti.xcom_push(RETURN_VALUE, result)
+            xcoms.push_outputs(ti, result, hurried)
+        else:
+            ti.pushed[RETURN_VALUE] = xcoms.encode(ti, RETURN_VALUE, result, hurried)
 
 
 def _check_outputs(task_id: str, result: Any) -> None:

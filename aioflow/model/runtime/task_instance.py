@@ -332,19 +332,7 @@ class TaskInstance:
             raise ValueError(f"XCom {key!r} cannot be dated {execution_date}, before its run. Leave the date out.")
         if not isinstance(key, str):
             raise UnstorableValue(f"An XCom key must be text, but task {self.task_id!r} gave {key!r}.")
-        try:
-            dialect = self.task.dag.dialect
-            self.pushed[key] = codec.encode(
-                value,
-                dialect.xcom_as_in_airflow,
-                plain_json=dialect.xcom_is_plain_json,
-                note_classes=True,
-                limit=codec.MAX_BYTES,
-            )
-        except UnstorableValue as error:
-            raise UnstorableValue(f"XCom {key!r} of task {self.task_id!r}: {error}") from None
-        if self.on_push is not None and key != xcoms.RETURN_VALUE:
-            self.on_push(key, self.pushed[key])
+        xcoms.push(self, key, xcoms.encode(self, key, value))
 
     xcom_pull = xcoms.xcom_pull
 

@@ -1,13 +1,14 @@
-"""Reading XComs: which stored values a pull means, and the results of a mapped task."""
+"""XComs: pushing them, which stored values a pull means, and the results of a mapped task."""
 
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from aioflow.exceptions import AirflowException
+from aioflow.exceptions import AirflowException, UnstorableValue
 from aioflow.model.host import on_loop, running
 from aioflow.model.runtime.pending import Pending, WouldBlock, settle
 from aioflow.model.support.names import split_iteration
 from aioflow.model.values import codec
+from aioflow.model.values.value_size import PIECE, TAG
 
 if TYPE_CHECKING:
     from aioflow.model.dag import DAG
@@ -33,6 +34,50 @@ def make_room(ti: "TaskInstance", size: int) -> None:
         if on_loop():
             raise WouldBlock("This argument is too large to decode on the loop.")
         ti.host.block_on(make(ti, size))
+
+
+def encode(ti: "TaskInstance", key: str, value: Any, hurried: bool = False) -> str:
+    dialect = ti.task.dag.dialect
+    try:
+        return codec.encode(
+            value,
+            dialect.xcom_as_in_airflow,
+            plain_json=dialect.xcom_is_plain_json,
+            note_classes=True,
+            limit=codec.MAX_BYTES,
+            binary=True,
+            hurried=hurried,
+        )
+    except UnstorableValue as error:
+        raise _of_task(error, ti, key) from None
+
+
+def _of_task(error: UnstorableValue, ti: "TaskInstance", key: str) -> UnstorableValue:
+    return UnstorableValue(f"XCom {key!r} of task {ti.task_id!r}: {error}")
+
+
+def push(ti: "TaskInstance", key: str, text: str) -> None:
+    ti.pushed[key] = text
+    if ti.on_push is not None and key != RETURN_VALUE:
+        ti.on_push(key, text)
+
+
+def push_outputs(ti: "TaskInstance", outputs: Mapping[str, Any], hurried: bool) -> None:
+    """Push each item, and then the whole, whose text is made of theirs. The store keeps what they share once."""
+    texts, size = {}, 0
+    for key, value in outputs.items():
+        text = texts[key] = encode(ti, key, value, hurried)
+        if (size := size + len(text)) > PIECE and hurried:
+            raise codec.TooLargeToHurry
+        push(ti, key, text)
+    # Airflow 2 keeps a tuple only when it is a whole XCom.
+    differs = ti.task.dag.dialect.xcom_is_plain_json and any(isinstance(value, tuple) for value in outputs.values())
+    if differs or TAG in texts or any(type(key) is not str for key in texts):
+        return push(ti, RETURN_VALUE, encode(ti, RETURN_VALUE, outputs, hurried))
+    try:
+        push(ti, RETURN_VALUE, codec.join_items(texts))
+    except UnstorableValue as error:
+        raise _of_task(error, ti, RETURN_VALUE) from None
 
 
 def puller() -> "TaskInstance":

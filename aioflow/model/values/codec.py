@@ -1,23 +1,26 @@
 """XCom, `conf` and signals as JSON, with tags for the types that JSON lacks. Nothing is pickled."""
 
+import asyncio
 import json
-from base64 import b64decode, b64encode
+from base64 import b64encode
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
+from functools import partial
+from json.encoder import encode_basestring_ascii
 from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
 from aioflow.exceptions import UnstorableValue
-from aioflow.model.runtime.pending import Pending, force
-from aioflow.model.values import stored_objects
-from aioflow.model.values.value_size import least_size
+from aioflow.model.runtime.pending import Pending, WouldBlock, force
+from aioflow.model.values import json_text, large_text, stored_objects
+from aioflow.model.values.large_text import LargeText
+from aioflow.model.values.value_size import LARGE, MAX_DEPTH, PIECE, SCALARS, SMALL_JSON, TAG, least_size, survey
 
-MAX_DEPTH = 100
 MAX_BYTES = 256 * 2**20
 # For a `conf`, a signal or an answer.
 MAX_INPUT_BYTES = 16 * 2**20
@@ -25,16 +28,25 @@ MAX_INPUT_BYTES = 16 * 2**20
 CHUNK = 2000
 
 _DECODED_TOGETHER = 256
-_TEXT_KEYS, _CLASSES, _PLAIN_JSON, _NOTED = 1, 2, 4, 8
-_TAG = "__aioflow__"
+# The standard library reads this much before the checks that orjson needs are done.
+_SHORT_TEXT = 32
+# Fewer bytes than this cost less in base64 than beside the text. `decode_each` relies on its being over `CHUNK`.
+_LEAST_BINARY = 4096
+# A list with fewer items is walked sooner than it is surveyed.
+_WORTH_A_SURVEY = 8
+_TEXT_KEYS, _CLASSES, _PLAIN_JSON, _NOTED, _HURRIED = 1, 2, 4, 8, 16
 _NOTE = "noted"
-_NOTED_TEXT = f'{{"{_TAG}":"{_NOTE}"'
-_SCALARS = frozenset({int, float, str, bool, type(None)})
+_NOTED_TEXT = f'{{"{TAG}":"{_NOTE}"'
 _TEXT = frozenset({str})
-_ALWAYS_STRICT = _SCALARS - {float}
+_BINARY = ("bytes", "dataframe")
+_ALWAYS_STRICT = SCALARS - {float}
 _passing_on = ContextVar("aioflow_passing_on", default=False)
 _with_classes = ContextVar("aioflow_with_classes", default=False)
-to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+to_json = json_text.standard_dumps
+
+
+class TooLargeToHurry(WouldBlock):
+    """The value must be encoded in a thread."""
 
 
 def encode(
@@ -45,6 +57,8 @@ def encode(
     again: bool = False,
     note_classes: bool = False,
     limit: int = 0,
+    binary: bool = False,
+    hurried: bool = False,
 ) -> str:
     """Turn a value into stored text.
 
@@ -52,20 +66,30 @@ def encode(
     when a value that was decoded is encoded `again`. Users' own values come with a `limit`, which is checked before
     their text is made. With `plain_json`, tuples in its lists and dicts become lists, as in Airflow 2.
     With `note_classes`, models and Enums of text or numbers are plain data to all but `decode_with_classes`.
+    With `binary` the text may be a `LargeText`, whose binary data the caller must keep.
+    If `hurried`, a value that would hold up the loop raises `TooLargeToHurry`.
     """
     if type(value) is int and -(2**63) < value < 2**63:
         return str(value)
-    if limit and least_size(value, limit, MAX_DEPTH, {}) > limit:
-        raise _too_large(limit)
-    style = _TEXT_KEYS | _CLASSES if as_in_airflow else _CLASSES if again else _NOTED if note_classes else 0
-    if plain_json and not isinstance(value, tuple):
-        style |= _PLAIN_JSON
+    size = survey(value)
+    is_long = type(value) is list and len(value) > CHUNK
     try:
-        if type(value) is list and len(value) > CHUNK:
-            chunks = (to_json(_tag(value[at : at + CHUNK], 0, style)) for at in range(0, len(value), CHUNK))
-            text = "\n".join([f"#{len(value)}", *chunks])
+        if size == SMALL_JSON and not is_long:
+            text = json_text.dumps(value)
         else:
-            text = to_json(_tag(value, 0, style))
+            if size == LARGE and hurried:
+                raise TooLargeToHurry
+            if size == LARGE and limit and least_size(value, limit, MAX_DEPTH, {}) > limit:
+                raise _too_large(limit)
+            style = _TEXT_KEYS | _CLASSES if as_in_airflow else _CLASSES if again else _NOTED if note_classes else 0
+            style |= _PLAIN_JSON * (plain_json and not isinstance(value, tuple)) | _HURRIED * hurried
+            if is_long:
+                chunks = (_write(value[at : at + CHUNK], style, False) for at in range(0, len(value), CHUNK))
+                text = "\n".join([f"#{len(value)}", *chunks])
+            else:
+                text = _write(value, style, binary)
+            if binary:
+                text = large_text.searched(text)
     except UnstorableValue:
         raise
     except ValueError as error:
@@ -75,17 +99,65 @@ def encode(
     return text
 
 
+def _write(value: Any, style: int, binary: bool) -> str:
+    writer = large_text.Writer()
+    return writer.text(_tag(value, 0, style, writer if binary else None))
+
+
+def join_items(texts: Mapping[str, str]) -> str:
+    """The text of a dict, from those of its items, each of which it holds as it is. No key may be `TAG`."""
+    if all(text[0] not in "#&" for text in texts.values()) and sum(map(len, texts.values())) < PIECE:
+        return "{" + ",".join([f"{encode_basestring_ascii(key)}:{text}" for key, text in texts.items()]) + "}"
+    if sum(map(len, texts.values())) > MAX_BYTES:
+        raise _too_large(MAX_BYTES)
+    writer = large_text.Writer()
+    return large_text.searched(writer.text({key: writer.add_stored(text) for key, text in texts.items()}))
+
+
+def spell_out(value: Any) -> str:
+    """Text that is the same for equal values in every release, to take a digest of."""
+    try:
+        if type(value) is not list or len(value) <= CHUNK:
+            return to_json(_tag(value, 0, 0, None))
+        chunks = (spell_out(value[at : at + CHUNK]) for at in range(0, len(value), CHUNK))
+        return "\n".join([f"#{len(value)}", *chunks])
+    except ValueError as error:
+        raise UnstorableValue(str(error)) from None
+
+
 def _too_large(limit: int) -> UnstorableValue:
     return UnstorableValue(
         f"This value is over the limit of {limit >> 20} MB. Write it to a file or a database, and pass its address."
     )
 
 
-def decode(text: str) -> Any:
+def decode(text: str, builders: large_text.Builders | None = None) -> Any:
     """Rebuild a value. Each call gives a fresh copy, so one reader cannot change what another sees."""
-    if text[0] == "#":
-        return [item for chunk in text.split("\n")[1:] for item in decode(chunk)]
+    first = text[0]
+    if first == "#":
+        return [item for chunk in _chunks(text) for item in decode(chunk)]
+    if first == large_text.MARK:
+        return large_text.read(text, decode)
+    if len(text) > _SHORT_TEXT and TAG not in text:
+        return json_text.loads(text)
+    if builders:
+        return json.loads(text, object_hook=partial(_untag_piece, builders))
     return _scan(text, 0)[0]
+
+
+def _chunks(text: str) -> Iterator[str]:
+    """The lines after the first, cut out one at a time."""
+    start = text.find("\n") + 1
+    while start:
+        end = text.find("\n", start) + 1
+        yield text[start : end - 1 if end else None]
+        start = end
+
+
+async def decode_in_turn(texts: Sequence[str], decode: Callable[[str], Any] = decode) -> list[Any]:
+    """For the loop: texts that would hold it up are decoded in a thread."""
+    values = (decode(text) for text in texts)
+    return await asyncio.to_thread(list, values) if sum(map(len, texts)) > PIECE else list(values)
 
 
 def decode_with_classes(text: str) -> Any:
@@ -117,7 +189,7 @@ def decode_each(texts: Sequence[str]) -> Iterator[Any]:
 
 def decode_start(text: str) -> Any:
     """As `decode`, but of a long list only the first chunk."""
-    return _scan(text, text.index("\n") + 1 if text[0] == "#" else 0)[0]
+    return decode(next(_chunks(text)) if text[0] == "#" else text)
 
 
 def plain(value: Any) -> Any:
@@ -127,7 +199,7 @@ def plain(value: Any) -> Any:
         return plain(value.value)
     if isinstance(value, float) and value - value != 0:
         return str(value)
-    if kind in _SCALARS:
+    if kind in SCALARS:
         return value
     if kind is dict or isinstance(value, Mapping):
         return {
@@ -149,7 +221,9 @@ def plain(value: Any) -> Any:
 
 def may_have_items(text: str) -> bool:
     """False for what was plain text or a number, an Enum of those included."""
-    return text[0] in "#[{" and not (text.startswith(_NOTED_TEXT) and type(decode(text)) in _SCALARS)
+    if text[0] == large_text.MARK:
+        return not large_text.is_string(text)
+    return text[0] in "#[{" and not (text.startswith(_NOTED_TEXT) and type(decode(text)) in SCALARS)
 
 
 class Items:
@@ -161,8 +235,8 @@ class Items:
         self._chunks: list[str] = []
         self._open: dict[int, Sequence[Any]] = {}
         if text[0] == "#":
-            head, *self._chunks = text.split("\n")
-            self.length = int(head[1:])
+            self._chunks = list(_chunks(text))
+            self.length = int(text[1 : text.index("\n")])
             return
         with passing_on():
             value = decode(text)
@@ -184,45 +258,64 @@ class Items:
 def _copy(value: Any) -> Any:
     """A deep copy of a decoded value."""
     kind = type(value)
-    if kind in _SCALARS:
+    if kind in SCALARS:
         return value
     if kind is dict:
-        return {key: item if type(item) in _SCALARS else _copy(item) for key, item in value.items()}
+        return {key: item if type(item) in SCALARS else _copy(item) for key, item in value.items()}
     return kind(map(_copy, value)) if kind is list or kind is tuple else decode(encode(value, again=True))
 
 
-def _tag(value: Any, depth: int, style: int) -> Any:
+def _tag(value: Any, depth: int, style: int, writer: large_text.Writer | None) -> Any:
+    """The same value in JSON's own types. The `writer` takes its binary data, if that need not be in the text."""
     kind = type(value)
-    if kind in _SCALARS:
+    if kind in SCALARS:
         return value
     if depth >= MAX_DEPTH:
         raise UnstorableValue(f"This value is nested more than {MAX_DEPTH} deep, or contains itself. Flatten it.")
-    depth += 1
     if kind is list:
-        if _SCALARS.issuperset(map(type, value)):
+        if len(value) > CHUNK:
+            if style & _HURRIED and survey(value) == LARGE:
+                raise TooLargeToHurry
+            starts = range(0, len(value), CHUNK // 4)
+            return [item for at in starts for item in _tag(value[at : at + CHUNK // 4], depth, style, writer)]
+        if SCALARS.issuperset(map(type, value)):
             return value
-        return [item if type(item) in _SCALARS else _tag(item, depth, style) for item in value]
+        if len(value) >= _WORTH_A_SURVEY and survey(value, depth) == SMALL_JSON:
+            return value
+        return [item if type(item) in SCALARS else _tag(item, depth + 1, style, writer) for item in value]
+    depth += 1
     if kind is dict or isinstance(value, Mapping):
         if style & _TEXT_KEYS:
             value = {_airflow_key(key, style): item for key, item in value.items()}
-        if _TAG not in value and _TEXT.issuperset(map(type, value)):
-            if kind is dict and _SCALARS.issuperset(map(type, value.values())):
+        if TAG not in value and _TEXT.issuperset(map(type, value)):
+            if kind is dict and SCALARS.issuperset(map(type, value.values())):
                 return value
-            return {key: item if type(item) in _SCALARS else _tag(item, depth, style) for key, item in value.items()}
-        pairs = [
-            [_tag(key, depth, style & (_CLASSES | _NOTED)), _tag(item, depth, style)] for key, item in value.items()
-        ]
-        return {_TAG: "dict", "value": pairs}
+            return {
+                key: item if type(item) in SCALARS else _tag(item, depth, style, writer) for key, item in value.items()
+            }
+        of_keys = style & (_CLASSES | _NOTED)
+        pairs = [[_tag(key, depth, of_keys, None), _tag(item, depth, style, writer)] for key, item in value.items()]
+        return {TAG: "dict", "value": pairs}
     if style & _PLAIN_JSON and isinstance(value, tuple):
-        return _tag(list(value), depth, style)
+        return _tag(list(value), depth, style, writer)
     if style & _NOTED and (noted := stored_objects.with_note(value)):
-        return {_TAG: _NOTE, "value": _tag(noted, depth, 0)}
+        return {TAG: _NOTE, "value": _tag(noted, depth, style & _HURRIED, None)}
+    if style & _HURRIED and stored_objects.is_frame(value):
+        raise TooLargeToHurry
     if style & (_CLASSES | _NOTED) and isinstance(value, Enum) and not isinstance(value, tuple(_PARTS)):
         name, content = stored_objects.enum_parts(value)
     else:
         name, content = (style & _CLASSES and stored_objects.with_class(value)) or _take_apart(value)
-    content = _tag(content, depth, style & ~_PLAIN_JSON if name else style)
-    return {_TAG: name, "value": content} if name else content
+    if type(content) is bytes and name in _BINARY:
+        content = writer.add_binary(content) if writer and len(content) >= _LEAST_BINARY else _base64(content)
+        return {TAG: name, "value": content}
+    content = _tag(content, depth, style & ~_PLAIN_JSON if name else style, writer)
+    return {TAG: name, "value": content} if name else content
+
+
+def _base64(data: bytes) -> str:
+    step = PIECE * 3
+    return "".join([b64encode(data[at : at + step]).decode() for at in range(0, len(data), step)])
 
 
 def _take_apart(value: Any) -> tuple[str, Any]:
@@ -239,7 +332,7 @@ def _take_apart(value: Any) -> tuple[str, Any]:
         return "", force(value)
     if hasattr(kind, "model_dump"):
         return "", value.model_dump(mode="json", by_alias=True)
-    if kind.__module__ == "numpy" and getattr(value, "ndim", None) == 0 and type(value.item()) in _SCALARS:
+    if kind.__module__ == "numpy" and getattr(value, "ndim", None) == 0 and type(value.item()) in SCALARS:
         return "", value.item()
     hint = "Pass its .value instead." if isinstance(value, Enum) else "Convert it to a dict, a list, text or a number."
     raise UnstorableValue(f"A value of type {kind.__module__}.{kind.__qualname__} cannot be stored. {hint}")
@@ -264,9 +357,10 @@ _PARTS: dict[type, Callable[[Any], tuple[str, Any]]] = {
     date: lambda value: ("date", value.isoformat()),
     time: lambda value: ("time", value.isoformat()),
     timedelta: lambda value: ("timedelta", [value // timedelta(seconds=1), timedelta.microseconds.__get__(value)]),
-    bytes: lambda value: ("bytes", b64encode(value).decode()),
-    bytearray: lambda value: ("bytes", b64encode(value).decode()),
-    memoryview: lambda value: ("bytes", b64encode(bytes(value)).decode()),
+    bytes: lambda value: ("bytes", bytes.__bytes__(value)),
+    bytearray: lambda value: ("bytes", bytes(value)),
+    memoryview: lambda value: ("bytes", bytes(value)),
+    LargeText: lambda value: ("", large_text.whole(value)),
     Decimal: lambda value: ("decimal", str(value)),
     UUID: lambda value: ("uuid", str(value)),
 }
@@ -275,7 +369,7 @@ _PARTS: dict[type, Callable[[Any], tuple[str, Any]]] = {
 def _key_text(key: Any) -> str:
     if isinstance(key, str):
         return str.__str__(key)
-    return json.dumps(key) if type(key) in _SCALARS else str(plain(key))
+    return json.dumps(key) if type(key) in SCALARS else str(plain(key))
 
 
 def _airflow_key(key: Any, style: int) -> str:
@@ -303,7 +397,7 @@ _BUILDERS: dict[str, Callable[[Any], Any]] = {
     "date": date.fromisoformat,
     "time": time.fromisoformat,
     "timedelta": lambda parts: timedelta(seconds=parts[0], microseconds=parts[1]),
-    "bytes": b64decode,
+    "bytes": stored_objects.binary_content,
     "decimal": Decimal,
     "uuid": UUID,
     _NOTE: lambda parts: stored_objects.from_note(*parts) if _with_classes.get() else parts[1],
@@ -312,11 +406,15 @@ _BUILDERS: dict[str, Callable[[Any], Any]] = {
 
 
 def _untag(found: dict[str, Any]) -> Any:
-    if _TAG not in found:
+    if TAG not in found:
         return found
-    if found[_TAG] in stored_objects.BUILDERS and _passing_on.get():
-        return stored_objects.Unbuilt(found[_TAG], found["value"])
-    return _BUILDERS[found[_TAG]](found["value"])
+    if found[TAG] in stored_objects.BUILDERS and _passing_on.get():
+        return stored_objects.Unbuilt(found[TAG], found["value"])
+    return _BUILDERS[found[TAG]](found["value"])
+
+
+def _untag_piece(builders: large_text.Builders, found: dict[str, Any]) -> Any:
+    return builders[found[TAG]](found["value"]) if found.get(TAG) in builders else _untag(found)
 
 
 _scan: Callable[[str, int], tuple[Any, int]] = json.JSONDecoder(object_hook=_untag).scan_once  # type: ignore[attr-defined]

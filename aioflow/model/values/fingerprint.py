@@ -27,7 +27,7 @@ def _stand_in(value: Any) -> Any:
     if hasattr(type(value), "written_form"):
         return value.written_form()
     try:
-        return codec.encode(value)
+        return codec.spell_out(value)
     except UnstorableValue:
         return _ADDRESS.sub("", repr(value))
 

@@ -2,10 +2,9 @@
 
 import dataclasses
 import inspect
-import io
 import json
 import sys
-from base64 import b64decode, b64encode
+from base64 import b64decode
 from collections.abc import Callable
 from enum import Enum
 from functools import cache
@@ -50,9 +49,18 @@ def take_apart(value: Any) -> tuple[str, Any] | None:
         return "dataset" if isinstance(value, Dataset) else "asset", fields
     if isinstance(value, ZoneInfo) and value.key:
         return "zone", value.key
-    if isinstance(value, getattr(sys.modules.get("pandas"), "DataFrame", ())):
+    if is_frame(value):
         return "dataframe", _parquet_of(value)
     return None
+
+
+def is_frame(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("pandas"), "DataFrame", ()))
+
+
+def binary_content(content: str | bytes) -> bytes:
+    """It is in base64 if it was inside the text."""
+    return b64decode(content) if isinstance(content, str) else content
 
 
 def with_class(value: Any) -> tuple[str, Any] | None:
@@ -209,9 +217,10 @@ def _serialized(parts: list[Any]) -> Any:
     return data if rebuild is None else rebuild(data, version)
 
 
-def _parquet_of(frame: Any) -> str:
+def _parquet_of(frame: Any) -> bytes:
     try:
-        return b64encode(frame.to_parquet(engine="pyarrow")).decode()
+        # Floats seldom repeat, and trying a dictionary on them takes most of the time. Nothing reads the statistics.
+        return bytes(frame.to_parquet(engine="pyarrow", use_dictionary=_may_repeat(frame), write_statistics=False))
     except ImportError:
         raise UnstorableValue("A DataFrame is stored as Parquet, which needs `pip install pyarrow`.") from None
     except (TypeError, ValueError, NotImplementedError) as error:
@@ -220,12 +229,21 @@ def _parquet_of(frame: Any) -> str:
         ) from None
 
 
-def _dataframe(text: str) -> Any:
-    parquet = b64decode(text)
+def _may_repeat(frame: Any) -> list[str] | bool:
+    """The columns that are not floats, or True for all where Parquet's names for them are not plain to see."""
+    columns = list(frame.dtypes.items())
+    if type(frame.index).__name__ != "RangeIndex" or any(type(name) is not str for name, _ in columns):
+        return True
+    return [name for name, kind in columns if kind.kind != "f"]
+
+
+def _dataframe(content: str | bytes) -> Any:
+    parquet = binary_content(content)
     try:
         import pandas
+        import pyarrow
 
-        return pandas.read_parquet(io.BytesIO(parquet), engine="pyarrow")
+        return pandas.read_parquet(pyarrow.BufferReader(parquet), engine="pyarrow")
     except ImportError:
         # A client without pandas can still list the task's XComs.
         return parquet

@@ -108,7 +108,7 @@ class HistoryQueries(Queries):
     async def _xcoms(self, clauses: str, *parameters: Any) -> list[XComRow]:
         sql = f"SELECT task_id, map_index, state, {XCOM_COLUMNS} FROM tasks {clauses}"
         rows, texts = await self.rows(sql, *parameters), self.codec.xcoms
-        return [XComRow(task_id, index, state, texts(result, others)) for task_id, index, state, result, others in rows]
+        return [XComRow(task_id, index, state, texts(*xcoms)) for task_id, index, state, *xcoms in rows]
 
     # What tasks ask about other runs.
 

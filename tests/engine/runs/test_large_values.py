@@ -1,0 +1,122 @@
+"""Large and binary XComs in the store: what is written, and that it comes back after a restart."""
+
+import random
+import threading
+
+import pytest
+from support.insides import left_memory, stored_rows, stored_value
+from support.single_run import run_once
+
+from aioflow import DAG, Engine, task
+from aioflow.model.values.value_size import PIECE
+from aioflow.secrets import masking
+from aioflow.sensors import SignalSensor
+
+BINARY = random.Random(1).randbytes(100_000)
+STORED = "SELECT length(result) + length(xcom), length(data) FROM large_xcoms WHERE task_id = 'give'"
+
+
+async def pass_on(home, clock, value, beside=None, **options):
+    """What the store holds of the value, what a task gets after a restart, and the XComs."""
+    taken = []
+
+    @task(**options)
+    async def give(ti):
+        if beside is not None:
+            ti.xcom_push("beside", beside)
+        return value
+
+    @task
+    async def take(given):
+        taken.append(given)
+
+    with DAG("d") as dag:
+        given = give()
+        given >> SignalSensor(task_id="go", name="go") >> take(given)
+    async with Engine([dag], home=home, clock=clock) as engine:
+        await engine.trigger("d", run_id="r")
+        await clock.advance()
+        await left_memory(engine)
+    async with Engine([dag], home=home, clock=clock) as engine:
+        await engine.send("go")
+        run = await engine.get_run("d", "r")
+        assert await run.wait() == "success"
+        [sizes] = await stored_rows(engine, STORED)
+        return tuple(sizes), taken[0], await engine.xcoms(run, "give")
+
+
+async def test_bytes_are_stored_as_they_are(home, clock):
+    (text, binary), taken, xcoms = await pass_on(home, clock, [BINARY], beside=BINARY[:5000])
+    assert text < 400 and binary == len(BINARY) + 5000
+    assert taken == [BINARY] and xcoms == {"return_value": [BINARY], "beside": BINARY[:5000]}
+
+
+async def test_bytes_beside_a_small_result_are_kept(home, clock):
+    assert (await pass_on(home, clock, 1, beside=BINARY))[2] == {"return_value": 1, "beside": BINARY}
+
+
+async def test_a_frame_keeps_its_types_and_is_stored_as_binary(home, clock):
+    pandas = pytest.importorskip("pandas")
+    kinds = pandas.Categorical(["b", "a"] * 1000, categories=["z", "b", "a"], ordered=True)
+    frame = pandas.DataFrame({"x": [n / 7 for n in range(2000)], "kind": kinds, "name": "é", "n": range(2000)})
+    (text, binary), taken, _ = await pass_on(home, clock, frame)
+    assert text < 200 and binary > 4096
+    pandas.testing.assert_frame_equal(taken, frame)
+
+
+@pytest.mark.parametrize("length", [2000, PIECE * 2])
+async def test_the_items_of_multiple_outputs_are_stored_once(home, clock, length):
+    value = {"n": 1, "text": "x" * length, "pair": (1, "y" * 100), "data": BINARY if length > PIECE else b""}
+    (text, binary), taken, xcoms = await pass_on(home, clock, value, multiple_outputs=True)
+    assert length < text < length + 1000 and binary == len(value["data"])
+    assert taken == value and xcoms == {"return_value": value, **value}
+
+
+@pytest.mark.parametrize("multiple_outputs", [False, True])
+async def test_a_secret_across_two_pieces_encrypts_the_value_with_its_bytes(home, clock, multiple_outputs):
+    masking.register(secret := "across-two-pieces-81f3")
+    value = {"text": "x" * (PIECE - 10) + secret, "data": BINARY}
+    _, taken, xcoms = await pass_on(home, clock, value, multiple_outputs=multiple_outputs)
+    assert taken == xcoms["return_value"] == value and xcoms.get("data", BINARY) == BINARY
+    async with Engine(home=home) as engine:
+        result, others = (await stored_rows(engine, "SELECT result, xcom FROM large_xcoms"))[0]
+        assert result[0] == "!" and secret[:10] not in others
+
+
+async def test_bytes_pass_through_worker_processes_and_mappings(home, tmp_path):
+    (file := tmp_path / "flow.py").write_text(
+        "from aioflow import DAG, task\n"
+        "@task(runner='process')\n"
+        "def make(n): return bytes([n]) * 5000\n"
+        "@task(runner='process')\n"
+        "def join(parts): return b''.join(parts)\n"
+        "@task(runner='process')\n"
+        "def pull(ti): return ti.xcom_pull('join', include_prior_dates=True)\n"
+        "with DAG('d'): join(make.expand(n=[0, 255])) >> pull()\n"
+    )
+    async with Engine(file, home=home) as engine:
+        run = await engine.trigger("d")
+        assert await run.wait() == "success"
+        assert await run.xcom("pull") == b"\0" * 5000 + b"\xff" * 5000
+        assert await stored_value(engine, "SELECT sum(length(data)) FROM large_xcoms") == 30_000
+
+
+async def test_a_large_result_is_encoded_off_the_loop_and_a_small_one_on_it(home):
+    threads = []
+
+    class Noting:
+        def serialize(self):
+            threads.append(threading.current_thread())
+
+        @staticmethod
+        def deserialize(data, version):
+            return None
+
+    @task
+    async def give(length):
+        return {"text": "x" * length, "noting": Noting()}
+
+    with DAG("d") as dag:
+        give(10) >> give(PIECE * 2)
+    assert (await run_once(dag, home)).state == "success"
+    assert [thread is threading.current_thread() for thread in threads] == [True, False]
