@@ -11,6 +11,7 @@ demo: $(VENV)/installed
 
 # Tests start many processes. Compiled first, none compiles again where writing bytecode is turned off.
 test: $(VENV)/installed-dev
+	.ci/pages/install $(VENV)
 	$(BIN)/python -m compileall -q aioflow operators sensors
 	$(BIN)/pytest -n auto --dist worksteal -ra $(TEST_ARGS)
 
@@ -19,6 +20,7 @@ lint: $(VENV)/installed-dev
 	$(BIN)/ruff format --check .
 	.ci/as-installed $(BIN)/mypy -p aioflow
 	.ci/as-installed $(BIN)/lint-imports --no-cache
+	.ci/pages/lint $(VENV)
 
 bench: $(VENV)/installed-dev
 	$(BIN)/python benchmarks/run.py $(BENCH_ARGS)

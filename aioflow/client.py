@@ -236,6 +236,8 @@ class Client(_Blocking):
     backfills = _giving_many(Engine.backfills, BlockingBackfill)
     backup = _blocking(Engine.backup)
     cancel_runs = _blocking(Engine.cancel_runs)
+    cancel_waits = _blocking(Engine.cancel_waits)
+    check_waits = _blocking(Engine.check_waits)
     clear_runs = _blocking(Engine.clear_runs)
     connections = _blocking(Engine.connections)
     create_token = _blocking(Engine.create_token)

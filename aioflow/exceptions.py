@@ -109,6 +109,10 @@ class RunConflict(InvalidRequest):
     """The run id is taken by a run with another `conf`, or the DAG has another backfill under way."""
 
 
+class EditConflict(InvalidRequest):
+    """A variable, connection or pool has changed since the REST call or the form that edits it had read it."""
+
+
 class RunFailed(AirflowException):
     """`run.result()` found that the run has failed. `task_id` is None if no task has failed."""
 

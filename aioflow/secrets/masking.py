@@ -30,14 +30,28 @@ _PASSWORD_PLACES = ("password={}", "password='{}'", "PASSWORD={}", '"password": 
 _INSIDE_WORD = re.compile(rb"(?<=[A-Za-z0-9])(?<!\\[bfnrt])(?<!\\u[0-9a-f]{4})(?<!%[0-9A-F]{2})[A-Za-z0-9]")
 # The characters that common libraries leave as they are when they percent-encode.
 _LEFT_IN_URLS = ("", "/", " +", "!$&'()*+,", "!$&'()*+,;=", "!$&'()*+,;=:", "!#$&'()*+,/:;=?@[]")
-# The fields of the engine's own records that hold only ids, and those that hold more such records.
+# The fields of the engine's own records that hold only ids, those that hold only its own words or the names of
+# settings, and those that hold more such records.
 _ID_FIELDS = frozenset(
     {"dag_id", "run_id", "dag_run_id", "task_id", "group_id", "id", "group", "parent", "upstream", "downstream"}
     | {"downstream_task_ids", "windows", "cells", "boxes", "edges"}
 )
+_WORD_FIELDS = frozenset(
+    {"state", "run_type", "kind", "trigger_rule", "default_view", "operator", "operator_name", "timezone", "version"}
+    | {"digest", "pool", "queue", "conn_id", "conn_type", "role"}
+)
 _RECORD_FIELDS = frozenset(
     {"dags", "runs", "dag_runs", "recent_runs", "tasks", "task_instances", "groups", "members", "edge_labels"}
-    | {"waits", "xcom_entries", "requests", "hitl_details", "task_instance", "backfills"}
+    | {
+        "waits",
+        "xcom_entries",
+        "requests",
+        "hitl_details",
+        "task_instance",
+        "backfills",
+        "connections",
+        "earlier_tries",
+    }
 )
 _NAME_FIELDS = frozenset({"label", "display_name", "dag_display_name", "task_display_name"})
 _GRAM = 4
@@ -279,8 +293,8 @@ def masked_json(record: Any, to_json: Callable[[Any], str]) -> str:
     return to_json(mask_record(record)) if holds_secret(text) else text
 
 
-def mask_record(record: Any) -> Any:
-    """As `mask_value`, but a record's ids stay whole, since they are how things are found. So do names made of them.
+def mask_record(record: Any, mask_field: Callable[[str, Any], Any] | None = None) -> Any:
+    """As `mask_value`, but a record's structure stays whole: its fields' names, states, ids and names made of ids.
 
     Only the engine's own fields are spared. A field of the same name in a conf or an XCom is masked.
     """
@@ -291,10 +305,24 @@ def mask_record(record: Any) -> Any:
     ids = [value for name, value in record.items() if name in _ID_FIELDS and isinstance(value, str)]
     masked = {}
     for name, value in record.items():
-        if name in _ID_FIELDS or (name in _NAME_FIELDS and any(f".{one}".endswith(f".{value}") for one in ids)):
+        is_made_of_id = name in _NAME_FIELDS and any(f".{one}".endswith(f".{value}") for one in ids)
+        if name in _ID_FIELDS or is_made_of_id or (name in _WORD_FIELDS and isinstance(value, str)):
             masked[name] = value
-        elif name in _RECORD_FIELDS and isinstance(value, list | dict):
-            masked[name] = mask_record(value)
+        elif name == "params" and isinstance(value, dict) and all(map(_is_param, value.values())):
+            masked[name] = {param: _mask_param(about) for param, about in value.items()}
         else:
-            masked[name] = mask_value(value)
+            masked[name] = (mask_field or _mask_field)(name, value)
     return masked
+
+
+def _mask_field(name: str, value: Any) -> Any:
+    return mask_record(value) if name in _RECORD_FIELDS else mask_value(value)
+
+
+def _is_param(about: Any) -> bool:
+    return isinstance(about, dict) and "required" in about and isinstance(about.get("schema"), dict)
+
+
+def _mask_param(about: dict[str, Any]) -> dict[str, Any]:
+    schema = {word: item if word in ("type", "format") else mask_value(item) for word, item in about["schema"].items()}
+    return {name: mask_value(item) for name, item in about.items()} | {"schema": schema}

@@ -23,6 +23,8 @@ class Page(Generic[T]):
     total: int
     capped: bool = False
     """Whether counting stopped at `total`, so that there may be more. Some lie past this page in any case."""
+    in_part: bool = False
+    """Whether a quick search may have missed some."""
 
 
 class Where:
@@ -39,6 +41,10 @@ class Where:
     def among(self, column: str, values: Collection[str]) -> None:
         if values:
             self.add(f"{column} IN ({marks(list(values))})", *map(str, values))
+
+    def among_keys(self, column: str, keys: Collection[int]) -> None:
+        """They are spelt out, since there may be more than a statement has parameters."""
+        self.add(f"{column} IN ({','.join(map(str, sorted(set(keys))))})" if keys else "1 = 0")
 
     def contains(self, column: str, *texts: str) -> None:
         """Any of them, in a column of lower case."""

@@ -98,6 +98,8 @@ class DagInfo:
     """Whether its schedule gives each run a partition key."""
     held_runs: int = 0
     """How many of its runs a deploy has held."""
+    last_started_at: datetime | None = None
+    """The latest start among its most recent runs."""
 
 
 class LoadError(NamedTuple):
@@ -128,6 +130,10 @@ class Cell(NamedTuple):
     ended_at: float
     counts: dict[str, int] | None = None
     """Of a mapped task: its instances by state, with "" for those that have none."""
+    earlier: Sequence[tuple[str, float, float]] = ()
+    """The state, start and end of each earlier try, oldest first. Instances' tries are summed up by their number."""
+    seconds_before: float = 0
+    """What the earlier tries took, with the delays before retries. The wait for a clear is left out."""
 
     @classmethod
     def summing(cls, parts: Sequence["Cell"]) -> "Cell":
@@ -136,7 +142,8 @@ class Cell(NamedTuple):
             counts.update(part.counts or [part.state])
         tries = max((part.try_number for part in parts), default=0)
         began = min((part.started_at for part in parts if part.started_at), default=0)
-        return cls(MAPPED, tries, began, max((part.ended_at for part in parts), default=0), dict(counts))
+        earlier = sorted((one for part in parts for one in part.earlier), key=lambda one: one[1])
+        return cls(MAPPED, tries, began, max((part.ended_at for part in parts), default=0), dict(counts), earlier)
 
 
 def moment(seconds: float) -> datetime:

@@ -28,6 +28,7 @@ from aioflow.store.queries.settings import SettingQueries
 from aioflow.store.queries.signals import SignalQueries
 from aioflow.store.queries.tasks import TaskQueries
 from aioflow.store.queries.updates import UpdateQueries
+from aioflow.store.queries.wait_searches import WaitQueries
 from aioflow.store.retry import retry_store
 from aioflow.store.rows import RowCodec
 
@@ -47,6 +48,7 @@ class Store:
         self.input_requests = InputRequestQueries(database, codec)
         self.limits = LimitQueries(database, codec)
         self.listings = ListingQueries(database, codec)
+        self.waits = WaitQueries(database, codec)
         self.messages = MessageQueries(database, codec)
         self.meta = MetaQueries(database, codec)
         self.named_schedules = NamedScheduleQueries(database, codec)

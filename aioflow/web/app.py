@@ -42,6 +42,7 @@ from aioflow.web.wire import NOT_TAKEN, Body, TheEngine, refuse_unknown_paramete
 _STATUSES = (
     (exceptions.AirflowNotFoundException, 404),
     (exceptions.RunConflict, 409),
+    (exceptions.EditConflict, 409),
     (exceptions.RequestClosed, 409),
     (exceptions.RunEnded, 409),
     (exceptions.NotAssigned, 403),

@@ -37,6 +37,7 @@ class DagFilter(Paging):
     paused: bool | None = None
     exclude_stale: bool = True
     last_dag_run_state: RunState | None = None
+    has_running_runs: bool | None = None
     order_by: Literal["dag_id", "-dag_id"] = "dag_id"
     recent_runs: int = Field(1, ge=0, le=25)
 
@@ -46,7 +47,9 @@ class DagChange(Body):
 
 
 class Unpause(Body):
-    since: datetime | None = Field(None, description="Runs that were due before this are never made.")
+    since: datetime | Literal["now"] | None = Field(
+        None, description="Runs that were due before this are never made. `now` goes by the server's clock."
+    )
     dry_run: bool = False
 
 
@@ -71,6 +74,10 @@ class TagFilter(Paging):
     order_by: Literal["name", "-name"] = "name"
 
 
+class ErrorFilter(Paging):
+    search: Search = Field("", description="Words that are all in the file's name or the error.")
+
+
 class Folding(GraphVersion):
     fold_all: bool = False
     toggled: list[str] = Field([], description="The groups that differ from `fold_all`.")
@@ -92,6 +99,7 @@ async def get_dags(engine: TheEngine, asked: Annotated[DagFilter, Query()]) -> R
         paused=asked.paused,
         loaded=True if asked.exclude_stale else None,
         last_state=asked.last_dag_run_state,
+        running=asked.has_running_runs,
         recent=asked.recent_runs,
         descending=asked.order_by == "-dag_id",
         limit=asked.limit,
@@ -140,6 +148,7 @@ async def get_dag_details(engine: TheEngine, dag_id: Id) -> Response:
         | {name: moment_if(structure[name]) for name in ("start_date", "end_date")}
         | {name: bool(structure[name]) for name in ("catchup", "render_template_as_native_obj")}
         | {"concurrency": dag["max_active_tasks"], "doc_html": markdown_html(structure["doc_md"]), "digest": digest}
+        | {"import_errors": [error for error in await _load_errors(engine) if error["filename"] == dag["fileloc"]]}
     )
 
 
@@ -193,12 +202,17 @@ async def get_dag_source(engine: TheEngine, dag_id: Id) -> Response:
 
 
 @router.get("/importErrors", response_model=shapes.LoadErrors)
-async def get_import_errors(engine: TheEngine, paging: Annotated[Paging, Query()]) -> Response:
-    errors = [
+async def get_import_errors(engine: TheEngine, asked: Annotated[ErrorFilter, Query()]) -> Response:
+    errors = await _load_errors(engine)
+    errors = [error for error in errors if filters.has_words(asked.search, error["filename"], error["stack_trace"])]
+    return listing("import_errors", asked.of(errors), len(errors))
+
+
+async def _load_errors(engine: Engine) -> list[dict[str, Any]]:
+    return [
         {"import_error_id": number, "filename": file, "line": line, "stack_trace": message, "timestamp": at}
         for number, (file, line, message, at) in enumerate(await engine.load_errors(), 1)
     ]
-    return listing("import_errors", paging.of(errors), len(errors))
 
 
 async def _shown(engine: Engine, dags: Sequence[DagInfo]) -> list[dict[str, Any]]:
@@ -228,6 +242,7 @@ async def _shown(engine: Engine, dags: Sequence[DagInfo]) -> list[dict[str, Any]
             **{f"next_dagrun_{name}": getattr(upcoming.get(dag.dag_id), name, None) for name in _NEXT_RUN},
             "task_count": dag.tasks,
             "held_runs": dag.held_runs,
+            "last_run_start_date": dag.last_started_at,
             "recent_runs": [
                 {"dag_run_id": run_id, "state": state, "logical_date": date} for run_id, state, date in dag.recent_runs
             ],

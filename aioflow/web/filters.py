@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from typing import Annotated, Any, TypeVar
 
-from fastapi import HTTPException
+from fastapi import HTTPException, Request
 from pydantic import Field
 
 from aioflow.store.conditions import Condition
@@ -25,6 +25,14 @@ TIMES = {
 """From Airflow's names to the store's."""
 
 Pattern = Annotated[Search | None, Field(description="Found anywhere, in any case. `%` and `_` are wild; `|` is or.")]
+Labels = Annotated[list[str], Field(max_length=32, description="NAME=VALUE. A run must have all that are given.")]
+Quick = Annotated[
+    bool,
+    Field(
+        description="Do a bounded amount of work: count to 10,000, and past 10,000 entries search only by how ids, "
+        "or the numbers in them, begin."
+    ),
+]
 Seconds = Annotated[float | None, Field(allow_inf_nan=False)]
 
 
@@ -88,3 +96,16 @@ def chosen(items: Iterable[T], wanted: Iterable[Condition], order: list[str], re
         field = name.removeprefix("-")
         found.sort(key=lambda item: (0,) if (value := read(item, field)) is None else (1, value), reverse=name != field)
     return found
+
+
+def has_words(search: str, *texts: str | None) -> bool:
+    text = " ".join(filter(None, texts)).lower()
+    return all(word in text for word in search.lower().split())
+
+
+def refuse_paging(request: Request, noun: str) -> None:
+    for name in "limit", "offset", "quick":
+        if name in request.query_params:
+            raise HTTPException(
+                422, f"query.{name}: This changes every {noun} that matches. Narrow the filters instead."
+            )

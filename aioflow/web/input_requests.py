@@ -9,11 +9,12 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import AwareDatetime, BaseModel, Field
 
 from aioflow.engine.api.engine import Engine
+from aioflow.engine.api.front_ends import parse_labels
 from aioflow.engine.api.input_requests import STATES, InputRequest
 from aioflow.engine.api.run import Run
 from aioflow.exceptions import AirflowNotFoundException, InvalidRequest, NotAssigned, RequestClosed
 from aioflow.model.runtime.input_forms import HITLUser, as_user
-from aioflow.web import shapes
+from aioflow.web import filters, shapes
 from aioflow.web.guard import caller_of
 from aioflow.web.tasks import shown_in
 from aioflow.web.wire import (
@@ -24,6 +25,7 @@ from aioflow.web.wire import (
     Name,
     Number,
     Paging,
+    Search,
     TheEngine,
     TheRun,
     listing,
@@ -84,6 +86,11 @@ class Accepted(BaseModel):
 
 
 class DetailFilter(Paging):
+    search: Search = Field("", description="Words that are all in the question, or in its task's, run's or DAG's id.")
+    label: filters.Labels = []
+    created_at_gte: datetime | None = None
+    created_at_lte: datetime | None = None
+    created_at_lt: datetime | None = None
     task_id: Name | None = None
     map_index: MapIndex | None = None
     request_state: list[State] = Field([], max_length=len(STATES))
@@ -117,6 +124,9 @@ async def get_hitl_details(
         task_id=asked.task_id,
         map_index=asked.map_index,
         state=states,
+        search=asked.search,
+        labels=parse_labels(asked.label),
+        conditions=filters.conditions(asked, {"created_at": "created_at"}),
         newest_first=asked.order_by.startswith("-"),
         limit=asked.limit,
         offset=asked.offset,

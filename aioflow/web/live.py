@@ -4,17 +4,19 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from dataclasses import asdict
-from typing import Annotated, Any
+from datetime import datetime
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import Field
 
 from aioflow.engine.api.event_text import event_json
+from aioflow.engine.api.front_ends import glance_at_waits, now_of, parse_labels
 from aioflow.exceptions import AirflowException
 from aioflow.model.states import TaskState
-from aioflow.web import shapes
-from aioflow.web.wire import Body, Id, MapIndex, Name, Paging, TheEngine, TheRun, as_json, listing, reply
+from aioflow.web import filters, shapes
+from aioflow.web.wire import Body, Id, MapIndex, Name, Paging, Search, TheEngine, TheRun, as_json, listing, reply
 
 router = APIRouter(tags=["Waits and events"])
 
@@ -33,6 +35,27 @@ class WaitFilter(Paging):
     map_index: MapIndex | None = None
     kind: Name | None = None
     longer_than: Name | None = Field(None, description="Only those that began at least this long ago, as in `2h`.")
+    since_gte: datetime | None = None
+    since_lte: datetime | None = None
+    since_lt: datetime | None = None
+    search: Search = Field("", description="Words that are all in what it waits for, or its task's, run's or DAG's id.")
+    label: filters.Labels = []
+    quick: filters.Quick = False
+
+    def chosen(self) -> dict[str, Any]:
+        """Those that were given, as the engine takes them."""
+        same = self.model_dump(include={"dag_id", "run_id", "task_id", "map_index", "kind", "longer_than"})
+        given = same | {"search": self.search.strip(), "labels": parse_labels(self.label)}
+        given["conditions"] = filters.conditions(self, {"since": "since"})
+        return {name: value for name, value in given.items() if value or value == 0}
+
+
+class CheckWaits(Body):
+    dry_run: bool = True
+
+
+class CancelWaits(CheckWaits):
+    new_state: Literal["failed", "skipped", "success"] = "failed"
 
 
 class Signal(Body):
@@ -56,10 +79,37 @@ class ChangeFilter(Body):
 @router.get("/waits", response_model=shapes.Waits)
 async def get_waits(engine: TheEngine, asked: Annotated[WaitFilter, Query()]) -> Response:
     """What parked tasks are waiting for, oldest run first. To cancel a wait, mark its task with `only_unfinished`."""
-    waits = await engine.waits(**dict(asked))
-    kinds = await engine.wait_counts(**asked.model_dump(exclude={"kind", "limit", "offset"}))
-    total = sum(kinds.values()) if asked.kind is None else kinds.get(asked.kind, 0)
-    return listing("waits", [asdict(wait) for wait in waits], total, kinds=kinds)
+    chosen, more = asked.chosen(), {}
+    capped: list[str] = []
+    if asked.quick:
+        waits, glance = await glance_at_waits(engine, asked.limit, asked.offset, **chosen)
+        kinds, capped = glance.kinds, glance.capped_kinds
+        more = {"searched_in_part": True} if glance.in_part else {}
+    else:
+        waits = await engine.waits(**chosen, limit=asked.limit, offset=asked.offset)
+        kinds = await engine.wait_counts(**{name: value for name, value in chosen.items() if name != "kind"})
+    counted = kinds.keys() if asked.kind is None else kinds.keys() & {asked.kind}
+    total, is_capped = sum(kinds[kind] for kind in counted), not counted.isdisjoint(capped)
+    return listing("waits", list(map(asdict, waits)), total, is_capped, kinds=kinds, capped_kinds=capped, **more)
+
+
+@router.post("/waits/check", response_model=shapes.WaitCount)
+async def check_waits(
+    engine: TheEngine, which: Annotated[WaitFilter, Query()], asked: CheckWaits, request: Request
+) -> Response:
+    """Have all that `waits` lists with the same filters check at once."""
+    filters.refuse_paging(request, "wait")
+    return reply({"waits": await engine.check_waits(**which.chosen(), dry_run=asked.dry_run), "dry_run": asked.dry_run})
+
+
+@router.post("/waits/cancel", response_model=shapes.WaitCount)
+async def cancel_waits(
+    engine: TheEngine, which: Annotated[WaitFilter, Query()], asked: CancelWaits, request: Request
+) -> Response:
+    """Mark the tasks of all that `waits` lists with the same filters."""
+    filters.refuse_paging(request, "wait")
+    count = await engine.cancel_waits(**which.chosen(), state=asked.new_state, dry_run=asked.dry_run)
+    return reply({"waits": count, "dry_run": asked.dry_run})
 
 
 @router.post("/dags/{dag_id}/dagRuns/{dag_run_id}/taskInstances/{task_id}/check", status_code=204)
@@ -116,5 +166,7 @@ async def get_events(
 async def get_changes(engine: TheEngine, asked: Annotated[ChangeFilter, Query()]) -> Response:
     """Gives the last `seq` once there is an event past `after`, or after two seconds. This keeps the pages live."""
     if asked.after is None:
-        return reply({"seq": (await engine.event_range())[1]})
-    return reply({"seq": await engine.next_change(asked.after, asked.dag_id, timeout=LONGEST_POLL)})
+        _, seq = await engine.event_range()
+    else:
+        seq = await engine.next_change(asked.after, asked.dag_id, timeout=LONGEST_POLL)
+    return reply({"seq": seq, "now": now_of(engine)})

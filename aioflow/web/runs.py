@@ -3,10 +3,10 @@
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, HTTPException, Query, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
-from aioflow.engine.api.front_ends import CANCELLED, parse_labels
+from aioflow.engine.api.front_ends import CANCELLED, later_runs, parse_labels
 from aioflow.exceptions import RunFailed
 from aioflow.model.states import FINISHED, RunState, RunType
 from aioflow.model.values.codec import plain
@@ -44,7 +44,9 @@ class RunFilter(filters.Ranges):
     run_id_prefix_pattern: Search | None = None
     dag_id_pattern: filters.Pattern = None
     dag_id_prefix_pattern: Search | None = None
-    label: list[str] = Field([], max_length=32, description="NAME=VALUE. A run must have all that are given.")
+    search: Search = Field("", description="Words that are all in the run's id.")
+    label: filters.Labels = []
+    quick: filters.Quick = False
     held: bool = Field(False, description="Only those that a deploy has held.")
     order_by: list[str] = filters.order_by(_FIELDS, "id")
 
@@ -53,6 +55,7 @@ class GridFilter(Body):
     limit: int = Field(25, ge=1, le=100)
     offset: Number = 0
     dag_run_id: Name | None = Field(None, description="Only this run.")
+    including: Name | None = Field(None, description="In place of `offset`: the page that has this run.")
 
 
 class Trigger(Body):
@@ -98,10 +101,12 @@ async def get_dag_runs(engine: TheEngine, dag_id: Id, asked: Annotated[RunFilter
         unless_every(dag_id),
         **_chosen(asked),
         order=filters.ordering(asked.order_by, _FIELDS),
+        quick=asked.quick,
         limit=asked.limit,
         offset=asked.offset,
     )
-    return listing("dag_runs", await with_notes(engine, list(map(_shown, page.items))), page.total, page.capped)
+    runs = await with_notes(engine, list(map(_shown, page.items)))
+    return listing("dag_runs", runs, page.total, page.capped, **{"searched_in_part": True} if page.in_part else {})
 
 
 @router.post("/dagRuns", response_model=shapes.Run)
@@ -144,14 +149,13 @@ def _chosen(asked: RunFilter) -> dict[str, Any]:
         "run_types": asked.run_type,
         "labels": parse_labels(asked.label),
         "held": asked.held,
+        "search": asked.search.strip(),
         "conditions": filters.conditions(asked, _FIELDS),
     }
 
 
 def _all_chosen(asked: RunFilter, request: Request) -> dict[str, Any]:
-    for name in "limit", "offset":
-        if name in request.query_params:
-            raise HTTPException(422, f"query.{name}: This changes every run that matches. Narrow the filters instead.")
+    filters.refuse_paging(request, "run")
     return {name: given for name, given in _chosen(asked).items() if given}
 
 
@@ -211,20 +215,24 @@ async def clear_dag_run(engine: TheEngine, run: TheRun, asked: RunClear) -> Resp
 
 @router.get("/grid", response_model=shapes.Grid)
 async def get_grid(engine: TheEngine, dag_id: Id, asked: Annotated[GridFilter, Query()]) -> Response:
-    """The latest runs with their tasks. A cell is state, try number, start, end and a mapped task's counts by state.
+    """The latest runs with their tasks.
 
+    A cell is state, try number, start, end, a mapped task's counts by state, the state, start and end of each earlier
+    try, and the seconds that those took.
     `absent` names the DAG's tasks that the run's own graph lacks.
     """
-    latest = await engine.dag_structure(dag_id)
+    latest, offset = await engine.dag_structure(dag_id), asked.offset
     if asked.dag_run_id is not None:
         page = Page([await (await engine.get_run(dag_id, asked.dag_run_id)).info()], 1)
     else:
-        room = MAX_CELLS // (len(latest["tasks"]) or 1)
-        page = await engine.runs(dag_id, limit=max(1, min(asked.limit, room)), offset=asked.offset)
+        limit = max(1, min(asked.limit, MAX_CELLS // (len(latest["tasks"]) or 1)))
+        if asked.including is not None:
+            offset = await later_runs(engine, await engine.get_run(dag_id, asked.including)) // limit * limit
+        page = await engine.runs(dag_id, limit=limit, offset=offset)
     grid = await engine.grid(page.items)
     own = {version: await engine.dag_structure(dag_id, version) for version in {run.version for run in page.items}}
     runs = [_column(run, cells, own[run.version], latest) for run, cells in zip(page.items, grid, strict=True)]
-    return listing("dag_runs", await with_notes(engine, runs), page.total, page.capped)
+    return listing("dag_runs", await with_notes(engine, runs), page.total, page.capped, offset=offset)
 
 
 def _column(run: RunInfo, cells: dict[str, Cell], own: DagStructure, latest: DagStructure) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The replies, for OpenAPI. Where Airflow has the same operation, these have its names."""
 
 from datetime import datetime
-from typing import Any, NotRequired, get_type_hints
+from typing import Annotated, Any, NotRequired, get_type_hints
 from uuid import UUID
 
 # Before Python 3.12, pydantic reads only this TypedDict.
@@ -11,6 +11,9 @@ from aioflow.engine.api import schedules
 from aioflow.model.states import RunState, RunType, TaskState
 from aioflow.store.records import WaitInfo
 from aioflow.web import outline
+
+Word = Annotated[str, "never masked"]
+"""Text that is structure, such as a name by which something is found. Ids and states need no such mark."""
 
 
 def _fields_of(record: type, name: str) -> Any:
@@ -29,7 +32,7 @@ class Problem(TypedDict):
 
 
 class Status(TypedDict):
-    status: str
+    status: Word
 
 
 class Health(TypedDict):
@@ -56,6 +59,12 @@ class History(Listing):
     total_entries_limit: NotRequired[int]
 
 
+class Searched(History):
+    """With `searched_in_part`, a `quick` search may have missed some."""
+
+    searched_in_part: NotRequired[bool]
+
+
 class Tag(TypedDict):
     dag_id: str
     dag_display_name: str
@@ -73,7 +82,7 @@ class Dag(TypedDict):
     dag_display_name: str
     description: str | None
     fileloc: str
-    file_token: str
+    file_token: Word
     owners: list[str]
     tags: list[Tag]
     is_paused: bool
@@ -94,6 +103,7 @@ class Dag(TypedDict):
     next_dagrun_run_after: datetime | None
     task_count: int
     held_runs: int
+    last_run_start_date: datetime | None
     recent_runs: list[RunBrief]
 
 
@@ -101,7 +111,16 @@ class Dags(Listing):
     dags: list[Dag]
 
 
+class LoadError(TypedDict):
+    import_error_id: int
+    filename: str
+    line: int | None
+    stack_trace: str
+    timestamp: datetime
+
+
 class DagDetails(Dag):
+    import_errors: list[LoadError]
     catchup: bool
     concurrency: int
     render_template_as_native_obj: bool
@@ -127,14 +146,6 @@ class Source(TypedDict):
     dag_id: str
     dag_display_name: str
     content: str | None
-
-
-class LoadError(TypedDict):
-    import_error_id: int
-    filename: str
-    line: int | None
-    stack_trace: str
-    timestamp: datetime
 
 
 class LoadErrors(Listing):
@@ -171,8 +182,8 @@ class Outline(TypedDict):
 class Graph(TypedDict):
     width: int
     height: int
-    boxes: list[list[str | int]]
-    edges: list[list[str | int]]
+    boxes: list[tuple[str, str, int, int, int, int]]
+    edges: list[tuple[str, str, str, str, int, int]]
 
 
 class Why(TypedDict):
@@ -206,7 +217,7 @@ class Run(TypedDict):
 
 
 class Schedule(TypedDict):
-    name: str
+    name: Word
     dag_id: str
     schedule: str | float
     timezone: str
@@ -235,17 +246,18 @@ class RunCount(TypedDict):
     dry_run: bool
 
 
-class Runs(History):
+class Runs(Searched):
     dag_runs: list[Run]
 
 
 class GridRun(Run):
-    cells: dict[str, list[str | float | dict[str, int] | None]]
-    absent: list[str]
+    cells: dict[str, tuple[str, int, float, float, dict[str, int] | None, list[tuple[str, float, float]], float]]
+    absent: list[Word]
 
 
 class Grid(History):
     dag_runs: list[GridRun]
+    offset: int
 
 
 class Backfill(TypedDict):
@@ -326,13 +338,13 @@ class Instances(History):
 class LogLine(TypedDict):
     event: str
     timestamp: NotRequired[datetime]
-    level: NotRequired[str]
+    level: NotRequired[Word]
 
 
 class Log(TypedDict):
     content: list[LogLine]
-    continuation_token: str | None
-    position: str
+    continuation_token: Word | None
+    position: Word
     truncated: bool
 
 
@@ -355,17 +367,26 @@ class XComs(Listing):
     xcom_entries: list[XCom]
 
 
-class Waits(Listing):
+class Waits(Searched):
     waits: list[Wait]
-    kinds: dict[str, int]
+    kinds: dict[Word, int]
+    capped_kinds: list[Word]
+
+
+class WaitCount(TypedDict):
+    waits: int
+    dry_run: bool
 
 
 class Change(TypedDict):
     seq: int
+    now: datetime
 
 
 class Variable(TypedDict):
-    key: str
+    key: Word
+    revision: Word
+    secrets: list[Word]
     value: str
     description: str | None
     is_encrypted: bool
@@ -376,7 +397,9 @@ class Variables(Listing):
 
 
 class Connection(TypedDict):
-    connection_id: str
+    connection_id: Word
+    revision: Word
+    secrets: list[Word]
     conn_type: str
     description: str | None
     host: str | None
@@ -392,7 +415,8 @@ class Connections(Listing):
 
 
 class Pool(TypedDict):
-    name: str
+    name: Word
+    revision: Word
     slots: int
     description: str
     include_deferred: bool
@@ -402,6 +426,10 @@ class Pool(TypedDict):
     scheduled_slots: int
     deferred_slots: int
     open_slots: int
+
+
+class PoolUse(Pool):
+    dag_ids: list[Word]
 
 
 class Pools(Listing):

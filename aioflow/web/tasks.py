@@ -12,7 +12,7 @@ from fastapi import APIRouter, Query, Response
 from pydantic import Field
 
 from aioflow.engine.api.engine import Engine
-from aioflow.engine.api.front_ends import structures_of
+from aioflow.engine.api.front_ends import parse_labels, structures_of
 from aioflow.engine.api.run import Run
 from aioflow.exceptions import AirflowNotFoundException, InvalidRequest
 from aioflow.model.runtime.stored_runs import tasks_in_group
@@ -31,6 +31,7 @@ from aioflow.web.wire import (
     MapIndex,
     Name,
     Number,
+    Search,
     TheEngine,
     TheRun,
     listing,
@@ -61,6 +62,8 @@ class MappedFilter(filters.Ranges):
 
 
 class InstanceFilter(MappedFilter):
+    search: Search = Field("", description="Words that are all in the task's id or the run's.")
+    label: filters.Labels = []
     task_id: Name | None = None
     task_group_id: Name | None = None
     dag_id_pattern: filters.Pattern = None
@@ -231,22 +234,30 @@ async def _page(engine: Engine, dag_id: str | None, run_id: str | None, asked: I
         wanted.append(Condition("task_id", "in", await _declared_so(engine, dag_id, asked)))
     index = asked.map_index[0] if len(asked.map_index) == 1 else None
     list_them = partial(engine.task_instances, dag_id, run_id, task_id=asked.task_id, map_index=index)
-    stored_only = asked.state and _NO_STATE not in asked.state
+    stored_only = asked.label or (asked.state and _NO_STATE not in asked.state)
     if (
         dag_id is None
         or run_id is None
         or stored_only
-        or not (wanted or asked.state or order not in ([], ["map_index"]))
+        or not (wanted or asked.state or asked.search or order not in ([], ["map_index"]))
     ):
         if _NO_STATE in asked.state:
             raise InvalidRequest("Instances with no state are listed for one run at a time. Name a DAG and a run.")
         return await list_them(
-            states=asked.state, conditions=wanted, order=order, limit=asked.limit, offset=asked.offset
+            states=asked.state,
+            search=asked.search,
+            labels=parse_labels(asked.label),
+            conditions=wanted,
+            order=order,
+            limit=asked.limit,
+            offset=asked.offset,
         )
     # The store has no rows for instances that have not begun.
     if asked.state:
         wanted.append(Condition("state", "in", asked.state))
-    found = await asyncio.to_thread(filters.chosen, (await list_them(limit=NO_LIMIT)).items, wanted, order, _field_of)
+    every = (await list_them(limit=NO_LIMIT)).items
+    named = (one for one in every if filters.has_words(asked.search, one.task.task_id, one.run_id))
+    found = await asyncio.to_thread(filters.chosen, named, wanted, order, _field_of)
     return Page(list(asked.of(found)), len(found))
 
 

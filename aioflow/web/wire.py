@@ -10,11 +10,13 @@ from typing import Annotated, Any, TypeVar
 from fastapi import Depends, HTTPException, Request, Response
 from markdown_it import MarkdownIt
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from starlette.types import Receive, Scope, Send
 
 from aioflow.engine.api.engine import Engine
 from aioflow.engine.api.run import Run
-from aioflow.secrets.masking import mask, masked_json
+from aioflow.secrets.masking import holds_secret, mask, mask_record, masked_json
 from aioflow.web.guard import SLASH
+from aioflow.web.masked_replies import masked_as
 
 T = TypeVar("T")
 
@@ -84,8 +86,25 @@ def as_json(value: Any) -> str:
     return masked_json(value, _to_json)
 
 
+class _MaskedReply(Response):
+    """It is masked as it is sent, since only then is its route known, and so its shape."""
+
+    def __init__(self, value: Any, status: int, headers: Mapping[str, str] | None) -> None:
+        super().__init__(None, status, headers, "application/json")
+        self._value = value
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        shape = getattr(scope.get("route"), "response_model", None) if self.status_code < 400 else None
+        self.body = _to_json(masked_as(self._value, shape) if shape else mask_record(self._value)).encode()
+        self.headers["content-length"] = str(len(self.body))
+        await super().__call__(scope, receive, send)
+
+
 def reply(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(as_json(value), status, headers, "application/json")
+    # One search of the whole text costs far less than one of each string.
+    if holds_secret(text := _to_json(value)):
+        return _MaskedReply(value, status, headers)
+    return Response(text, status, headers, "application/json")
 
 
 def listing(name: str, items: Sequence[Any], total: int, capped: bool = False, **more: Any) -> Response:

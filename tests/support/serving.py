@@ -53,8 +53,9 @@ def serve_process(path, home, *options, **environment):
 
 
 @asynccontextmanager
-async def browser_page():
-    """Fails if a script of the page throws, or if the page asks another server for anything."""
+async def browser_page(planted=None):
+    """Fails on any error of the page or the server that does not say `planted`,
+    or if the page asks another server for anything."""
     from playwright.async_api import async_playwright, expect
 
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -68,9 +69,12 @@ async def browser_page():
         page = await browser.new_page(viewport={"width": 1280, "height": 800})
         page.set_default_timeout(60_000)
         page.on("pageerror", faults.append)
+        # The browser also logs each refusal by the server, with no arguments. The pages expect those, and show them.
+        page.on("console", lambda line: line.type == "error" and line.args and faults.append(line.text))
+        page.on("response", lambda reply: reply.status == 500 and faults.append(reply.url))
         page.on("request", lambda sent: sent.url.startswith(("http://127.0.0.1", "data:")) or faults.append(sent.url))
         try:
             yield page
         finally:
             await browser.close()
-    assert not faults
+    assert not [fault for fault in faults if not (planted and planted in str(fault))]

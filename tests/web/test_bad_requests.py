@@ -88,4 +88,4 @@ async def test_a_box_that_is_left_alone_keeps_its_default_of_none(home):
             await page.get_by_role("button", name="Trigger flags").click()
             await page.get_by_role("dialog").get_by_role("button", name="Trigger").click()
             await expect(page.locator(".run-bar")).to_be_visible()
-        assert [run.conf for run in (await engine.runs("flags")).items] == [{"gift": False}]
+        assert [run.conf for run in (await engine.runs("flags")).items] == [{"rush": None, "gift": False}]

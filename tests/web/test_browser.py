@@ -121,7 +121,11 @@ async def test_every_view_works_under_a_prefix_and_the_hosts_login(engine, parke
         await dialog.get_by_label("More conf").fill('{"id": 12345678901234567891}')
         await button(dialog, "Trigger").click()
         await expect(page.locator(".run-bar .badge")).to_have_text("success")
-        assert (await (await engine.get_run("orders", "a/b")).info()).conf == {"count": 4, "id": 12345678901234567891}
+        assert (await (await engine.get_run("orders", "a/b")).info()).conf == {
+            "count": 4,
+            "broken": False,
+            "id": 12345678901234567891,
+        }
 
         views = {
             "Gantt": ".track .bar",
@@ -154,7 +158,8 @@ async def test_every_view_works_under_a_prefix_and_the_hosts_login(engine, parke
             await dialog.get_by_label(label).first.fill(text)
         await button(dialog, "Save").click()
         await button(page, "Edit db").click()
-        await expect(dialog.get_by_label("Password")).to_have_value("***")
+        await expect(dialog.get_by_label("Password")).to_have_value("")
+        await dialog.get_by_label("Password").press("Backspace")
         await dialog.get_by_label("Port").fill("5432")
         await button(dialog, "Save").click()
         await expect(dialog).to_have_count(0)
@@ -227,7 +232,7 @@ async def test_a_task_that_has_not_started_opens_and_no_fault_in_drawing_stops_t
     run = await parked("one")
     unstarted = (await run.tasks())[-1]
     assert unstarted.state is None
-    async with listening(create_app(engine, token=TOKEN)) as url, browser_page() as page:
+    async with listening(create_app(engine, token=TOKEN)) as url, browser_page(planted="planted") as page:
         await page.goto(f"{url}/?token={TOKEN}")
         await page.goto(f"{url}/#/dags/approval/runs/one/tasks/{unstarted.task_id}")
         await expect(page.locator(".panel")).to_contain_text("The task has not started")

@@ -1,27 +1,37 @@
 """What the command line and the web app need of the engine besides its public methods."""
 
+import hashlib
 from collections.abc import Collection
+from datetime import datetime
+from typing import Any
 
 from aioflow.engine.api.engine import Engine
 from aioflow.engine.api.inputs import parse_labels
 from aioflow.engine.api.notes import Note, note_of
 from aioflow.engine.api.run import Run
 from aioflow.engine.api.schedules import Backfill
+from aioflow.engine.api.variables import PoolInfo, VariableInfo
+from aioflow.engine.execution.pools import Pools
+from aioflow.engine.execution.variables import VariableCommands
 from aioflow.engine.node.sources import Source
 from aioflow.engine.node.tokens import Tokens
-from aioflow.engine.runs.names import suggest
+from aioflow.engine.runs.names import check_unchanged, suggest
 from aioflow.engine.runs.run_commands import CANCELLED
 from aioflow.engine.schedules.backfills import REPROCESS
 from aioflow.engine.support.config import Config, home_of, period, setting
 from aioflow.engine.support.pacing import paced
 from aioflow.model.access import Actor, Role
+from aioflow.model.settings.connection import Connection
 from aioflow.store.pages import Page
+from aioflow.store.queries.wait_searches import Glance
+from aioflow.store.records import WaitInfo, moment
 from aioflow.store.structure import DagStructure
 
 __all__ = [
     "CANCELLED",
     "REPROCESS",
     "backfill_page",
+    "check_unchanged",
     "config_of",
     "has_signed_out",
     "has_very_many_schedules",
@@ -89,3 +99,42 @@ async def stored_xcoms(
     task_id = task_id and await engine._store.history.latest(run._key, run.dag_id, task_id)
     rows = await engine._store.history.xcoms(run._key, task_id, map_index)
     return [(row.task_id, row.map_index, *entry) async for row in paced(rows) for entry in sorted(row.texts.items())]
+
+
+def now_of(engine: Engine) -> datetime:
+    return moment(engine._clock.now())
+
+
+def keyed_digest(engine: Engine, text: str) -> str:
+    """The same in each process of a store. Without the store's key, it confirms no guess at the text."""
+    return hashlib.blake2b(engine._store.codec.vault.encrypt_name(text).encode(), digest_size=12).hexdigest()
+
+
+async def later_runs(engine: Engine, run: Run) -> int:
+    """How many of its DAG's runs `runs()` lists before it."""
+    return await engine._store.listings.later_runs(run.dag_id, run.run_id)
+
+
+async def dags_using_pool(engine: Engine, pool: str) -> list[str]:
+    return await engine._store.dags.using_pool(pool)
+
+
+async def glance_at_waits(engine: Engine, limit: int, offset: int, **filters: Any) -> tuple[list[WaitInfo], Glance]:
+    """A quick search, with the filters of `waits()`."""
+    glance = await engine._store.waits.glance(await engine._wait_search(**filters), limit, offset)
+    return await engine._described(glance.waits) if glance.waits else [], glance
+
+
+async def edit_variable(engine: Engine, old: VariableInfo, value: str, description: str | None) -> None:
+    """This and the next two raise `EditConflict` if the leader no longer has the old value."""
+    entries = [[old.key, value, description]]
+    await engine._submit(VariableCommands.set_variables, entries=entries, replacing={old.key: old.value})
+
+
+async def edit_connection(engine: Engine, old: Connection, new: Connection) -> None:
+    entries, replacing = ({old.conn_id: one.to_json()} for one in (new, old))
+    await engine._submit(VariableCommands.set_connections, entries=entries, replacing=replacing)
+
+
+async def edit_pool(engine: Engine, old: PoolInfo, slots: int, description: str) -> None:
+    await engine._submit(Pools.set_pools, entries=[[old.name, slots, description]], replacing={old.name: old.slots})

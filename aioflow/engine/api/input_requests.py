@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from aioflow.engine.api.inputs import encode_input
+from aioflow.engine.api.inputs import Labels, checked_labels, encode_input
 from aioflow.engine.api.listings import ListingMethods
 from aioflow.engine.waits.human_input import HumanInput
 from aioflow.exceptions import AirflowNotFoundException, InvalidRequest, UnstorableValue
 from aioflow.model.runtime.input_forms import MAX_CHARACTERS, HITLUser, Prompt, Question
 from aioflow.model.values import codec
+from aioflow.store.conditions import Condition
 from aioflow.store.database import storable
 from aioflow.store.pages import Page
 from aioflow.store.queries.input_requests import ANSWERED, TIMED_OUT, WAITING, WITHDRAWN
@@ -55,16 +56,32 @@ class InputMethods(ListingMethods):
         map_index: int | None = None,
         number: int | None = None,
         state: str | Sequence[str] | None = WAITING,
+        search: str = "",
+        labels: Labels | None = None,
+        conditions: Sequence[Condition] = (),
         newest_first: bool = False,
         limit: int = 100,
         offset: int = 0,
     ) -> Page[InputRequest]:
-        """Requests for a person's input, oldest first: by default those that wait, and with `state=None` all."""
+        """Requests for a person's input, oldest first: by default those that wait, and with `state=None` all.
+
+        Each word of `search` is in the question, or in the id of its task, run or DAG. `labels` are its run's.
+        """
         states = [state] if isinstance(state, str) else list(state or ())
         if unknown := [one for one in states if one not in STATES]:
             raise InvalidRequest(f"A request cannot be {unknown[0]!r}. Its states are {', '.join(STATES)}.")
         chosen = await self._select(dag_id, run_id, task_id, map_index)
-        page = await self._store.listings.input_requests(chosen, number, states, newest_first, limit, offset)
+        page = await self._store.listings.input_requests(
+            chosen,
+            number,
+            states,
+            search.split(),
+            checked_labels(labels or {}),
+            conditions,
+            newest_first,
+            limit,
+            offset,
+        )
         return Page(list(map(_input_request, page.items)), page.total)
 
     async def answer(

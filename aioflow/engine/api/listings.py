@@ -43,6 +43,7 @@ class ListingMethods(EngineBase):
         paused: bool | None = None,
         loaded: bool | None = None,
         last_state: str | None = None,
+        running: bool | None = None,
         recent: int = 1,
         descending: bool = False,
         owners: Sequence[str] = (),
@@ -50,7 +51,10 @@ class ListingMethods(EngineBase):
         limit: int = 100,
         offset: int = 0,
     ) -> Page[DagInfo]:
-        """DAGs by id, each with its `recent` latest runs. Each word of `search` is in the id, description or a tag."""
+        """DAGs by id, each with its `recent` latest runs. Each word of `search` is in the id, description or a tag.
+
+        `running` keeps those that have a run that is running, whether or not it is their latest.
+        """
         last_state = last_state and str(*_choices("last_state", last_state, RunState))
         tags = [tags] if isinstance(tags, str) else tags
         return await self._store.listings.dags(
@@ -61,6 +65,7 @@ class ListingMethods(EngineBase):
             paused,
             loaded,
             last_state,
+            running,
             recent,
             descending,
             owners,
@@ -114,6 +119,7 @@ class ListingMethods(EngineBase):
         dates: Dates | None = None,
         conditions: Sequence[Condition] = (),
         order: str | Sequence[str] | None = None,
+        quick: bool = False,
         limit: int = 100,
         offset: int = 0,
     ) -> Page[RunInfo]:
@@ -122,10 +128,15 @@ class ListingMethods(EngineBase):
         `order` is a field or several, each after a "-" to descend. `dates` gives any date a first and a last value.
         `labels` keeps those that have all of them, and `held` those that a deploy has held.
         The count stops at 10,000, unless `limit` is 0 or only live runs are asked for.
+
+        Each word of `search` is somewhere in the run's id. With `quick`, only the first 10,000 runs that pass the other
+        filters are searched so, and the rest by how their ids, or the numbers in those, begin. The page's `in_part`
+        says whether that was needed. Live runs are then counted only to 10,000 too.
         """
         chosen = await self._run_search(dag_id, states, run_types, labels, held, search, dates, conditions)
         order = order or ("-key" if dag_id is None else "-logical_date")
-        return await self._store.listings.runs(chosen, [order] if isinstance(order, str) else order, limit, offset)
+        by = [order] if isinstance(order, str) else order
+        return await self._store.listings.runs(chosen, by, limit, offset, quick)
 
     async def _run_search(
         self,
@@ -152,6 +163,8 @@ class ListingMethods(EngineBase):
         task_id: str | None = None,
         map_index: int | None = None,
         states: Collection[str] = (),
+        search: str = "",
+        labels: Labels | None = None,
         conditions: Sequence[Condition] = (),
         order: Sequence[str] = (),
         limit: int = 100,
@@ -159,9 +172,10 @@ class ListingMethods(EngineBase):
     ) -> Page[Instance]:
         """Those of one run come in the DAG's order, with the ones that have not begun.
 
-        With `states`, `conditions` or an `order` other than `["map_index"]`, or across runs, it lists those that have
-        a state, by default the latest run's first, and counts to 10,000.
+        With other filters or an `order` other than `["map_index"]`, or across runs, it lists those that have a state,
+        by default the latest run's first, and counts to 10,000. Each word of `search` is in the task's or the run's id.
         """
+        words, labels = search.split(), checked_labels(labels or {})
         states = _choices("states", states, TaskState)
         version = None
         if dag_id is not None and run_id is not None:
@@ -169,7 +183,7 @@ class ListingMethods(EngineBase):
             if run is None:
                 raise no_such_run(dag_id, run_id)
             version = run.version_ran
-            if not states and not conditions and list(order) in ([], ["map_index"]):
+            if not (states or conditions or words or labels) and list(order) in ([], ["map_index"]):
                 structure = await self._store.dags.structure_or_empty(run.dag_id, version)
                 tasks, total = await self._store.run_instances.page(
                     run, structure, task_id, map_index, limit, offset, by_index=bool(order)
@@ -177,7 +191,7 @@ class ListingMethods(EngineBase):
                 of_run = run.dag_id, run.run_id, moment(run.logical_date), moment(run.run_after)
                 return Page([Instance(*of_run, task) async for task in paced(tasks)], total)
         chosen = await self._select(dag_id, run_id, task_id, map_index, version)
-        return await self._store.listings.instances(chosen, states, conditions, order, limit, offset)
+        return await self._store.listings.instances(chosen, states, words, labels, conditions, order, limit, offset)
 
     async def _select(
         self,

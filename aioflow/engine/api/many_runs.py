@@ -1,7 +1,7 @@
 """Cancelling and clearing all the runs that a search finds."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence, Sized
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence, Sized
 from typing import Unpack
 
 from aioflow.engine.api.listings import ListingMethods, RunFilters
@@ -72,17 +72,11 @@ class ManyRunsMethods(ListingMethods):
         return await self._for_each(search, await self._store.listings.run_keys(search), clear)
 
     async def _chosen(self, method: str, dag_id: DAG | str | None, filters: RunFilters) -> RunSearch:
-        if unknown := filters.keys() - RunFilters.__annotations__.keys():
-            known = ", ".join(RunFilters.__annotations__)
-            raise InvalidRequest(f"{method} has no filter {min(unknown)!r}. It has: dag_id, {known}.")
+        refuse_unknown(method, filters, RunFilters)
         search = await self._run_search(dag_id, **filters)
         if search.is_unfiltered:
             raise InvalidRequest(f"{method} with no filter would take every run. Give a DAG, labels or states.")
-        # A list or dict that was worked out, and came to nothing, must not widen the choice.
-        if empty := [name for name, given in filters.items() if isinstance(given, Sized) and not len(given)]:
-            raise InvalidRequest(
-                f"{method} got an empty {empty[0]}, which lets every run pass. Fill it, or leave it out."
-            )
+        refuse_empty(method, filters, "run")
         return search
 
     async def _for_each(
@@ -93,9 +87,28 @@ class ManyRunsMethods(ListingMethods):
             # A run may have stopped matching while earlier batches were at work.
             batch = [*search.conditions, Condition("key", "in", keys[first : first + BATCH])]
             runs = await self._store.listings.run_names(search._replace(conditions=batch))
-            for outcome in await asyncio.gather(*map(change, runs), return_exceptions=True):
-                # One that is not found has just been pruned.
-                if isinstance(outcome, BaseException) and not isinstance(outcome, AirflowNotFoundException):
-                    raise outcome
-                count += outcome is True
+            count += await count_changed(map(change, runs))
         return count
+
+
+def refuse_unknown(method: str, filters: Mapping[str, object], known: type) -> None:
+    if unknown := filters.keys() - known.__annotations__.keys():
+        names = ", ".join(known.__annotations__)
+        raise InvalidRequest(f"{method} has no filter {min(unknown)!r}. It has: dag_id, {names}.")
+
+
+def refuse_empty(method: str, filters: Mapping[str, object], noun: str) -> None:
+    """A list or dict that was worked out, and came to nothing, must not widen the choice."""
+    if empty := [name for name, given in filters.items() if isinstance(given, Sized) and not len(given)]:
+        raise InvalidRequest(
+            f"{method} got an empty {empty[0]}, which lets every {noun} pass. Fill it, or leave it out."
+        )
+
+
+async def count_changed(changes: Iterable[Awaitable[bool]]) -> int:
+    outcomes = await asyncio.gather(*changes, return_exceptions=True)
+    for outcome in outcomes:
+        # A run that is not found has just been pruned.
+        if isinstance(outcome, BaseException) and not isinstance(outcome, AirflowNotFoundException):
+            raise outcome
+    return outcomes.count(True)

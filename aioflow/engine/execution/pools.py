@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from aioflow.core.admission import DEFAULT_POOL
-from aioflow.engine.runs.names import check_name
+from aioflow.engine.runs.names import check_name, check_unchanged
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.support.commands import command, query
 from aioflow.exceptions import InvalidRequest
@@ -27,7 +27,8 @@ class Pools(Part):
         self.admission.resize(self.admission.pool(name), slots if slots >= 0 else 2**62)
 
     @command("set_pools")
-    def set_pools(self, entries: list[list[Any]]) -> None:
+    def set_pools(self, entries: list[list[Any]], replacing: dict[str, int] | None = None) -> None:
+        check_unchanged("pool", replacing, ({DEFAULT_POOL: -1} | self.sizes).get)
         for name, slots, _ in entries:
             check_name("pool's name", name)
             if type(slots) is not int or not -1 <= slots < 2**31:

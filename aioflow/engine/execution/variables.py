@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from aioflow.engine.runs.names import check_name
+from aioflow.engine.runs.names import check_name, check_unchanged
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.support.commands import command
 from aioflow.model.settings.connection import Connection
@@ -24,8 +24,9 @@ class VariableCommands(Part):
         await self._secrets.load(self.store)
 
     @command("set_variables")
-    def set_variables(self, entries: list[list[Any]]) -> None:
+    def set_variables(self, entries: list[list[Any]], replacing: dict[str, str] | None = None) -> None:
         """Key, value and description (None keeps the old one) of each. One bad entry changes nothing."""
+        check_unchanged("variable", replacing, self._secrets.variables.get)
         for key, value, _ in entries:
             check_name("variable's key", key)
             register_variable(key, value)
@@ -48,8 +49,12 @@ class VariableCommands(Part):
         return self._secrets.variables.pop(key, None) is not None
 
     @command("set_connections")
-    def set_connections(self, entries: dict[str, str]) -> None:
+    def set_connections(self, entries: dict[str, str], replacing: dict[str, str] | None = None) -> None:
         """One bad entry changes nothing."""
+        stored = self._secrets.connections
+        check_unchanged(
+            "connection", replacing, lambda name: name in stored and Connection.parse(name, stored[name]).to_json()
+        )
         checked = {}
         for conn_id, given in entries.items():
             connection = Connection.parse(conn_id, given)

@@ -12,6 +12,8 @@ from aioflow.exceptions import AirflowNotFoundException, InvalidRequest
 from aioflow.secrets.masking import mask
 from aioflow.store.signal_names import SIGNAL
 
+NOT_WAITING = "is not waiting for anything"
+
 
 class WaitCommands(Part):
     def __init__(self, context: Context, run_cache: RunCache, waits: Waits, signals: Signals) -> None:
@@ -32,9 +34,7 @@ class WaitCommands(Part):
     async def check_now(self, dag_id: str, run_id: str, task_id: str, map_index: int = -1) -> None:
         task = await self._latest(dag_id, run_id, task_id, map_index)
         if task is None or self._waits.current(task) is None:
-            raise InvalidRequest(
-                f"Task {task_id!r} of run {run_id!r} is not waiting for anything, so there is no check."
-            )
+            raise InvalidRequest(f"Task {task_id!r} of run {run_id!r} {NOT_WAITING}, so there is no check.")
         self._waits.check_now(task)
 
     async def _latest(self, dag_id: str, run_id: str, task_id: str, map_index: int) -> LiveTask | None:

@@ -105,6 +105,13 @@ class DagQueries(Queries):
         rows = await self.rows("SELECT dag_id FROM dag_cards WHERE loaded = 1 ORDER BY dag_id LIMIT ?", limit)
         return [dag_id for (dag_id,) in rows]
 
+    async def using_pool(self, pool: str) -> list[str]:
+        """The loaded DAGs that have a task in it."""
+        sql = "SELECT dag_id FROM dags JOIN dag_cards USING (dag_id) WHERE loaded = 1 AND replace(structure, ?, '')"
+        named = await self.rows(f"{sql} != structure ORDER BY dag_id", json.dumps(pool))
+        structures = {dag_id: await self.structure_or_empty(dag_id) for (dag_id,) in named}
+        return [name for name, found in structures.items() if any(task["pool"] == pool for task in found["tasks"])]
+
     async def tags(self) -> set[str]:
         rows = await self.rows("SELECT DISTINCT tags FROM dag_cards WHERE loaded = 1")
         return {tag for (tags,) in rows for tag in tags.split("\n") if tag}

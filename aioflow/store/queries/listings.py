@@ -1,26 +1,27 @@
 """The searches behind the engine's listings, a page at a time."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
 from aioflow.core.records import MAPPED
 from aioflow.model.states import FINISHED, TaskState
 from aioflow.store.conditions import Condition, order_sql
-from aioflow.store.database import Query, Row, storable
+from aioflow.store.database import Query, Row
 from aioflow.store.labels import among_many, combined, label_keys
 from aioflow.store.pages import COUNT_LIMIT, NO_LIMIT, Page, Where, check_page
+from aioflow.store.queries import searches
 from aioflow.store.queries.base import Queries
 from aioflow.store.queries.input_requests import WAITING, WITHDRAWN
 from aioflow.store.queries.runs import HELD_COUNTS, RUN_COLUMNS
-from aioflow.store.records import DagInfo, Instance, RunBrief, RunInfo, TaskInfo, moment, timestamp
+from aioflow.store.queries.searches import HAS_LABEL, add_labels, add_words
+from aioflow.store.records import DagInfo, Instance, RunBrief, RunInfo, TaskInfo, moment, moment_if, timestamp
 from aioflow.store.rows import TASK_COLUMNS, RunRow
 from aioflow.store.structure import any_iteration
 
 _COMMON_LABEL = 5000
 # This test reads a page of the store for each run, so a search that needs it counts fewer.
-_HAS_LABEL = "EXISTS (SELECT 1 FROM run_labels AS other"
 _LATEST = "FROM runs WHERE runs.dag_id = {} ORDER BY logical_date DESC, key DESC LIMIT"
 _CARDS = "FROM dag_cards LEFT JOIN dag_states USING (dag_id)"
 _REQUEST_JOIN = (
@@ -113,21 +114,6 @@ class Selection(NamedTuple):
         return where
 
 
-class ListedWait(NamedTuple):
-    run: int
-    task_id: str
-    map_index: int
-    dag_id: str
-    run_id: str
-    kind: str
-    what: str
-    since: float
-    due: float
-    deadline: float
-    answer: str
-    key: str
-
-
 class ListedRequest(NamedTuple):
     dag_id: str
     run_id: str
@@ -153,6 +139,7 @@ class ListingQueries(Queries):
         paused: bool | None,
         loaded: bool | None,
         last_state: str | None,
+        running: bool | None,
         recent: int,
         descending: bool,
         owners: Sequence[str],
@@ -178,28 +165,60 @@ class ListingQueries(Queries):
             where.add(f"coalesce(paused, 0) {'!=' if paused else '='} 0")
         where.add("loaded = ?", None if loaded is None else int(loaded))
         where.add(f"(SELECT state {_LATEST.format('dag_cards.dag_id')} 1) = ?", last_state)
+        if running is not None:
+            live = "runs.dag_id = dag_cards.dag_id AND state = 'running' AND wake_at >= 0"
+            where.add(f"(SELECT 1 FROM runs WHERE {live} LIMIT 1) IS {'NOT ' * running}NULL")
         order = "dag_id DESC" if descending else "dag_id"
         page = await self._page("dag_id, loaded, paused, card", _CARDS, where, order, limit, offset)
-        sql = f"SELECT run_id, state, logical_date {_LATEST.format('?')} ?"
+        sql = f"SELECT run_id, state, logical_date, started_at {_LATEST.format('?')} ?"
         reads: list[Query] = [(sql, (name, recent)) for name, *_ in page.items]
         *runs, counts = await self.database.read([*reads, (HELD_COUNTS, ())])
         held = dict(map(tuple, counts))
         found = []
         for (name, is_loaded, is_paused, card), latest in zip(page.items, runs, strict=True):
-            briefs = [RunBrief(run_id, state, moment(date)) for run_id, state, date in latest]
+            briefs = [RunBrief(run_id, state, moment(date)) for run_id, state, date, _ in latest]
             about = json.loads(card) | {"held_runs": held.get(name, 0)}
+            about["last_started_at"] = moment_if(max((started for *_, started in latest), default=0))
             found.append(DagInfo(name, bool(is_loaded), bool(is_paused), briefs, **about))
         return Page(found, page.total)
 
-    async def runs(self, search: RunSearch, order: Sequence[str], limit: int, offset: int) -> Page[RunInfo]:
-        tables, where, fields = await self._matching(search)
-        by, exact = order_sql(order, fields, fields["key"]), search.held or _only_live(search.states)
+    async def runs(
+        self, search: RunSearch, order: Sequence[str], limit: int, offset: int, quick: bool = False
+    ) -> Page[RunInfo]:
+        keys = await self._worth_searching(search, order) if quick and search.words else None
+        if keys is None:
+            tables, where, fields = await self._matching(search, quick)
+        else:
+            tables, where, fields = "FROM runs", _led_by_keys(search), RUN_FIELDS
+            where.among_keys("key", keys)
+        by, exact = order_sql(order, fields, fields["key"]), not quick and (search.held or _only_live(search.states))
         rows = await self._rows(RUN_COLUMNS, tables, where, by, limit, offset)
         if search.has_only_labels:
             # Their index has the count. Each run that was read for it would cost a page of the store.
             tables, where.sql = "FROM run_labels", where.sql.removesuffix(f" AND {_RUN_OF_LABEL}")
-        page = await self._with_total(rows, tables, where, limit, offset, exact, costly=_HAS_LABEL in where.sql)
-        return Page([self.codec.run_info(RunRow._make(row)) for row in page.items], page.total, page.capped)
+        page = await self._with_total(rows, tables, where, limit, offset, exact, costly=HAS_LABEL in where.sql)
+        found = [self.codec.run_info(RunRow._make(row)) for row in page.items]
+        return Page(found, page.total, page.capped, in_part=keys is not None)
+
+    async def _worth_searching(self, search: RunSearch, order: Sequence[str]) -> list[int] | None:
+        """The keys of the runs that a quick search looks at, or None if the other filters leave few enough."""
+        tables, where, fields = await self._matching(search._replace(words=()), quick=True)
+        if await self._count(tables, where, searches.WINDOW + 1) <= searches.WINDOW:
+            return None
+        by, named = order_sql(order, fields, fields["key"]), Where()
+        add_words(named, search.words, "run_id")
+        window = f"SELECT key, run_id {tables} {where.sql} ORDER BY {by} LIMIT {searches.WINDOW}"
+        reads: list[Query] = [(f"SELECT key FROM ({window}) AS latest {named.sql}", (*where.values, *named.values))]
+        reads += searches.runs_named(search.words, search.dag_id)
+        return [key for rows in await self.database.read(reads) for (key,) in rows]
+
+    async def later_runs(self, dag_id: str, run_id: str) -> int:
+        """How many of the DAG's runs are listed before this one."""
+        own = "FROM runs WHERE dag_id = ? AND run_id = ?"
+        for date, key in await self.rows(f"SELECT logical_date, key {own}", dag_id, run_id):
+            later = "SELECT count(*) FROM runs WHERE dag_id = ? AND logical_date"
+            return int(await self.value(f"SELECT ({later} > ?) + ({later} = ? AND key > ?)", *(dag_id, date) * 2, key))
+        return 0
 
     async def run_keys(self, search: RunSearch) -> list[int]:
         """Of all that match, oldest first."""
@@ -208,12 +227,7 @@ class ListingQueries(Queries):
 
     async def run_names(self, search: RunSearch) -> list[RunName]:
         """For a search whose conditions name a few keys. Those then lead, whatever else it asks for."""
-        where = Where()
-        # Not as a column, so that its indexes cannot serve.
-        where.add("dag_id || '' = ?", search.dag_id)
-        _add_labels(where, label_keys(search.labels))
-        where.among("state || ''", search.states)
-        _add_filters(where, search, RUN_FIELDS)
+        where = _led_by_keys(search)
         rows = await self.rows(f"SELECT key, dag_id, run_id FROM runs {where.sql} ORDER BY key", *where.values)
         return list(map(RunName._make, rows))
 
@@ -224,9 +238,14 @@ class ListingQueries(Queries):
         )
         return list(map(RunName._make, await self.rows(sql, *where.values)))
 
-    async def _matching(self, search: RunSearch) -> tuple[str, Where, Mapping[str, str]]:
-        tables, where, fields = await self._labelled(search.dag_id, search.states, search.labels)
-        _choose_states(where, "state", search.states)
+    async def _matching(self, search: RunSearch, quick: bool = False) -> tuple[str, Where, Mapping[str, str]]:
+        states = search.states
+        if quick and _only_live(states):
+            # Gathering and sorting very many live runs costs more than passing the others.
+            live = _live_runs(search.dag_id, states)
+            states = () if await self._count("FROM runs", live, searches.WINDOW) == searches.WINDOW else states
+        tables, where, fields = await self._labelled(search.dag_id, states, search.labels)
+        _choose_states(where, "state" if states else "state || ''", search.states)
         _add_filters(where, search, fields)
         return tables, where, fields
 
@@ -245,11 +264,11 @@ class ListingQueries(Queries):
         # A common label has a long history, of which little is live.
         if keys and not (live and samples[keys[0]][0] == _COMMON_LABEL):
             where = _with_label(keys.pop(0), dag_id)
-            _add_labels(where, keys, "run_labels.run")
+            add_labels(where, keys, "run_labels.run")
             where.add(_RUN_OF_LABEL)
             return "FROM run_labels CROSS JOIN runs", where, _LABELLED_FIELDS
-        where = _runs_of(dag_id, states)
-        _add_labels(where, keys)
+        where = _runs_of(dag_id, states, of_runs=True)
+        add_labels(where, keys)
         return "FROM runs", where, RUN_FIELDS
 
     async def _are_all_among_many(self, keys: Sequence[str]) -> bool:
@@ -268,6 +287,8 @@ class ListingQueries(Queries):
         self,
         chosen: Selection,
         states: Collection[str],
+        words: Sequence[str],
+        labels: Mapping[str, str],
         conditions: Sequence[Condition],
         order: Sequence[str],
         limit: int,
@@ -282,10 +303,13 @@ class ListingQueries(Queries):
             where.add(f"tasks.state NOT IN ('', '{MAPPED}')")
         for condition in conditions:
             condition.add_to(where, INSTANCE_FIELDS)
+        add_words(where, words, "task_id", "run_id")
+        for key in label_keys(labels):
+            where.add("runs.key IN (SELECT run FROM run_labels WHERE label = ?)", key)
         failures = set(states) == {TaskState.FAILED}
         _choose_states(where, "tasks.state", states)
         # SQLite reads the tables in the order given. With nothing to narrow the runs, one pass over tasks is quickest.
-        by_task = dag_id is None and run_id is None and not _only_live(states)
+        by_task = dag_id is None and run_id is None and not _only_live(states) and not labels
         # All the store's failures are likely to be fewer than the runs of a DAG that has very many.
         tasks_first = by_task or (failures and run_id is None and await self._has_many_runs(dag_id))
         tables = "FROM tasks CROSS JOIN runs" if tasks_first else "FROM runs CROSS JOIN tasks"
@@ -324,32 +348,29 @@ class ListingQueries(Queries):
         found = map(self.codec.task_info, await self.rows(f"{sql} LIMIT 1000", key))
         return min(found, key=lambda task: bool(task.notes.get("stopped")), default=None)
 
-    async def waits(
-        self, chosen: Selection, kind: str | None, began_by: float | None, limit: int, offset: int
-    ) -> Iterator[ListedWait]:
-        """Oldest run first. There may be a million, so they are converted as they are taken."""
-        where = chosen.of_runs(chosen.of_tasks(Where(), "waits"))
-        where.add("runs.key = waits.run")
-        where.add("since <= ?", began_by)
-        where.add("kind = ?", kind)
-        columns = ", ".join((*ListedWait._fields[:-1], "waits.key"))
-        tables = "FROM runs CROSS JOIN waits" if chosen.run_id else "FROM waits CROSS JOIN runs"
-        return map(ListedWait._make, await self._rows(columns, tables, where, "run, task_id, map_index", limit, offset))
-
-    async def wait_counts(self, chosen: Selection, began_by: float | None) -> dict[str, int]:
-        runs, where = chosen.of_runs(Where()), chosen.of_tasks(Where(), "waits")
-        where.add("since <= ?", began_by)
-        if runs.values:
-            where.add(f"run IN (SELECT key FROM runs {runs.sql} AND wake_at >= 0)", *runs.values)
-        return await self.pairs(f"SELECT kind, count(*) FROM waits {where.sql} GROUP BY kind", *where.values)
-
     async def input_requests(
-        self, chosen: Selection, number: int | None, states: Sequence[str], newest_first: bool, limit: int, offset: int
+        self,
+        chosen: Selection,
+        number: int | None,
+        states: Sequence[str],
+        words: Sequence[str],
+        labels: Mapping[str, str],
+        conditions: Sequence[Condition],
+        newest_first: bool,
+        limit: int,
+        offset: int,
     ) -> Page[ListedRequest]:
         where = chosen.of_runs(chosen.of_tasks(Where(), "asked"))
         where.add(_REQUEST_JOIN)
         where.add("number = ?", number)
         where.among(_REQUEST_STATE, states)
+        # A question that holds a secret is encrypted, so a search cannot be used to guess at it.
+        add_words(
+            where, words, "asked.task_id", "run_id", "dag_id", "CASE WHEN question LIKE '!%' THEN '' ELSE question END"
+        )
+        add_labels(where, label_keys(labels))
+        for condition in conditions:
+            condition.add_to(where, {"created_at": "asked_at"})
         if states and {WAITING, WITHDRAWN}.issuperset(states):
             # Spelt out, so that the index of unclosed requests serves.
             where.add(f"asked.state = '{WAITING}'")
@@ -391,23 +412,27 @@ class ListingQueries(Queries):
         return await self.rows(sql, *where.values, limit, offset)
 
 
+def _led_by_keys(search: RunSearch) -> Where:
+    """Nothing is asked of a bare column, so that no other index can serve."""
+    where = Where()
+    where.add("dag_id || '' = ?", search.dag_id)
+    add_labels(where, label_keys(search.labels))
+    where.among("state || ''", search.states)
+    _add_filters(where, search, RUN_FIELDS | {"logical_date": "logical_date + 0"})
+    return where
+
+
 def _add_filters(where: Where, search: RunSearch, fields: Mapping[str, str]) -> None:
     """All but the DAG, the states and the labels."""
     where.among("run_type", search.run_types)
     if search.held:
         where.add("key IN (SELECT run FROM held_runs)")
-    for word in search.words:
-        where.contains("lower(run_id)", *_spellings(word))
+    add_words(where, search.words, "run_id")
     for column, (first, last) in search.dates.items():
         Condition(column, ">=", first and timestamp(first)).add_to(where, fields)
         Condition(column, "<=", last and timestamp(last)).add_to(where, fields)
     for condition in search.conditions:
         condition.add_to(where, fields)
-
-
-def _add_labels(where: Where, keys: Sequence[str], run: str = "runs.key") -> None:
-    for key in keys:
-        where.add(f"{_HAS_LABEL} WHERE other.run = {run} AND other.label = ?)", key)
 
 
 def _with_label(key: str, dag_id: str | None) -> Where:
@@ -417,22 +442,27 @@ def _with_label(key: str, dag_id: str | None) -> Where:
     return where
 
 
-def _runs_of(dag_id: str | None, states: Collection[str]) -> Where:
+def _runs_of(dag_id: str | None, states: Collection[str], of_runs: bool = False) -> Where:
+    """`states` are those of tasks, unless they are `of_runs`."""
+    where = Where()
+    if _only_live(states):
+        # The DAG is named only inside, or the search would pass all its runs by date, not the small index of live ones.
+        live = _live_runs(dag_id, states if of_runs else ())
+        where.add(f"key IN (SELECT key FROM runs {live.sql})", *live.values)
+    else:
+        where.add("dag_id = ?", dag_id)
+    return where
+
+
+def _live_runs(dag_id: str | None, states: Collection[str]) -> Where:
     where = Where()
     where.add("dag_id = ?", dag_id)
-    if not _only_live(states):
-        return where
-    # The DAG is named only inside, or the search would pass all its runs by date, not the small index of live ones.
+    if states and dag_id is None:
+        # The index begins with the DAG.
+        where.add("dag_id IN (SELECT dag_id FROM dags)")
+    where.among("state", states)
     where.add("wake_at >= 0")
-    live = Where()
-    live.add(f"key IN (SELECT key FROM runs {where.sql})", *where.values)
-    return live
-
-
-def _spellings(word: str) -> list[str]:
-    """The stores lower only ASCII letters, so the others are tried in each of their usual cases."""
-    cases = word, word.lower(), word.upper(), word.capitalize()
-    return list(dict.fromkeys(storable(case).encode().lower().decode() for case in cases))
+    return where
 
 
 def _choose_states(where: Where, column: str, states: Collection[str]) -> None:

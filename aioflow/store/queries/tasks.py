@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from aioflow.core.records import MAPPED
+from aioflow.model.states import FINISHED
 from aioflow.store.database import Query, storable
 from aioflow.store.pages import NO_LIMIT
 from aioflow.store.queries.base import Queries
@@ -12,8 +13,13 @@ from aioflow.store.schema import LOGS, TASKS
 
 _OF_RUN = "WHERE run = (SELECT key FROM runs WHERE dag_id = ? AND run_id = ?)"
 _OWN_ROWS = (
-    f"SELECT task_id, state, try_number, started_at, ended_at, CASE WHEN state = '{MAPPED}' THEN extra END "
+    f"SELECT task_id, state, try_number, started_at, ended_at, "
+    f"CASE WHEN state = '{MAPPED}' OR try_number > 1 THEN extra END "
     f"FROM tasks {_OF_RUN} AND map_index = -1"
+)
+_EARLIER_TRIES = (
+    "SELECT task_id, try_number, min(state), min(started_at), max(ended_at) "
+    f"FROM tries {_OF_RUN} AND started_at > 0 GROUP BY task_id, try_number ORDER BY 4"
 )
 _INSTANCES_BY_STATE = (
     "SELECT state, max(try_number), min(nullif(started_at, 0)), max(ended_at), count(*) "
@@ -61,10 +67,18 @@ class TaskQueries(Queries):
         grid: list[dict[str, Cell]] = [{} for _ in runs]
         mappings: list[tuple[dict[str, Cell], str, int]] = []
         reads: list[Query] = []
-        found = await self.database.read([(_OWN_ROWS, (run.dag_id, run.run_id)) for run in runs])
-        for run, cells, rows in zip(runs, grid, found, strict=True):
+        found = await self.database.read(
+            [(sql, (run.dag_id, run.run_id)) for run in runs for sql in (_OWN_ROWS, _EARLIER_TRIES)]
+        )
+        for run, cells, rows, tries in zip(runs, grid, found[::2], found[1::2], strict=True):
+            earlier: dict[str, list[Try]] = {}
+            for task_id, number, state, began, ended in tries:
+                earlier.setdefault(task_id, []).append(Try(state, number, began, max(began, ended)))
             for task_id, state, try_number, started_at, ended_at, extra in rows:
-                cells[task_id] = Cell(state, try_number, started_at, ended_at)
+                cells[task_id] = Cell(state, try_number, started_at or 0, ended_at or 0)
+                if task_id in earlier:
+                    first = (self.codec.notes(extra) or {}).get("first_started_at")
+                    cells[task_id] = _with_tries(cells[task_id], earlier[task_id], first)
                 if state == MAPPED:
                     mappings.append((cells, task_id, self.codec.mapped_length(extra)))
                     reads.append((_INSTANCES_BY_STATE, (run.dag_id, run.run_id, task_id)))
@@ -73,5 +87,16 @@ class TaskQueries(Queries):
             parts = [Cell(state, tries, began, ended, {state: count}) for state, tries, began, ended, count in rows]
             if (unstarted := length - sum(count for *_, count in rows)) > 0:
                 parts.append(Cell("", 0, 0, 0, {"": unstarted}))
-            cells[task_id] = Cell.summing(parts)
+            cells[task_id] = Cell.summing(parts)._replace(earlier=cells[task_id].earlier)
         return grid
+
+
+def _with_tries(cell: Cell, tries: list[Try], first_started_at: float | None) -> Cell:
+    """`first_started_at` is that of the first try since the task was last cleared."""
+    if cell.state in FINISHED and cell.started_at:
+        # A mark keeps a copy of the latest try.
+        tries = [one for one in tries if one.try_number != cell.try_number]
+    began = min(first_started_at or cell.started_at, cell.started_at)
+    cleared = sum(one.ended_at - one.started_at for one in tries if not began or one.ended_at <= began)
+    earlier = [(one.state, one.started_at, one.ended_at) for one in tries]
+    return cell._replace(earlier=earlier, seconds_before=cleared + cell.started_at - began)

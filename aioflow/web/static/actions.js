@@ -2,9 +2,18 @@
 
 import { call, dagLink, get, path, runPath, taskPath } from "./api.js";
 import { h } from "./dom.js";
+import { dialog, field, FieldError, jsonIn, option } from "./form.js";
 import { badge, count, number, stamp, taskName } from "./format.js";
-import { action, asJson, dialog, field, option } from "./widgets.js";
+import { membersOf, objectOf, parse } from "./json.js";
+import { paramFields } from "./params.js";
+import { action } from "./widgets.js";
 
+/**
+ * @import {Child, Props} from "./dom.js"
+ * @import {Inputs} from "./form.js"
+ */
+
+/** @param {Api.Dag} dag */
 export function pauseSwitch(dag) {
   const toggle = () => (dag.is_paused ? unpause(dag) : call("PATCH", path`dags/${dag.dag_id}`, { is_paused: true }));
   return h("button.switch", {
@@ -13,92 +22,69 @@ export function pauseSwitch(dag) {
   });
 }
 
+/** @param {Api.Dag} dag */
 async function unpause(dag) {
   const address = path`dags/${dag.dag_id}/unpause`;
+  /** @type {Api.Unpaused} */
   const due = await call("POST", address, { dry_run: true });
-  if (!(due.runs > 1)) return call("POST", address, {});
+  if ((due.runs ?? 0) <= 1) return call("POST", address, {});
   dialog({
     title: `Unpause ${dag.dag_id}`,
     verb: "Unpause",
     body: [
-      h("p", `This starts ${due.more ? "more than " : ""}${count(due.runs, "run")} that are due, from ${stamp(due.first)} on.`),
+      h("p", `This starts ${due.more ? "more than " : ""}${count(due.runs ?? 0, "run")} that are due`, due.first && `, from ${stamp(due.first)} on`, "."),
       option("Skip them, and run only what falls due from now", { name: "skip" }),
     ],
-    submit: (inputs) => call("POST", address, inputs.skip.checked ? { since: new Date().toISOString() } : {}),
+    submit: (inputs) => call("POST", address, { since: inputs.skip.checked ? "now" : null }),
   });
 }
 
-export async function trigger(dagId, view) {
+/** @param {Api.Dag} dag @param {Props} props @param {string} [view] In which the new run is shown. */
+export const triggerButton = (dag, props, view) =>
+  h("button", { ...props, disabled: dag.is_stale, onclick: action(() => trigger(dag.dag_id, view)) }, "Trigger");
+
+/** @param {string} dagId @param {string} [view] */
+async function trigger(dagId, view) {
+  /** @type {Api.DagDetails} */
   const dag = await get(path`dags/${dagId}/details`);
-  const params = Object.entries(dag.params).map(([name, param], at) => paramInput(name, param, `param${at}`));
+  const params = paramFields(dag.params), hasParams = params.shown.length > 0;
+  let unpauses = false;
   dialog({
     title: `Trigger ${dagId}`,
     verb: "Trigger",
     body: [
-      params.map((param) => param.shown),
-      h("details", { open: !params.length }, h("summary", "Run options"), h(".fields",
-        field("Run id", h("input", { name: "runId", placeholder: "Made for you", maxlength: 250 })),
-        field("Logical date (UTC)", h("input", { name: "date", type: "datetime-local", step: 1 }), "By default, now."),
-        field("Partition key", h("input", { name: "partition", maxlength: 250 }), "For a DAG that has partitions."),
-        field(params.length ? "More conf" : "Conf", h("textarea", { name: "conf", rows: 3, placeholder: '{"id": 7}' }), "A JSON object."))),
+      params.shown,
+      h("details", { open: !hasParams }, h("summary", "Run options"), h(".fields",
+        field("Run id", h("input", { name: "dag_run_id", placeholder: "Made for you", maxlength: 250, "data-about": "run id\nrun_id\nalready has a run" })),
+        field("Logical date (UTC)", h("input", { name: "logical_date", type: "datetime-local", step: 1, "data-about": "logical date\nlogical_date" }), "By default, now."),
+        field("Partition key", h("input", { name: "partition_key", maxlength: 250, "data-about": "partition" }), "For a DAG that has partitions."),
+        field(hasParams ? "More conf" : "Conf", h("textarea", { name: "conf", rows: 3, placeholder: '{"id": 7}' }), "A JSON object."))),
       dag.is_paused && option("Unpause the DAG. The run waits for as long as it is paused.", { name: "unpause", checked: true }),
     ],
     async submit(inputs) {
-      const more = asJson("The conf", inputs.conf.value.trim() || "{}");
-      if (!more.startsWith("{")) throw new Error('The conf must be a JSON object, such as {"id": 7}.');
-      const members = [...params.map((param) => param.read(inputs)), more.slice(1, -1).trim()].filter(Boolean);
-      const options = { dag_run_id: inputs.runId.value.trim() || null, logical_date: inputs.date.value ? `${inputs.date.value}Z` : null };
-      options.partition_key = inputs.partition.value.trim() || null;
-      const body = `{"conf": {${members.join(",")}}, ${JSON.stringify(options).slice(1)}`;
-      const run = await call("POST", path`dags/${dagId}/dagRuns`, body);
+      const values = params.read(inputs), more = jsonIn(inputs.conf, "{}");
+      if (!more.startsWith("{")) throw new FieldError(inputs.conf, 'This must be a JSON object, such as {"id": 7}.');
+      const twice = Object.keys(parse(more)).find((name) => Object.hasOwn(dag.params, name));
+      if (twice !== undefined) throw new FieldError(inputs.conf, `${twice} has a field of its own. Give its value there.`);
+      // What was typed goes in as text, so that its numbers stay as they are.
+      const conf = `{${[objectOf(values), more].map((object) => object.slice(1, -1).trim()).filter(Boolean).join(", ")}}`;
+      const options = membersOf({
+        dag_run_id: inputs.dag_run_id.value.trim() || null,
+        logical_date: inputs.logical_date.value ? `${inputs.logical_date.value}Z` : null,
+        partition_key: inputs.partition_key.value.trim() || null,
+      });
+      /** @type {Api.Run} */
+      const run = await call("POST", path`dags/${dagId}/dagRuns`, objectOf([["conf", conf], ...options]));
       location.hash = dagLink(dagId, run.dag_run_id, null, { view });
-      if (inputs.unpause?.checked) await action(() => unpause(dag))();
+      unpauses = Boolean(inputs.unpause?.checked);
     },
+    after: () => unpauses && action(() => unpause(dag))(),
   });
-}
-
-/** The control for one param. `read` gives its member of an object as JSON: if it has changed, or `always`. */
-export function paramInput(name, { value, required, description, schema }, id) {
-  const types = [schema.type ?? (value === null ? "string" : typeof value)].flat();
-  const [type, ...others] = types.filter((one) => one !== "null");
-  const nullable = types.includes("null") || !schema.type;
-  const common = { name: id, required: required && !types.includes("null") };
-  let control, initial, toJson;
-  if (schema.enum) {
-    const values = schema.enum.map((one) => JSON.stringify(one));
-    initial = values.includes(JSON.stringify(value)) ? JSON.stringify(value) : "";
-    const label = (one) => String(schema.values_display?.[one] ?? one);
-    control = h("select", { ...common, value: initial },
-      !initial && h("option", { value: "" }), schema.enum.map((one, at) => h("option", { value: values[at] }, label(one))));
-    toJson = (text) => text;
-  } else if (type === "boolean" && !others.length) {
-    const shown = h(".field", option(schema.title ?? name, { name: id, checked: value === true }), description && h("small", description));
-    return { shown, read: (inputs, always) => (always || required || inputs[id].checked !== (value === true)) && `${JSON.stringify(name)}: ${inputs[id].checked}` };
-  } else if (type === "string" && !others.length) {
-    initial = String(value ?? "");
-    const lines = schema.format === "multiline" || initial.includes("\n");
-    const kind = { date: "date", email: "email" }[schema.format];
-    const placeholder = schema.format === "date-time" ? "2030-01-31T08:00:00Z" : schema.examples?.[0];
-    control = h(lines ? "textarea" : "input", { ...common, type: kind, placeholder, maxlength: schema.maxLength, value: initial });
-    toJson = (text) => (!text && types.includes("null") ? "null" : JSON.stringify(text));
-  } else if ((type === "integer" || type === "number") && !others.length) {
-    initial = String(value ?? "");
-    const limits = { min: schema.minimum, max: schema.maximum, step: type === "integer" ? 1 : "any" };
-    control = h("input", { ...common, ...limits, type: "number", required: !nullable, value: initial });
-    toJson = (text) => (/^-?(0|[1-9]\d*)$/.test(text) ? text : JSON.stringify(text ? Number(text) : null));
-  } else {
-    initial = value === null ? "" : JSON.stringify(value, null, 2);
-    control = h("textarea", { ...common, rows: Math.min(8, initial.split("\n").length + 1), placeholder: "JSON", value: initial });
-    toJson = (text) => asJson(name, text.trim() || "null");
-  }
-  return {
-    shown: field(`${schema.title ?? name}${common.required ? " *" : ""}`, control, description),
-    read: ({ [id]: { value: text } }, always) => (always || text !== initial || required) && `${JSON.stringify(name)}: ${toJson(text)}`,
-  };
 }
 
 const LISTED = 200;
 
+/** @param {Api.Instances} page @param {string} what */
 function touched({ task_instances: tasks, total_entries: total }, what) {
   const shown = h(".touched",
     h("p", total ? `This ${what} ${count(total, "task instance")}:` : "With these options it changes nothing."),
@@ -108,10 +94,12 @@ function touched({ task_instances: tasks, total_entries: total }, what) {
   return { shown, ready: total > 0 };
 }
 
+/** @param {Inputs} inputs */
 const reach = (inputs) => ({ include_downstream: Boolean(inputs.downstream?.checked), include_upstream: Boolean(inputs.upstream?.checked) });
 
-/** With no task, the whole run. */
-export function clear(dag, run, task, index) {
+/** With no task, the whole run. @param {string} dag @param {string} run */
+export function clear(dag, run, task = "", index = -1) {
+  /** @param {Inputs} inputs @param {boolean} dryRun */
   const send = (inputs, dryRun) => call("POST", path`dags/${dag}/clearTaskInstances`, {
     dag_run_id: run, task_ids: task ? [index >= 0 ? [task, index] : task] : null,
     only_failed: inputs.failed.checked, dry_run: dryRun, ...reach(inputs),
@@ -130,8 +118,10 @@ export function clear(dag, run, task, index) {
   });
 }
 
+/** @param {string} state @param {string} dag @param {string} run @param {string} task @param {number} index */
 export function markAs(state, dag, run, task, index) {
   const address = taskPath(dag, run, task) + (index >= 0 ? `/${index}` : "");
+  /** @param {Inputs} inputs @param {string} ending */
   const send = (inputs, ending) => call("PATCH", address + ending, { new_state: inputs.state.value, ...reach(inputs) });
   dialog({
     title: `Mark ${taskName(task, index)}`,
@@ -146,7 +136,7 @@ export function markAs(state, dag, run, task, index) {
   });
 }
 
-/** A run that `isAborted` has only its teardowns left, and cancelling it stops those. */
+/** A run that `isAborted` has only its teardowns left, and cancelling it stops those. @param {string} dag @param {string} run @param {boolean} isAborted */
 export function cancel(dag, run, isAborted) {
   const verb = isAborted ? "Stop the teardowns" : "Cancel the run";
   dialog({
@@ -163,6 +153,7 @@ export function cancel(dag, run, isAborted) {
   });
 }
 
+/** @param {Api.Dag} dag */
 export function adopt(dag) {
   dialog({
     title: `Adopt the new code of ${dag.dag_id}`,
@@ -176,12 +167,16 @@ export function adopt(dag) {
   });
 }
 
+/** The choice of the state that a cancelled wait's task gets. @param {string} label */
+export const endsAs = (label) => field(label, h("select", { name: "state" }, ["failed", "skipped", "success"].map((one) => h("option", one))));
+
+/** @param {Api.Wait} wait */
 function cancelWait({ dag_id: dag, run_id: run, task_id: task, map_index: index }) {
   dialog({
     title: `Cancel the wait of ${taskName(task, index)}`,
     verb: "Cancel the wait",
     danger: true,
-    body: field("The task ends as", h("select", { name: "state" }, ["failed", "skipped", "success"].map((one) => h("option", one)))),
+    body: endsAs("The task ends as"),
     async submit(inputs) {
       const marked = await call("PATCH", `${taskPath(dag, run, task)}/${index}`, { new_state: inputs.state.value, only_unfinished: true });
       return marked.total_entries ? "The wait was cancelled." : "The wait had already ended. Nothing was changed.";
@@ -189,6 +184,7 @@ function cancelWait({ dag_id: dag, run_id: run, task_id: task, map_index: index 
   });
 }
 
+/** @param {string} signal @param {string} address */
 function approve(signal, address) {
   dialog({
     title: "Approve",
@@ -198,22 +194,22 @@ function approve(signal, address) {
       field("Payload", h("textarea", { name: "payload", rows: 3, placeholder: '{"approved": true}' }), "Optional JSON. It becomes the sensor's result."),
     ],
     async submit(inputs) {
-      await call("POST", address, `{"payload": ${asJson("The payload", inputs.payload.value.trim() || "null")}}`);
+      await call("POST", address, objectOf([["payload", jsonIn(inputs.payload)]]));
       return "The signal was sent.";
     },
   });
 }
 
-/** `first` stands in for the button that approves or checks. */
+/** @param {Api.Wait} wait @param {Child} [first] Stands in for the button that approves or checks. */
 export function waitButtons(wait, first) {
-  const place = [wait.dag_id, wait.run_id, wait.task_id];
+  const { signal } = wait, address = (/** @type {string} */ verb) => `${taskPath(wait.dag_id, wait.run_id, wait.task_id)}/${verb}?map_index=${wait.map_index}`;
   const check = async () => {
-    await call("POST", `${taskPath(...place)}/check?map_index=${wait.map_index}`);
+    await call("POST", address("check"));
     return "Checking now.";
   };
   return h(".buttons",
-    first || (wait.signal != null
-      ? h("button.primary", { onclick: () => approve(wait.signal, `${taskPath(...place)}/signal?map_index=${wait.map_index}`) }, "Approve")
+    first || (signal != null
+      ? h("button.primary", { onclick: () => approve(signal, address("signal")) }, "Approve")
       : h("button", { onclick: action(check) }, "Check now")),
     h("button", { onclick: () => cancelWait(wait) }, "Cancel"));
 }

@@ -1,39 +1,61 @@
 // The gantt chart of one run, and the charts of duration and landing times over many.
 
 import { h } from "./dom.js";
-import { inWords, mark, span, stamp, summary } from "./format.js";
+import { isFinished, mark, now, span, stamp, stateName } from "./format.js";
 import { historyPager } from "./grid.js";
-import { foldButton, rowLabel, summaryOf, visibleMembers } from "./tree.js";
+import { inWords, summary } from "./summary.js";
+import { findBox, foldButton, isFound, rowLabel, summaryOf, visibleMembers } from "./tree.js";
 import { empty, table } from "./widgets.js";
+
+/**
+ * @import {Scene} from "./dag.js"
+ * @import {Summary} from "./summary.js"
+ * @import {Member} from "./tree.js"
+ */
 
 const ROUND_SPANS = [15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400];
 
-/** Round values from 0 to at least `top`. */
+/** Round values from 0 to at least `top`. @param {number} top */
 function ticks(top) {
   const least = Math.max(top, 1e-4) / 5, unit = least > 86400 ? 86400 : 1;
   const decade = unit * 10 ** Math.floor(Math.log10(least / unit));
-  const step = (least > 10 && ROUND_SPANS.find((one) => one >= least)) || decade * [1, 2, 5, 10].find((times) => decade * times >= least);
+  const step = (least > 10 && ROUND_SPANS.find((one) => one >= least)) || decade * ([1, 2, 5].find((times) => decade * times >= least) ?? 10);
   return Array.from({ length: Math.max(1, Math.ceil(top / step)) + 1 }, (_, at) => at * step);
 }
 
+/** @param {Scene} scene */
 export function gantt({ dag, tree, run, route, link }) {
-  const rows = visibleMembers(dag, tree).map((member) => ({ member, ...summaryOf(member, run) }));
-  const began = rows.filter((row) => row.start);
-  if (!began.length) return empty("Nothing has started", "A bar appears for each task as it starts.");
-  const endOf = (row) => Math.max(row.start, row.done === row.total || run.end_date ? row.end : Date.now() / 1000);
-  const start = began.reduce((first, row) => Math.min(first, row.start), Infinity);
-  const marks = ticks(began.reduce((last, row) => Math.max(last, endOf(row)), 0) - start);
-  const percent = (seconds) => `${((100 * seconds) / marks.at(-1)).toFixed(2)}%`;
+  const whole = summary(Object.keys(run?.cells ?? {}), run), { start } = whole;
+  if (!run || !start) return empty("Nothing has started", "A bar appears for each task as it starts.");
+  const endOf = (/** @type {Summary} */ row) => Math.max(row.start, row.end, row.done === row.total || isFinished(run.state) ? 0 : now() / 1000);
+  const marks = ticks(endOf(whole) - start), top = Math.max(...marks);
+  const percent = (/** @type {number} */ seconds) => `${((100 * seconds) / top).toFixed(2)}%`;
+  /** @param {string} kind @param {string} title @param {number} from @param {number} to */
+  const bar = (kind, title, from, to) => h("span.bar", { class: kind, title, style: `left:${percent(from - start)};width:${percent(to - from)}` });
+
+  /** @param {Member} member @param {Summary} row */
+  function bars(member, row) {
+    if (member.kind !== "task") return bar("group", inWords(row), row.start, endOf(row));
+    const [, , began, , , earlier] = run?.cells[member.id] ?? [];
+    return [
+      earlier?.map(([state, from, to]) => bar(`earlier s-${state}`, `An earlier try: ${stateName(state)}, ${span(to - from)}`, from, to)),
+      // A task that waits for its next try still has the times of its last.
+      began && began !== earlier?.at(-1)?.[1] ? bar("task", inWords(row), began, Math.max(began, endOf(row))) : null,
+    ];
+  }
+
+  const rows = visibleMembers(dag, tree, route).map((member) => {
+    const row = summaryOf(member, run);
+    return h(".gantt-row", { class: `s-${row.state || "none"}${member.id === route.declared ? " chosen" : ""}` },
+      rowLabel(dag, member, link(run.dag_run_id, member.id)),
+      h(".track", row.start > 0 && bars(member, row)),
+      h("span.outcome", { title: inWords(row) }, mark(row.state), h("span.unseen", inWords(row)), row.start > 0 && span(row.seconds ?? endOf(row) - row.start)));
+  });
   return [
-    h(".toolbar", h("span.faint.grow", `From ${stamp(start * 1000)}. Each bar spans the latest tries of a task's instances.`), foldButton(dag, tree)),
+    h(".toolbar", findBox(route), h("span.faint.grow", `From ${stamp(start * 1000)}. Earlier tries are drawn paler.`), foldButton(dag, tree)),
     h(".scrolls", h(".gantt", { style: `--step:${percent(marks[1])}` },
-      h(".gantt-row.axis", h("span"), h(".track", marks.map((at) => h("span", { style: `left:${percent(at)}` }, span(at)))), h("span")),
-      rows.map((row) => h(".gantt-row", { class: `s-${row.state || "none"}${row.member.id === route.declared ? " chosen" : ""}` },
-        rowLabel(dag, row.member, link(run.dag_run_id, row.member.id)),
-        h(".track", row.start > 0 && h("span.bar", {
-          class: row.member.kind, title: inWords(row), style: `left:${percent(row.start - start)};width:${percent(endOf(row) - row.start)}`,
-        })),
-        h("span.outcome", { title: inWords(row) }, mark(row.state), h("span.unseen", inWords(row)), row.start > 0 && span(endOf(row) - row.start)))))),
+      h(".gantt-row.axis", h("span"), h(".track", marks.map((at) => h("span", { style: `left:${percent(at)}` }, span(at)))), h("span")), rows),
+      !rows.length && empty("No task matches")),
   ];
 }
 
@@ -46,22 +68,26 @@ const SHAPES = [
   "m-1.5-5h3v3.5h3.5v3h-3.5v3.5h-3v-3.5h-3.5v-3h3.5z",
 ];
 
+/** @param {Scene} scene @param {string} about @param {(whole: Summary, run: Api.GridRun) => number} measure */
 function overRuns({ tree, history, route, link }, about, measure) {
-  const runs = history.dag_runs.toReversed();
-  const series = [...tree.members.values()].filter((member) => member.kind === "task").map(({ id }) => {
+  const runs = history.dag_runs.toReversed(), isSought = Boolean(route.query.find?.trim());
+  const tasks = [...tree.members.values()].filter((member) => member.kind === "task" && (!isSought || isFound(member, route)));
+  const series = tasks.flatMap(({ id }) => {
     const points = runs.flatMap((run, at) => {
-      const whole = summary([Object.hasOwn(run.cells, id) ? run.cells[id] : null]);
+      const whole = summary([id], run);
       return whole.seconds == null ? [] : [{ at, run, value: measure(whole, run), state: whole.state }];
     });
-    const sorted = points.map((point) => point.value).sort((a, b) => a - b);
-    return { id, points, least: sorted[0], median: sorted[sorted.length >> 1], most: sorted.at(-1) };
-  }).filter(({ points }) => points.length).sort((a, b) => (b.id === route.declared) - (a.id === route.declared) || b.most - a.most);
-  if (!series.length) return empty("Nothing has finished yet", about);
+    const sorted = points.map((point) => point.value).sort((a, b) => a - b), latest = points.at(-1);
+    return latest ? [{ id, points, latest, least: sorted[0], median: sorted[sorted.length >> 1], most: Math.max(...sorted) }] : [];
+  }).sort((a, b) => Number(b.id === route.declared) - Number(a.id === route.declared) || b.most - a.most);
+  const toolbar = h(".toolbar", findBox(route),
+    h("span.faint.grow", about, series.length > LINES && ` The ${LINES} highest are drawn: choose a task to add it.`), historyPager(history));
+  if (!series.length) return [toolbar, empty(isSought ? "No finished task matches" : "Nothing has finished yet")];
 
   const drawn = series.slice(0, LINES);
   const marks = ticks(Math.max(...drawn.map((line) => line.most)));
-  const x = (at) => LEFT + (WIDTH - LEFT - RIGHT) * (runs.length > 1 ? at / (runs.length - 1) : 0.5);
-  const y = (value) => HEIGHT - BOTTOM - ((HEIGHT - BOTTOM - TOP) * Math.max(0, value)) / marks.at(-1);
+  const x = (/** @type {number} */ at) => LEFT + (WIDTH - LEFT - RIGHT) * (runs.length > 1 ? at / (runs.length - 1) : 0.5);
+  const y = (/** @type {number} */ value) => HEIGHT - BOTTOM - ((HEIGHT - BOTTOM - TOP) * Math.max(0, value)) / Math.max(...marks);
   const every = Math.ceil(runs.length / 7);
   const chart = h("svg.chart", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": about },
     marks.map((value) => [
@@ -74,18 +100,17 @@ function overRuns({ tree, history, route, link }, about, measure) {
       points.map((point) => h("path.point", {
         d: `M${x(point.at)} ${y(point.value)}${SHAPES[line]}`, onclick: () => (location.hash = link(point.run.dag_run_id, id)),
       }, h("title", `${id}: ${span(point.value)}, ${point.state}\n${point.run.dag_run_id}`))))));
-  const rows = series.slice(0, LISTED).map(({ id, points, least, median, most }, line) => h("tr",
+  const rows = series.slice(0, LISTED).map(({ id, points, latest, least, median, most }, line) => h("tr",
     h("td.narrow", line < LINES && h("svg.key", { viewBox: "0 0 28 12", class: `line-${line}`, "aria-hidden": true },
       h("path.trace", { d: "M0 6h28" }), h("path.point", { d: `M14 6${SHAPES[line]}` }))),
-    h("td.wide", h("a.name", { href: link(points.at(-1).run.dag_run_id, id) }, id)),
-    [points.at(-1).value, least, median, most].map((value) => h("td", span(value))), h("td", points.length)));
-  return [
-    h(".toolbar", h("span.faint.grow", about, series.length > LINES && ` The ${LINES} highest are drawn: choose a task to add it.`), historyPager(history, route)),
-    h(".scrolls", h(".page", h(".card", chart), table(["Line", "Task", "Latest", "Least", "Median", "Most", "Runs"], rows))),
-  ];
+    h("td.wide", h("a.name", { href: link(latest.run.dag_run_id, id) }, id)),
+    [latest.value, least, median, most].map((value) => h("td", span(value))), h("td", points.length)));
+  return [toolbar, h(".scrolls", h(".page", h(".card.chart-box", { tabindex: 0 }, chart), table(["Line", "Task", "Latest", "Least", "Median", "Most", "Runs"], rows)))];
 }
 
-export const duration = (page) => overRuns(page, "How long each task took, by logical date.", (whole) => whole.seconds);
+/** @param {Scene} scene */
+export const duration = (scene) => overRuns(scene, "How long each task took, with all its tries and the delays between them.", (whole) => whole.seconds ?? 0);
 
-export const landing = (page) =>
-  overRuns(page, "How long after its run was due each task ended.", (whole, run) => whole.end - new Date(run.run_after) / 1000);
+/** @param {Scene} scene */
+export const landing = (scene) =>
+  overRuns(scene, "How long after its run was due each task ended.", (whole, run) => whole.end - Date.parse(run.run_after) / 1000);

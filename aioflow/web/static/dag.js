@@ -1,82 +1,116 @@
 // One DAG: its heading, the chosen run, one of its views, and the panel of the chosen task.
 
-import { adopt, cancel, clear, pauseSwitch, trigger } from "./actions.js";
+import { adopt, cancel, clear, pauseSwitch, triggerButton } from "./actions.js";
 import { dagLink, get, getSeldom, path } from "./api.js";
 import { duration, gantt, landing } from "./charts.js";
-import { schedule, tagLinks } from "./dags.js";
+import { loadError, schedule, tagLinks } from "./dags.js";
 import { h } from "./dom.js";
 import { ago, badge, count, isFinished, none, span, stamp, stateName, time } from "./format.js";
 import { graph } from "./graph.js";
-import { grid } from "./grid.js";
+import { grid, runsPerPage } from "./grid.js";
+import { jsonAt } from "./json.js";
+import { offsetOf } from "./list.js";
 import { noteGrid } from "./pace.js";
 import * as panel from "./panel.js";
 import * as runs from "./runs.js";
-import { folding, treeOf, withFormerTasks } from "./tree.js";
-import { action, empty, facts, markdown, offsetOf } from "./widgets.js";
+import { foldingQuery, reveal, treeOf, withFormerTasks } from "./tree.js";
+import { empty, facts, markdown } from "./widgets.js";
 
-// `history` views show many runs, and `single` views show the chosen or the latest one.
+/**
+ * @import {Route} from "./api.js"
+ * @import {Child} from "./dom.js"
+ * @import {Tree} from "./tree.js"
+ * @typedef {Awaited<ReturnType<typeof load>>} Loaded
+ * @typedef {{
+ *   dag: Api.DagDetails, tree: Tree, history: Api.Grid, run: Api.GridRun | null, route: Route,
+ *   link(runId?: string, taskId?: string | null): string,
+ * }} Scene What every view is given.
+ * @typedef {{
+ *   title: string, history?: boolean, single?: boolean,
+ *   load?(route: Route, dag: Api.DagDetails, version: string | null): Promise<unknown>, show(scene: Scene, loaded: unknown): Child,
+ * }} View `history` views show many runs, and `single` views show the chosen or the latest one.
+ */
+
+/** @type {Record<string, View>} */
 const VIEWS = {
   grid: { title: "Grid", history: true, show: grid },
-  graph: { title: "Graph", single: true, show: graph },
+  graph: { title: "Graph", single: true, load: (route, dag, version) => getSeldom(path`dags/${route.dag}/graph`, { version, ...foldingQuery(dag) }, dag.digest), show: graph },
   gantt: { title: "Gantt", single: true, show: gantt },
   duration: { title: "Duration", history: true, show: duration },
   landing_times: { title: "Landing times", history: true, show: landing },
-  runs: { title: "Runs", load: runs.load, show: ({ extra, route }) => runs.view(extra, route) },
+  runs: { title: "Runs", load: runs.load, show: ({ route }, /** @type {Api.Runs} */ page) => runs.view(page, route) },
   details: { title: "Details", load: loadDetails, show: details },
   code: { title: "Code", load: (route) => getSeldom(path`dagSources/${route.dag}`), show: code },
 };
+/** @type {Api.Grid} */
+const NO_RUNS = { dag_runs: [], total_entries: 0, offset: 0 };
 
+export const title = "DAG";
+
+/** @param {Route} route */
 export async function load(route) {
   const address = path`dags/${route.dag}`;
+  /** @type {Api.DagDetails} */
   const dag = await getSeldom(`${address}/details`);
-  const name = [route.query.view, dag.default_view, "grid"].find((one) => Object.hasOwn(VIEWS, one ?? ""));
-  const kind = VIEWS[name], { all, toggled } = folding(dag);
-  const limit = innerWidth > 1500 ? 40 : 25;
-  const [history, chosen, recent, held, extra] = await Promise.all([
-    kind.history && get(`${address}/grid`, { limit, offset: offsetOf(route) }).then(noteGrid),
-    (route.run || kind.single) && get(`${address}/grid`, { limit: 1, dag_run_id: route.run }).then(noteGrid),
-    kind.single && getSeldom(`${address}/dagRuns`, { limit: 25, order_by: "-logical_date" }),
-    dag.held_runs > 0 && getSeldom(`${address}/dagRuns`, { held: true, limit: 1, order_by: "-logical_date" }),
-    kind.load?.(route, dag),
+  const name = [route.query.view, dag.default_view].find((one) => Object.hasOwn(VIEWS, one ?? "")) ?? "grid", kind = VIEWS[name];
+  // Until another page of runs is asked for, it is the one that has the chosen run.
+  const page = route.query.offset ? { offset: offsetOf(route) } : { including: route.run };
+  /** @type {[Api.Grid, Api.Grid, Api.Runs, Api.Runs]} */
+  const [history, chosen, recent, held] = await Promise.all([
+    kind.history ? get(`${address}/grid`, { limit: runsPerPage(), ...page }).then(noteGrid) : NO_RUNS,
+    route.run || kind.single ? get(`${address}/grid`, { limit: 1, dag_run_id: route.run }).then(noteGrid) : NO_RUNS,
+    kind.single ? getSeldom(`${address}/dagRuns`, { limit: 25, order_by: "-logical_date" }) : NO_RUNS,
+    dag.held_runs > 0 ? getSeldom(`${address}/dagRuns`, { held: true, limit: 1, order_by: "-logical_date" }) : NO_RUNS,
   ]);
-  const run = chosen ? chosen.dag_runs[0] : null;
+  const run = chosen.dag_runs.at(0) ?? null;
   const idle = run && !run.held && (run.state === "queued" || (dag.is_paused || dag.is_stale) && !isFinished(run.state));
   // One run is drawn on the graph that it ran.
-  const version = kind.single ? run?.version : null;
-  const [outline, drawing, { why }, task] = await Promise.all([
-    getSeldom(`${address}/outline`, { version }, dag.digest),
-    name === "graph" && getSeldom(`${address}/graph`, { version, fold_all: all, toggled: [...toggled] }, dag.digest),
-    idle ? get(`${address}/why`, { dag_run_id: run.dag_run_id }) : {},
-    route.task && panel.load(route, run?.version),
+  const version = kind.single && run ? run.version : null;
+  const tree = withFormerTasks(treeOf(await getSeldom(`${address}/outline`, { version }, dag.digest)), kind.history ? history.dag_runs : chosen.dag_runs);
+  reveal(dag, tree, route);
+  /** @type {[unknown, Api.Why | null, panel.Loaded | null]} */
+  const [content, why, task] = await Promise.all([
+    kind.load?.(route, dag, version),
+    idle ? get(`${address}/why`, { dag_run_id: run.dag_run_id }) : null,
+    run && route.task ? panel.load(route, run) : null,
   ]);
-  const tree = withFormerTasks(treeOf(outline), history ? history.dag_runs : run ? [run] : []);
-  return { dag, tree, name, history, run, recent, drawing, extra, why, task, heldRun: run?.held ? run : held.dag_runs?.[0] };
+  return { dag, tree, name, history, run, recent: recent.dag_runs, content, why: why?.why, task, heldRun: run?.held ? run : held.dag_runs.at(0) };
 }
 
+/** @param {Loaded} data @param {Route} route */
 export function view(data, route) {
-  const { dag, name, run, task } = data;
-  const link = (runId, taskId) => dagLink(dag.dag_id, runId, taskId, { view: name, offset: route.query.offset });
+  const { dag, name, run, task } = data, { offset, find, map_index: index } = route.query;
+  /** @type {Scene["link"]} */
+  const link = (runId, taskId) => dagLink(dag.dag_id, runId, taskId, { view: name, offset, find });
   const tabs = Object.entries(VIEWS).map(([view, { title }]) => h("a", {
-    href: dagLink(dag.dag_id, route.run, route.task, { view, map_index: route.query.map_index }), "aria-current": view === name && "page",
+    href: dagLink(dag.dag_id, route.run, view === "runs" ? null : route.task, { view, map_index: view === "runs" ? null : index }), "aria-current": view === name && "page",
   }, title));
   return h(".dag",
     h(".dag-heading",
       pauseSwitch(dag),
       h(".grow", h(".titled", h("h1", dag.dag_display_name), tagLinks(dag)), dag.description && h(".faint.clipped", dag.description)),
       facts([["Schedule", schedule(dag)], ["Next run", dag.is_paused ? "Paused" : ago(dag.next_dagrun_run_after)]]),
-      h("button.primary", { disabled: dag.is_stale, onclick: action(() => trigger(dag.dag_id, name)) }, "Trigger")),
+      triggerButton(dag, { class: "primary" }, name)),
     h("nav.tabs", { "aria-label": "Views" }, tabs),
-    dag.is_stale && h("p.notice.banner", "This DAG is not loaded: its file is gone or has an error. Its history is kept, and its runs wait."),
-    data.heldRun && heldNotice(data),
+    loadNotice(dag),
+    data.heldRun && heldNotice(data, data.heldRun),
     h(".split",
       h(".stage",
-        run && (VIEWS[name].history || VIEWS[name].single) && runBar(data, route),
+        run && (VIEWS[name].history || VIEWS[name].single) && runBar(data, run, route),
         data.why && h("p.notice.banner", data.why),
-        h(".view", { key: name }, VIEWS[name].show({ ...data, route, link }))),
+        h(".view", { key: name, tabindex: 0 }, VIEWS[name].show({ ...data, route, link }, data.content))),
       task && panel.view(task, route, link(route.run))));
 }
 
-function heldNotice({ dag, run, heldRun }) {
+/** @param {Api.DagDetails} dag */
+function loadNotice({ is_stale: isStale, import_errors: errors }) {
+  if (!errors.length) return isStale && h("p.notice.banner", "This DAG is not loaded: its file is gone, or no longer defines it. Its history is kept, and its runs wait.");
+  return h(".notice.problem.banner.load-errors", { tabindex: 0 },
+    h("b", "Its file has an error."), isStale && " The DAG is not loaded. Its history is kept, and its runs wait.", errors.map(loadError));
+}
+
+/** @param {Loaded} data @param {Api.Run} heldRun */
+function heldNotice({ dag, run }, heldRun) {
   // The count is read less often than the chosen run is.
   const many = Math.max(dag.held_runs, 1);
   const who = heldRun === run ? "This run is held." : `${count(many, "run")} ${many === 1 ? "is held." : "are held."}`;
@@ -85,35 +119,38 @@ function heldNotice({ dag, run, heldRun }) {
     h("button", { onclick: () => adopt({ ...dag, held_runs: many }) }, "Adopt"));
 }
 
-function runBar({ dag, run, recent, name }, route) {
-  const others = recent ? recent.dag_runs : [];
-  const listed = others.some((one) => one.dag_run_id === run.dag_run_id) ? others : [run, ...others];
-  const conf = JSON.stringify(run.conf);
+/** @param {Loaded} data @param {Api.GridRun} run @param {Route} route */
+function runBar({ dag, recent, name }, run, route) {
+  const listed = recent.some((one) => one.dag_run_id === run.dag_run_id) ? recent : [run, ...recent];
+  const conf = jsonAt(run, "conf");
   return h(".run-bar",
     badge(run.state),
     run.held && h("span.tag.warning", "held"),
-    recent ? h("select", {
-      "aria-label": "Run", drawn: (select) => (select.value = run.dag_run_id),
+    recent.length ? h("select", {
+      "aria-label": "Run", drawn: (/** @type {HTMLSelectElement} */ select) => (select.value = run.dag_run_id),
       onchange: (event) => (location.hash = dagLink(dag.dag_id, event.target.value, route.task, { view: name })),
     }, listed.map((one) => h("option", { value: one.dag_run_id }, one.dag_run_id))) : h("span.name.clipped", run.dag_run_id),
     h("span.faint.clipped.grow", { title: conf },
       [run.note, `${stateName(run.run_type)} for ${run.partition_key ?? stamp(run.logical_date)}`, run.duration != null && `took ${span(run.duration)}`, conf !== "{}" && conf]
         .filter(Boolean).join(" · ")),
+    h(".titled", runs.labelLinks(run)),
     h("button", { onclick: () => clear(dag.dag_id, run.dag_run_id) }, "Clear run"),
-    !isFinished(run.state) && h("button", { onclick: () => cancel(dag.dag_id, run.dag_run_id, Boolean(run.note)) }, run.note ? "Stop teardowns" : "Cancel run"));
+    !isFinished(run.state) && h("button", { onclick: () => cancel(dag.dag_id, run.dag_run_id, Boolean(run.reason)) }, run.reason ? "Stop teardowns" : "Cancel run"));
 }
 
+/** @param {Route} route @param {Api.DagDetails} dag */
 function loadDetails(route, dag) {
   return Promise.all([get(path`dags/${route.dag}/why`), getSeldom(path`dags/${route.dag}/tasks`, { order_by: "graph" }, dag.digest)]);
 }
 
-function details({ dag, extra: [{ why }, { tasks }] }) {
+/** @param {Scene} scene @param {[Api.Why, Api.Tasks]} loaded */
+function details({ dag }, [{ why }, { tasks }]) {
   const documented = tasks.filter((task) => task.doc_html);
-  const params = Object.entries(dag.params).map(([name, param]) => [name, param.required ? "Required" : h("code", JSON.stringify(param.value))]);
+  const params = Object.entries(dag.params).map(([name, param]) => [name, param.required ? "Required" : h("code", jsonAt(param, "value"))]);
   return h(".page.columns",
     h("section.card",
       dag.doc_html && markdown(dag.doc_html),
-      documented.map((task) => h(".task-doc", h("h3", h("code", task.task_id)), markdown(task.doc_html))),
+      documented.map((task) => h(".task-doc", h("h3", h("code", task.task_id)), markdown(task.doc_html ?? ""))),
       !dag.doc_html && !documented.length && empty("No documentation", "Give the DAG ", h("code", "doc_md"), ", or its ", h("code", "@dag"), " function a docstring.")),
     h("section.card", h("p.notice", why), facts([
       ["Id", dag.dag_id],
@@ -136,7 +173,8 @@ const TOKEN = new RegExp(
   String.raw`(#.*)|("""[^]*?"""|'''[^]*?'''|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*')|(@[\w.]+|\b\d[\w.]*)|\b(${KEYWORDS.replaceAll(" ", "|")})\b`, "g");
 const TOKEN_CLASSES = ["comment", "string", "constant", "keyword"];
 
-function code({ extra: { content }, dag }) {
+/** @param {Scene} scene @param {Api.Source} source */
+function code({ dag }, { content }) {
   if (!content) return empty("No source", "This DAG has no file, or its file is over 1 MB.");
   const parts = content.split(TOKEN).map((text, at) => text && (at % 5 ? h("span", { class: TOKEN_CLASSES[(at % 5) - 1] }, text) : text));
   const numbers = content.trimEnd().split("\n").map((_, at) => at + 1).join("\n");

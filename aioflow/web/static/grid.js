@@ -1,41 +1,54 @@
 // The grid: a row for each task, and a column for each run.
 
-import { here } from "./api.js";
 import { h } from "./dom.js";
-import { inAll, inWords, mark, number, span, stamp } from "./format.js";
-import { foldButton, rowLabel, summaryOf, tasksIn, visibleMembers } from "./tree.js";
-import { offsetOf } from "./widgets.js";
+import { inAll, mark, now, number, span, stamp, stateName } from "./format.js";
+import { pageLink } from "./list.js";
+import { inWords } from "./summary.js";
+import { findBox, foldButton, rowLabel, summaryOf, tasksIn, visibleMembers } from "./tree.js";
+import { empty } from "./widgets.js";
 
+/**
+ * @import {Scene} from "./dag.js"
+ * @import {Member} from "./tree.js"
+ */
+
+/** @type {Record<string, number[] | undefined>} */
 const STEPS = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
 
-/** Cells are not tab stops, since there are thousands. The arrow keys move between them. */
+export const runsPerPage = () => (innerWidth > 1600 ? 40 : 25);
+
+/** Cells are not tab stops, since there are thousands. The arrow keys move between them. @param {KeyboardEvent & {target: Element}} event */
 function onkeydown(event) {
-  const cell = event.target.closest("td, th"), step = STEPS[event.key];
-  if (!cell || !step) return;
+  const cell = event.target.closest("td") ?? event.target.closest("th"), row = cell?.closest("tr"), step = STEPS[event.key];
+  if (!cell || !row || !step) return;
   event.preventDefault();
   for (let far = 1; ; far++) {
-    const next = event.currentTarget.rows[cell.parentElement.rowIndex + far * step[0]]?.cells[cell.cellIndex + far * step[1]];
-    const target = next?.querySelector("a, button");
+    const next = row.closest("table")?.rows[row.rowIndex + far * step[0]]?.cells[cell.cellIndex + far * step[1]];
+    const target = next?.querySelector("a") ?? next?.querySelector("button");
     if (!next || target) return target?.focus();
   }
 }
 
-export function historyPager({ dag_runs: runs, total_entries: total, total_entries_limit: capped }, route) {
-  const offset = offsetOf(route);
-  const step = (label, to, enabled) => (enabled ? h("a.button", { href: here({ offset: to || null }) }, label) : h("button", { disabled: true }, label));
+/** @param {Api.Grid} history */
+export function historyPager({ dag_runs: runs, total_entries: total, total_entries_limit: capped, offset }) {
+  // A wide DAG gets fewer runs to a page than were asked for.
+  const size = offset + runs.length < total ? runs.length : Math.max(runs.length, Math.min(offset, runsPerPage()));
   return total > runs.length && [
     h("span.faint", `${number(runs.length)} of ${inAll(total, capped)} runs`),
-    step("Older", offset + runs.length, offset + runs.length < total),
-    step("Newer", Math.max(0, offset - Math.max(runs.length, 25)), offset > 0),
+    pageLink("Older", "offset", offset + runs.length, offset + runs.length < total),
+    pageLink("Newer", "offset", Math.max(0, offset - size), offset > 0),
   ];
 }
 
+/** @param {Scene} scene */
 export function grid({ dag, tree, history, route, link }) {
   const runs = history.dag_runs.toReversed();
-  const seconds = (run) => run.duration ?? (run.start_date ? Math.max(0, Date.now() - new Date(run.start_date)) / 1000 : 0);
+  const seconds = (/** @type {Api.Run} */ run) => run.duration ?? (run.start_date ? Math.max(0, now() - Date.parse(run.start_date)) / 1000 : 0);
   const longest = Math.max(...runs.map(seconds), 1e-6);
-  const chosen = (run) => (run.dag_run_id === route.run ? "chosen" : "");
-  const runFor = (member) => (member.isFormer ? runs.findLast((run) => Object.hasOwn(run.cells, member.id)).dag_run_id : route.run ?? runs.at(-1).dag_run_id);
+  const chosen = (/** @type {Api.Run} */ run) => (run.dag_run_id === route.run ? "chosen" : "");
+  const runFor = (/** @type {Member} */ member) =>
+    member.isFormer ? runs.findLast((run) => Object.hasOwn(run.cells, member.id))?.dag_run_id : route.run || runs.at(-1)?.dag_run_id;
+  /** @type {Set<string>} */
   const seen = new Set(runs.map((run) => run.state));
 
   const heads = runs.map((run, at) => {
@@ -46,7 +59,7 @@ export function grid({ dag, tree, history, route, link }) {
         h("span.bar", { style: `height:${3 + Math.round((49 * seconds(run)) / longest)}px` }), mark(run.state)));
   });
 
-  const rows = visibleMembers(dag, tree).map((member) => h("tr", { class: member.id === route.declared ? "chosen" : "" },
+  const rows = visibleMembers(dag, tree, route).map((member) => h("tr", { class: member.id === route.declared ? "chosen" : "" },
     h("th", { scope: "row" }, rowLabel(dag, member, runs.length > 0 && link(runFor(member), member.id))),
     runs.map((run) => {
       if (member.isFormer ? !Object.hasOwn(run.cells, member.id) : !tasksIn(member, run).length) return h("td", { class: chosen(run) });
@@ -54,23 +67,25 @@ export function grid({ dag, tree, history, route, link }) {
       const label = `${member.id}: ${inWords(whole)}${whole.seconds ? `, ${span(whole.seconds)}` : ""}`;
       seen.add(whole.state);
       return h("td", { class: chosen(run) }, h("a.cell", {
-        href: link(run.dag_run_id, isTask && member.id), class: `s-${whole.state || "none"}`, title: label, "aria-label": label, tabindex: -1,
+        href: link(run.dag_run_id, isTask ? member.id : null), class: `s-${whole.state || "none"}`, title: label, "aria-label": label, tabindex: -1,
       }, h("i.mark"), isTask && whole.several && h("small", whole.total > 999 ? `${Math.round(whole.total / 1000)}k` : whole.total)));
     }),
     h("td.rest")));
 
+  /** @param {HTMLElement} box @param {boolean} isNew */
   function drawn(box, isNew) {
     if (isNew) box.scrollLeft = box.scrollWidth;
-    if (box.showing !== route.address) box.querySelector("tr.chosen .chosen a")?.scrollIntoView({ block: "nearest", inline: "nearest" });
-    box.showing = route.address;
+    const target = box.querySelector("tr.chosen .chosen a") ?? box.querySelector("thead .chosen a");
+    if (box.dataset.showing !== route.address) target?.scrollIntoView({ block: "nearest", inline: "nearest" });
+    box.dataset.showing = route.address;
   }
 
   return [
-    h(".toolbar",
-      h(".legend.grow", runs.length ? [...seen].map((state) => h("span", mark(state), inWords({ state }))) : `No runs yet. Trigger one${dag.is_paused ? ", or unpause the DAG" : ""}.`),
-      foldButton(dag, tree), historyPager(history, route)),
+    h(".toolbar", findBox(route),
+      h(".legend.grow", runs.length ? [...seen].map((state) => h("span", mark(state), stateName(state))) : `No runs yet. Trigger one${dag.is_paused ? ", or unpause the DAG" : ""}.`),
+      foldButton(dag, tree), historyPager(history)),
     h(".scrolls", { drawn }, h("table.grid", { onkeydown },
       runs.length > 0 && h("thead", h("tr", h("th.corner", { scope: "col" }, h("span.faint", `Longest run: ${span(longest)}`)), heads, h("td.rest"))),
-      h("tbody", rows))),
+      h("tbody", rows)), !rows.length && route.query.find && empty("No task matches")),
   ];
 }

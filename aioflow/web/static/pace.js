@@ -13,10 +13,12 @@ const WAIVED_MS = 300;
 let work = 0;
 let restUntil = 0;
 
+/** @param {string} text */
 export function noteReply(text) {
   work += CALL_MS + text.length * CHARACTER_MS;
 }
 
+/** @param {Api.Grid} grid */
 export function noteGrid(grid) {
   for (const { cells } of grid.dag_runs) {
     for (const [, , , , counts] of Object.values(cells)) {
@@ -26,7 +28,7 @@ export function noteGrid(grid) {
   return grid;
 }
 
-/** The milliseconds to rest after a reading that took so long. */
+/** The milliseconds to rest after a reading that took so long. @param {number} taken */
 export function restAfter(taken) {
   const now = performance.now();
   const owed = Math.max(SHORTEST_MS, work / SHARE, taken * TIMES_TAKEN);

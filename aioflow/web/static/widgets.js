@@ -1,129 +1,67 @@
-// Parts that several pages use.
+// Small parts that several pages use.
 
 import { here, refresh } from "./api.js";
-import { h, render } from "./dom.js";
-import { inAll, number } from "./format.js";
+import { find, h } from "./dom.js";
 
-export const PAGE_SIZE = 50;
-export const offsetOf = (route, name = "offset") => Math.max(0, parseInt(route.query[name]) || 0);
+/** @import {Child} from "./dom.js" */
 
-export function pager(offset, shown, total, { name = "offset", size = PAGE_SIZE, capped } = {}) {
-  if (!offset && shown >= total) return null;
-  const step = (label, to, enabled) =>
-    enabled ? h("a.button", { href: here({ [name]: to || null }) }, label) : h("button", { disabled: true }, label);
-  return h("nav.pager", { "aria-label": "Pages" },
-    h("span.faint", shown ? `${number(offset + 1)}–${number(offset + shown)} of ${inAll(total, capped)}` : `${number(total)} in all`),
-    step("Previous", Math.max(0, offset - size), offset > 0),
-    step("Next", offset + shown, offset + shown < total));
+/** A heading of "" is that of a column of buttons. @param {Child[]} headings @param {Child} rows */
+export function table(headings, rows) {
+  const body = h("tbody", rows);
+  // For narrow screens, which show no row of headings.
+  for (const row of body.children) {
+    const cells = row.tag === undefined ? [] : row.children.filter((cell) => cell.tag !== undefined);
+    if (cells.length !== headings.length) continue;
+    cells.forEach((cell, at) => typeof headings[at] === "string" && (cell.props = { ...cell.props, "data-heading": headings[at] }));
+  }
+  return h(".table-box", { tabindex: 0 }, h("table", h("thead", h("tr", headings.map((text) => h("th", { scope: "col" }, text || h("span.unseen", "Actions"))))), body));
 }
 
-export const table = (headings, rows) =>
-  h(".table-box", h("table", h("thead", h("tr", headings.map((text) => h("th", { scope: "col" }, text)))), h("tbody", rows)));
-
+/** @param {string} title @param {Child[]} advice */
 export const empty = (title, ...advice) => h(".empty", h("h2", title), h("p", advice));
 
-/** What stands in place of a part that could not be drawn. */
+/** What stands in place of a part that could not be drawn. @param {unknown} error */
 export const drawingFault = (error) =>
   h("p.notice.problem.banner", { role: "alert" }, `This could not be drawn, which is a fault in aioflow: ${error}`);
 
-export const facts = (pairs) => h("dl.facts", pairs.filter(Boolean).map(([name, value]) => h("div", h("dt", name), h("dd", value))));
+/** Names with their values. A pair that is false is left out. @param {(Child[] | false | null | undefined)[]} pairs */
+export const facts = (pairs) => h("dl.facts", pairs.map((pair) => pair && h("div", h("dt", pair[0]), h("dd", pair[1]))));
 
+/** @param {string} html */
 export const markdown = (html) => h(".prose", { html });
 
-/** Links that set one name of the query. The first choice is the default. */
-export const choices = (label, name, current, options) =>
+/**
+ * Links that set one name of the query, and go back to the first page. A value of null is the default.
+ * @param {string} label @param {string} name @param {string | null | undefined} current
+ * @param {(string | null)[][]} options Each is a value and its text. @param {string} offsetName
+ */
+export const choices = (label, name, current, options, offsetName = "offset") =>
   h("nav.choices", { "aria-label": label }, options.map(([value, text]) =>
-    h("a", { href: here({ [name]: value, offset: null }), "aria-current": (current ?? null) === value && "true" }, text)));
+    h("a", { href: here({ [name]: value, [offsetName]: null }), "aria-current": (current ?? null) === value && "true" }, text)));
 
-export const searchBox = (label, route) =>
-  h("input.search", {
-    type: "search", placeholder: label, "aria-label": label, maxlength: 250,
-    drawn: (input) => input === document.activeElement || (input.value = route.query.q ?? ""),
-    oninput: (event) => location.replace(here({ q: event.target.value, offset: null })),
-  });
-
-function toast(text, isProblem) {
+/** @param {string} text */
+export function toast(text, isProblem = false) {
   const note = document.createElement("div");
   note.className = isProblem ? "toast problem" : "toast";
   note.textContent = text;
-  document.getElementById("toasts").append(note);
+  find("#toasts").append(note);
   setTimeout(() => note.remove(), isProblem ? 9000 : 3000);
 }
 
-/** A click handler that does something, says how it went, and shows the result. */
-export const action = (work) => async () => {
+/** @param {unknown} error */
+export const messageOf = (error) => (error instanceof Error ? error.message : String(error));
+
+/**
+ * A click handler that does something, says any text that this gives, and shows the result. A double click does it once.
+ * @param {() => unknown} work
+ */
+export const action = (work) => async (/** @type {MouseEvent | void} */ event) => {
+  if (event && event.detail > 1) return;
   try {
     const said = await work();
     if (typeof said === "string") toast(said);
   } catch (error) {
-    toast(error.message, true);
+    toast(messageOf(error), true);
   }
   refresh();
 };
-
-export const field = (label, control, hint) => h("label.field", h("span", label), control, hint && h("small", hint));
-export const option = (label, props) => h("label.option", h("input", { type: "checkbox", ...props }), label);
-
-/**
- * A modal form. `submit(inputs)` may throw, and then the form stays open with the reason.
- * `preview(inputs)` gives what is shown under the fields, again after each change. Its `ready` allows submitting.
- */
-export function dialog({ title, body, verb, danger, submit, preview }) {
-  const element = document.createElement("dialog");
-  const inputs = () => element.querySelector("form").elements;
-  let problem = "", busy = false, previewed = { ready: !preview }, latest = 0;
-  const fields = h(".fields", body);
-
-  async function onsubmit(event) {
-    event.preventDefault();
-    busy = true;
-    draw();
-    try {
-      const said = await submit(inputs());
-      element.close();
-      if (typeof said === "string") toast(said);
-      refresh();
-    } catch (error) {
-      problem = error.message;
-    }
-    busy = false;
-    draw();
-  }
-
-  async function onchange() {
-    if (!preview) return;
-    const turn = ++latest;
-    previewed = { ...previewed, ready: false };
-    draw();
-    const result = await preview(inputs()).catch((error) => ({ error }));
-    if (turn !== latest) return;
-    [previewed, problem] = [result, result.error?.message ?? ""];
-    draw();
-  }
-
-  function draw() {
-    render(element, h("form", { onsubmit, onchange },
-      h("h2", title), fields, h("div", { "aria-live": "polite" }, previewed.shown),
-      problem && h("p.notice.problem", { role: "alert" }, problem),
-      h("footer",
-        h("button", { type: "button", onclick: () => element.close() }, "Close"),
-        h("button", { class: danger ? "danger" : "primary", disabled: busy || !previewed.ready }, verb))));
-  }
-
-  element.setAttribute("aria-label", title);
-  element.onclose = () => element.remove();
-  draw();
-  document.body.append(element);
-  element.showModal();
-  onchange();
-}
-
-/** Checks text as JSON and gives it back as it is, since parsing would round large numbers. */
-export function asJson(what, text) {
-  try {
-    JSON.parse(text);
-  } catch (error) {
-    throw new Error(`${what} is not JSON: ${error.message}`);
-  }
-  return text;
-}
