@@ -74,6 +74,21 @@ asyncio.run(run_process(["bash", "-c", {TREE + "wait"!r}], on_line=print))
     await until(lambda: not survivors(tmp_path))
 
 
+@linux_only
+async def test_a_command_inherits_nothing_from_the_one_before_it_under_the_same_keeper(tmp_path):
+    lines = []
+    await run_process(["bash", "-c", "exec >/dev/null 2>&1" + TREE], cwd=tmp_path, on_line=len, grace=0)
+    for _ in range(3):
+        await run_process(["bash", "-c", "echo $PPID; ls /proc/$$/fd; true"], on_line=lines.append)
+        with pytest.raises(FileNotFoundError):
+            await run_process(["no_such_program"], on_line=len)
+    assert lines == [lines[0], "0", "1", "2"] * 3
+    assert os.readlink(f"/proc/{lines[0]}/cwd") == "/"
+    os.kill(int(lines[0]), signal.SIGKILL)
+    await until(lambda: not os.path.exists(f"/proc/{lines[0]}"))
+    assert await run_process(["true"], on_line=len) == 0
+
+
 async def test_a_missing_program_or_folder_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match="no_such_program"):
         await run_process(["no_such_program"], on_line=len)

@@ -1,9 +1,11 @@
 """The small process that starts commands and ends their trees. It runs as a script, on the standard library alone.
 
-For each command it forks a keeper, which adopts the command's orphans and so loses sight of no descendant.
+Each running command has a keeper, which adopts the command's orphans and so loses sight of no descendant.
 The keeper holds a socket to the engine. When that closes, for whatever reason, the tree is killed.
+Forking Python costs more than a short command does, so a keeper whose tree is gone takes the next command.
 """
 
+import contextlib
 import functools
 import marshal
 import os
@@ -21,6 +23,9 @@ _DESCRIPTORS = 4
 RELEASE = b"."
 # What is still running when the output closes may be about to end by itself.
 _LINGER = 0.2
+_IDLE_SECONDS = 10
+# Each costs an open file here. Further keepers serve one command.
+_MOST_KEPT = 32
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -79,33 +84,35 @@ def _program(name: bytes, path: bytes) -> bytes:
 
 
 class _Keeper:
-    def __init__(self, link: socket.socket, descriptors: list[int]) -> None:
+    """For one command."""
+
+    def __init__(self, link: socket.socket, streams: list[int], wakeup: int) -> None:
         self.link = link
+        self.wakeup = wakeup
         self.status: int | None = None
         self.abandoned = False
         self.asked_to_stop = False
         self.released = False
-        argv, env, cwd, path, self.grace = marshal.loads(receive(link, *NUMBER.unpack(receive(link, 8))))
-        # A service manager signals every process at once, and the tree must not outlive its keeper.
-        signal.signal(signal.SIGTERM, lambda *_: None)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
-        os.chdir(cwd)
-        stdin, stdout, stderr = descriptors
-        self.command = subprocess.Popen(
-            argv,
-            executable=_program(argv[0], path),
-            stdin=stdin,
-            stdout=stdout,
-            stderr=stderr,
-            env=env,
-            start_new_session=True,
-        )
-        self.pid = self.command.pid
-        for fd in descriptors:
-            os.close(fd)
-        self.wakeup, alarm = os.pipe()
-        os.set_blocking(alarm, False)
-        signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
+        try:
+            argv, env, cwd, path, self.grace = marshal.loads(receive(link, *NUMBER.unpack(receive(link, 8))))
+            os.chdir(cwd)
+            stdin, stdout, stderr = streams
+            command = subprocess.Popen(
+                argv,
+                executable=_program(argv[0], path),
+                stdin=stdin,
+                stdout=stdout,
+                stderr=stderr,
+                env=env,
+                start_new_session=True,
+            )
+        finally:
+            os.chdir("/")
+            for fd in streams:
+                os.close(fd)
+        # Otherwise `subprocess` would later wait for it too.
+        command.returncode = 0
+        self.pid = command.pid
 
     def tell(self, number: int) -> None:
         try:
@@ -151,7 +158,8 @@ class _Keeper:
     def signal_tree(self, number: int) -> bool:
         return send_signal(descendants() or [-self.pid], number)
 
-    def keep(self) -> None:
+    def keep(self) -> int:
+        """Gives the command's status, once its tree has ended."""
         self.tell(self.pid)
         while not (self.tree_is_gone() or self.status is not None or self.asked_to_stop or self.abandoned):
             self.pause(None)
@@ -168,45 +176,111 @@ class _Keeper:
                     self.pause(0.05)
         if sys.platform != "linux":
             send_signal([-self.pid], signal.SIGKILL)
-        self.tell(-signal.SIGKILL if self.status is None else self.status)
+        return -signal.SIGKILL if self.status is None else self.status
 
 
-def _keep(descriptors: list[int]) -> None:
-    link = socket.socket(fileno=descriptors[0])
-    try:
-        keeper = _Keeper(link, descriptors[1:])
-    except OSError as error:
-        link.sendall(NUMBER.pack(-(error.errno or 1)))
-    else:
-        keeper.keep()
+def _keep_commands(reaper: socket.socket) -> None:
+    # A service manager signals every process at once, and the tree must not outlive its keeper.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    wakeup, alarm = os.pipe()
+    os.set_blocking(alarm, False)
+    signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
+    is_clean = True
+    while is_clean and (descriptors := socket.recv_fds(reaper, 1, _DESCRIPTORS)[1]):
+        with socket.socket(fileno=descriptors[0]) as link:
+            try:
+                keeper = _Keeper(link, descriptors[1:], wakeup)
+            except OSError as error:
+                last_word = -(error.errno or 1)
+            else:
+                last_word, is_clean = keeper.keep(), keeper.tree_is_gone()
+            # Before the engine hears of the end, so that its next command finds this keeper free.
+            with contextlib.suppress(OSError):
+                reaper.send(b"+" * is_clean)
+            with contextlib.suppress(OSError):
+                link.sendall(NUMBER.pack(last_word))
+
+
+class _Keepers:
+    """A keeper ends when its socket here is closed, once its command has."""
+
+    def __init__(self) -> None:
+        self.adopt_orphans = subreaper_switch()
+        self.poll = select.poll()
+        self.sockets: dict[int, socket.socket] = {}
+        # Since when, the latest last.
+        self.idle: dict[int, float] = {}
+
+    def give(self, descriptors: list[int]) -> None:
+        while self.idle:
+            fd, _ = self.idle.popitem()
+            try:
+                socket.send_fds(self.sockets[fd], [b"+"], descriptors)
+                return
+            except OSError:
+                self.dismiss(fd)
+        ours, theirs = socket.socketpair()
+        with theirs, contextlib.ExitStack() as on_error:
+            on_error.enter_context(ours)
+            socket.send_fds(ours, [b"+"], descriptors)
+            if os.fork() == 0:
+                try:
+                    os.dup2(1, 0)
+                    for fd in (*descriptors, *self.sockets, ours.fileno()):
+                        os.close(fd)
+                    self.adopt_orphans()
+                    _keep_commands(theirs)
+                finally:
+                    os._exit(0)
+            on_error.pop_all()
+        self.sockets[ours.fileno()] = ours
+        self.poll.register(ours, select.POLLIN)
+        if len(self.sockets) > _MOST_KEPT:
+            self.dismiss(ours.fileno())
+
+    def hear(self, fd: int) -> None:
+        with contextlib.suppress(OSError):
+            if self.sockets[fd].recv(1):
+                self.idle[fd] = time.monotonic()
+                return
+        self.dismiss(fd)
+
+    def dismiss(self, fd: int) -> None:
+        self.poll.unregister(fd)
+        self.idle.pop(fd, None)
+        self.sockets.pop(fd).close()
+
+    def serve(self, requests: socket.socket) -> None:
+        self.poll.register(requests, select.POLLIN)
+        while True:
+            ready = {fd for fd, _ in self.poll.poll(_IDLE_SECONDS * 1000 if self.idle else None)}
+            for fd in ready & self.sockets.keys():
+                self.hear(fd)
+            if requests.fileno() in ready:
+                message, descriptors, _, _ = socket.recv_fds(requests, 1, _DESCRIPTORS)
+                if not message:
+                    return
+                try:
+                    self.give(descriptors)
+                except OSError as error:
+                    with contextlib.suppress(OSError):
+                        os.write(descriptors[0], NUMBER.pack(-(error.errno or 1)))
+                for fd in descriptors:
+                    os.close(fd)
+            while self.idle and self.idle[oldest := next(iter(self.idle))] <= time.monotonic() - _IDLE_SECONDS:
+                self.dismiss(oldest)
 
 
 def _serve() -> None:
     os.chdir("/")
     os.closerange(3, 2**16)
-    adopt_orphans = subreaper_switch()
-    requests = socket.socket(fileno=0)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     # Commands would inherit these from the host.
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     for number in (signal.SIGINT, signal.SIGQUIT):
         signal.signal(number, signal.SIG_DFL)
-    while True:
-        message, descriptors, _, _ = socket.recv_fds(requests, 1, _DESCRIPTORS)
-        if not message:
-            return
-        try:
-            if os.fork() == 0:
-                try:
-                    os.dup2(1, 0)
-                    adopt_orphans()
-                    _keep(descriptors)
-                finally:
-                    os._exit(0)
-        except OSError as error:
-            os.write(descriptors[0], NUMBER.pack(-(error.errno or 1)))
-        for fd in descriptors:
-            os.close(fd)
+    _Keepers().serve(socket.socket(fileno=0))
 
 
 if __name__ == "__main__":
