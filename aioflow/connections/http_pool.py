@@ -16,12 +16,13 @@ from weakref import WeakValueDictionary
 import httpx
 
 from aioflow.connections.http_response import HttpError, HttpTooLarge, HttpUnreachable, Response, as_requests, describe
+from aioflow.connections.http_transport import KEEP_ALIVE_SECONDS, Transport
 from aioflow.exceptions import InvalidRequest
 
 PER_HOST = 32
 MAX_ACTIVE = 512
 MAX_IDLE = 128
-_ONE_CONNECTION = httpx.Limits(max_connections=1, keepalive_expiry=90)
+_ONE_CONNECTION = httpx.Limits(max_connections=1, keepalive_expiry=KEEP_ALIVE_SECONDS)
 # A server may close an idle connection just as a request arrives. These methods can then be sent again.
 _IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "PUT", "DELETE", "TRACE"})
 # The others use a connection only this many seconds after its last answer, which is sooner than servers close one.
@@ -53,7 +54,7 @@ class HttpPool:
         self._per_host = _per_host_setting()
         self._active = asyncio.Semaphore(max(MAX_ACTIVE, self._per_host))
         self._hosts: WeakValueDictionary[Origin, asyncio.Semaphore] = WeakValueDictionary()
-        self._idle: OrderedDict[tuple[Origin, Route], list[tuple[httpx.AsyncHTTPTransport, float]]] = OrderedDict()
+        self._idle: OrderedDict[tuple[Origin, Route], list[tuple[httpx.AsyncBaseTransport, float]]] = OrderedDict()
         self._idle_count = 0
         self._tls: dict[object, ssl.SSLContext] = {}
         self._proxies = urllib.request.getproxies_environment()
@@ -82,7 +83,7 @@ class HttpPool:
     async def aclose(self) -> None:
         await self._trim(0)
 
-    def _take(self, key: tuple[Origin, Route]) -> tuple[httpx.AsyncHTTPTransport, float] | None:
+    def _take(self, key: tuple[Origin, Route]) -> tuple[httpx.AsyncBaseTransport, float] | None:
         """The connection that was used last, and when."""
         idle = self._idle.get(key)
         if idle is None:
@@ -96,13 +97,15 @@ class HttpPool:
         while self._idle_count > size and (oldest := self._take(next(iter(self._idle)))):
             await oldest[0].aclose()
 
-    def _open(self, url: httpx.URL, route: Route) -> httpx.AsyncHTTPTransport:
+    def _open(self, url: httpx.URL, route: Route) -> httpx.AsyncBaseTransport:
         key = (route.verify, route.cert, route.trust_env) if url.scheme == "https" else None
         if key not in self._tls:
             # Loading certificates takes tens of milliseconds, so it is done once, and only for HTTPS.
             self._tls[key] = _tls_context(route) if key else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         proxy = route.proxy or (self._proxy_from_environment(url) if route.trust_env else None)
-        if proxy and "://" not in proxy:
+        if not proxy:
+            return Transport(self._tls[key], _socket_options(route))
+        if "://" not in proxy:
             proxy = f"http://{proxy}"
         return httpx.AsyncHTTPTransport(
             verify=self._tls[key], limits=_ONE_CONNECTION, proxy=proxy, socket_options=_socket_options(route)
@@ -162,11 +165,12 @@ def _tls_context(route: Route) -> ssl.SSLContext:
             context.load_cert_chain(*((route.cert, None) if isinstance(route.cert, str) else route.cert))
     except OSError as error:
         raise InvalidRequest(f"Cannot load verify={verify!r} or cert={route.cert!r}: {error}") from None
+    context.set_alpn_protocols(["http/1.1"])
     return context
 
 
 async def _exchange(
-    transport: httpx.AsyncHTTPTransport, request: httpx.Request, timeout: float | None, max_bytes: int, resend: bool
+    transport: httpx.AsyncBaseTransport, request: httpx.Request, timeout: float | None, max_bytes: int, resend: bool
 ) -> Response:
     started = time.monotonic()
     try:
@@ -204,7 +208,8 @@ async def _read_body(raw: httpx.Response, max_bytes: int) -> bytes:
     # httpx inflates a whole chunk at once, which a small body can turn into hundreds of megabytes.
     inflater = zlib.decompressobj(zlib.MAX_WBITS | 32) if coding in ("gzip", "x-gzip", "deflate") else None
     body = bytearray()
-    async for chunk in raw.aiter_raw():
+    assert isinstance(raw.stream, httpx.AsyncByteStream)
+    async for chunk in raw.stream:
         while chunk:
             if inflater is None:
                 body += chunk
@@ -216,6 +221,7 @@ async def _read_body(raw: httpx.Response, max_bytes: int) -> bytes:
                 chunk = inflater.unused_data
             if len(body) > max_bytes:
                 raise HttpTooLarge(f"{describe(raw.request)} sent over {max_bytes:,} bytes. Raise `max_bytes`.")
+    await raw.stream.aclose()
     if inflater is not None and body and not inflater.eof:
         raise zlib.error("it is cut short")
     return bytes(body)
