@@ -29,6 +29,7 @@ from aioflow.model import providers as _providers
 from aioflow.model.assets.asset import Asset, AssetAccessControl, AssetAlias, AssetAll, AssetAny, Dataset, Metadata
 from aioflow.model.dag import DAG
 from aioflow.model.dag_decorator import dag
+from aioflow.model.durable.calls import receive, run_dag, sleep
 from aioflow.model.graph.edges import Label, chain, chain_linear, cross_downstream
 from aioflow.model.graph.task_group import TaskGroup
 from aioflow.model.limits.limit import Limit, RetryAfter
@@ -199,7 +200,10 @@ __all__ = [
     "literal",
     "per_attempt",
     "publish",
+    "receive",
+    "run_dag",
     "setup",
+    "sleep",
     "task",
     "task_group",
     "teardown",

@@ -9,6 +9,7 @@ from urllib.parse import quote
 from aioflow.exceptions import AirflowFailException, DagDefinitionError, HITLRejectException
 from aioflow.model.arguments import as_list, duration, function
 from aioflow.model.dag_run import moment, task_url
+from aioflow.model.durable.calls import refuse_open_resources
 from aioflow.model.host import running
 from aioflow.model.loop import LoopGateOperator
 from aioflow.model.operator import BaseOperator
@@ -312,6 +313,7 @@ def request_input(
             "request_input works only in the function of a @task or a PythonOperator, or a loop's until, in the "
             "task's own process. Elsewhere, put a HITLOperator before the task."
         )
+    refuse_open_resources(ti, "request_input")
     question = Question.checked(
         subject=subject,
         body=body,
@@ -324,7 +326,9 @@ def request_input(
     )
     answer = None if ti.replay is None else ti.replay.take(question.key)
     if answer is None:
-        raise InputNeeded(question, _limit("timeout", timeout), _notifiers(notifiers))
+        needed = InputNeeded(question, _limit("timeout", timeout), _notifiers(notifiers))
+        ti.leaving = ti.leaving or needed
+        raise needed
     # The code may have changed since the request was made.
     question.choices(answer["chosen_options"])
     return cast(InputResponse, _Response(answer))

@@ -116,6 +116,8 @@ class Admission:
         self._more_expedited = False
         self.declared_limits: Callable[[LiveTask], list[Limit]] = lambda task: []
         """What a task's `limits` come to, with the limit of its key first."""
+        self.borrow: Callable[[LiveTask, SlotRequests], SlotRequests] = lambda task, requests: requests
+        """Puts loans in place of the limits that the callers of a step or of a child run hold."""
         self.limited: list[LiveTask] = []
         """Admitted tasks that have `limits`. Whoever starts them empties this."""
         self._lanes: dict[tuple[SlotRequests, bool], _TaskLane] = {}
@@ -147,6 +149,10 @@ class Admission:
             self.resize(cap, operator.max_active_tis_per_dag)
             slot_requests = slot_requests.plus(cap)
         return self._slot_requests.setdefault(slot_requests, slot_requests)
+
+    def shared_by(self, requests: SlotRequests) -> tuple[Limit, ...]:
+        """The limits that a task gives up while it waits for its durable calls."""
+        return requests.dag, self.suspects, self._default_pool
 
     def rename_task(self, dag_id: str, old: str, new: str) -> None:
         """Attempts that began under the old id go on counting towards the task's cap."""
@@ -180,6 +186,8 @@ class Admission:
             if node.operator.limits:
                 lane = self._lane_for(task, slot_requests, overdue)
                 slot_requests = lane.requests
+        if lane is None and (task.run.calls is not None or task.run.facts.lenders):
+            slot_requests = self.borrow(task, slot_requests)
         task.slot_requests = slot_requests
         # The number after a task's own is for the ticket that stands for its lane.
         self._arrivals += 2
@@ -213,8 +221,11 @@ class Admission:
         keyed = bool(declared) and any(limit.key is not None for limit in task.node.operator.limits)
         slots = (*requests.slots, *((limit, 1) for limit in declared))
         requests = SlotRequests(requests.pool, requests.dag, slots, keyed)
+        home = declared[0] if declared else requests.dag
+        if task.run.calls is not None or task.run.facts.lenders:
+            requests = self.borrow(task, requests)
+            home = next(limit for limit in requests.limits if (limit.kind, limit.name) == (home.kind, home.name))
         if (lane := self._lanes.get((requests, overdue))) is None:
-            home = declared[0] if declared else requests.dag
             lane = self._lanes[requests, overdue] = _TaskLane(home, requests, overdue)
             requests.dag.behind -= keyed
         return lane

@@ -32,6 +32,12 @@ class TaskFacts(NamedTuple):
     """A digest of the item that it ran on, noted when its mapping's source was cleared."""
     outdated: bool = False
     """It was failed because its item has changed. Until someone clears or marks it, the run cannot succeed."""
+    child: Sequence[str] = ()
+    """The DAG's and the run's ids of the child run that it waits for."""
+    detached: bool = False
+    """That run goes on if this task is stopped."""
+    stands: bool = False
+    """Of a loose step that has not succeeded: it is not run again, and gives its caller this end."""
 
     # About all tries since it was last cleared.
     cleared: bool = False

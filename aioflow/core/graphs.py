@@ -184,9 +184,10 @@ class Change:
 
 
 def renamed(stored_id: str, renames: Mapping[str, str]) -> str:
-    task_id, iteration = split_iteration(stored_id)
+    root, colon, steps = stored_id.partition(":")
+    task_id, iteration = split_iteration(root)
     task_id = renames.get(task_id, task_id)
-    return iteration_id(task_id, iteration) if iteration else task_id
+    return (iteration_id(task_id, iteration) if iteration else task_id) + colon + steps
 
 
 def _shape(task: BaseOperator, in_detail: bool) -> TaskShape:

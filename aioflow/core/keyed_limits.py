@@ -75,6 +75,12 @@ class KeySlots(Limit):
         """Its text, which is unknown after a restart until some task or run has this key again."""
         self._gate: Gate | None = None
 
+    def twin(self) -> "KeySlots":
+        """Other slots of the same key, behind the same gate."""
+        twin = KeySlots(self.of, self.digest)
+        twin.key, twin._gate = self.key, self.gate
+        return twin
+
     @property
     def gate(self) -> "Gate":
         """Made on first use, since a run that finds a free slot needs one only under a rate."""

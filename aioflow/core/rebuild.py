@@ -38,6 +38,8 @@ def rebuild(transitions: Transitions, run: LiveRun, plan: Plan, added: Container
     tasks = _count(transitions, run)
     if live:
         _set_going(transitions, run, tasks, due)
+    if run.calls is not None:
+        transitions.steps.rebuild(run, live)
 
 
 def _attach(transitions: Transitions, run: LiveRun, plan: Plan, records: list[LiveTask], live: bool) -> None:

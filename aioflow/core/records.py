@@ -3,7 +3,7 @@
 import marshal
 from array import array
 from collections.abc import Collection, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from aioflow.core.detached_tasks import DetachedTasks
 from aioflow.core.facts import NO_FACTS, TaskFacts
@@ -14,6 +14,7 @@ from aioflow.model.runtime.run_facts import NO_RUN_FACTS, RunFacts
 from aioflow.model.runtime.waits import Wait
 from aioflow.model.runtime.xcoms import RETURN_VALUE
 from aioflow.model.states import FINISHED, TaskState
+from aioflow.model.support.names import split_caller, split_step
 from aioflow.model.values import codec
 
 if TYPE_CHECKING:
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 # The state of the row that stands for an expanded mapping and holds its length. Users never see it.
 MAPPED = "mapped"
+# The `seen` of a call that no replay is held to, since it was cancelled or may have been made on an outdated answer.
+LOOSE = -1
 BETWEEN_TRIES = ("up_for_retry", "scheduled")
 PARKED = frozenset({TaskState.UP_FOR_RESCHEDULE, TaskState.DEFERRED, TaskState.AWAITING_INPUT})
 
@@ -166,6 +169,71 @@ class KeyShare:
         """The indexes that were passed over, since enough of these were queued. `opened` of them have been made."""
 
 
+class Step(LiveTask):
+    """One durable call of a task or of another step. It has a task's row, but no place in its run's plan."""
+
+    __slots__ = ("calls", "digest", "joined", "kind", "name", "number", "order", "seen", "wanted")
+
+    def __init__(
+        self, calls: "Calls", step_id: str, node: Node, kind: str, name: str, number: int, digest: str
+    ) -> None:
+        super().__init__(calls.run, step_id)
+        self.calls = calls
+        self.node = node
+        self.decided = True
+        self.kind = kind
+        self.name = name
+        self.number = number
+        self.digest = digest
+        self.order = 0
+        """The place of its answer among those of its caller, or 0 if it has none."""
+        self.seen = LOOSE
+        """The order of the last answer that its caller had when it made this call."""
+        self.joined = False
+        """Its answer is given together with the one before."""
+        self.wanted = False
+        """It waits for its caller's code."""
+
+    @property
+    def record(self) -> str:
+        return f"{self.kind} {self.digest} {self.seen} {self.order} {self.joined:d}"
+
+
+class Listener(Protocol):
+    """A caller's code, while it is in memory."""
+
+    def answered(self, step: Step) -> None: ...
+
+    def wanted(self, step: Step) -> None: ...
+
+    def restart(self) -> None: ...
+
+
+class Calls:
+    """The durable calls of one task instance or step."""
+
+    __slots__ = ("caller_id", "keep", "last_number", "last_order", "listener", "run", "steps", "unfinished")
+
+    def __init__(self, run: "LiveRun", caller_id: str) -> None:
+        self.run = run
+        self.caller_id = caller_id
+        self.steps: dict[int, Step] = {}
+        self.unfinished: dict[Step, None] = {}
+        self.last_number = self.last_order = 0
+        self.listener: Listener | None = None
+        self.keep = False
+        """Its caller is about to be cleared only so that one of these runs again."""
+
+    def forget(self) -> None:
+        self.steps, self.unfinished = {}, {}
+
+    @property
+    def caller(self) -> LiveTask | None:
+        run, (task_id, index) = self.run, split_caller(self.caller_id)
+        detached = run.detached.by_id.get(task_id, ()) if run.detached else ()
+        return run.find(task_id, index) or next((task for task in detached if task.index == index), None)
+
+
 class MapProgress:
     """A mapping in one run, once its input is settled. Instances are made as there is room for them."""
 
@@ -188,6 +256,7 @@ class LiveRun:
         "_inputs",
         "attempts",
         "below_reruns",
+        "calls",
         "caps",
         "conf",
         "counted",
@@ -254,6 +323,8 @@ class LiveRun:
         self.map_progress: dict[Mapping, MapProgress] | None = None
         self.detached: DetachedTasks | tuple[()] = ()
         self.caps: dict[str, Limit] | None = None
+        # By the id of each instance that has made durable calls.
+        self.calls: dict[str, Calls] | None = None
         # The tasks that wait for a retry, or whose waits are set up in memory.
         self.sleepers: set[LiveTask] | None = None
         self.timer: Any = None
@@ -322,8 +393,20 @@ class LiveRun:
     def find(self, task_id: str, index: int = -1) -> LiveTask | None:
         task = self.tasks.get(task_id)
         if index < 0:
-            return task
+            return task if task is not None or self.calls is None else self.step(task_id)
         return task.instance(index) if isinstance(task, MappedTask) and task.record(index) else None
+
+    def step(self, step_id: str) -> Step | None:
+        caller, _, number = split_step(step_id)
+        calls = self.calls.get(caller) if self.calls else None
+        step = None if calls is None else calls.steps.get(number)
+        return step if step is not None and step.task_id == step_id else None
+
+    def steps(self) -> list[Step]:
+        return [step for calls in (self.calls or {}).values() for step in calls.steps.values()]
+
+    def unfinished_steps(self) -> list[Step]:
+        return [step for calls in self.calls.values() for step in calls.unfinished] if self.calls else []
 
     def instances(self) -> list[LiveTask]:
         """Every record that exists so far, with those that stand for whole mappings."""

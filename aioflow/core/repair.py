@@ -224,6 +224,8 @@ def reset(transitions: Transitions, task: LiveTask, state: str = "", reason: str
     if not task.state and not task.decided:
         return
     transitions.recall(task)
+    if task.run.calls is not None:
+        transitions.steps.cleared(task)
     transitions.keep_try(task)
     task.xcom = task.notes = None
     old = task.facts

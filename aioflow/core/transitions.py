@@ -10,8 +10,9 @@ from aioflow.core.facts import NO_FACTS
 from aioflow.core.loops import go_round
 from aioflow.core.mappings import Mappings
 from aioflow.core.plan import Node
-from aioflow.core.records import BETWEEN_TRIES, MAPPED, Changes, EventRow, LiveRun, LiveTask, MappedTask
+from aioflow.core.records import BETWEEN_TRIES, MAPPED, Calls, Changes, EventRow, LiveRun, LiveTask, MappedTask, Step
 from aioflow.core.retries import reschedule, retry_delay
+from aioflow.core.steps import Steps
 from aioflow.core.trigger_rules import FAILED, RUN, SKIPPED, SUCCESS, UPSTREAM_FAILED
 from aioflow.core.verdicts import count, is_done, judge
 from aioflow.model.runtime.effects import RetryRequest
@@ -43,6 +44,11 @@ class Shell:
     before_clear: Callable[[LiveRun, list[LiveTask]], None] = _nothing
     """These are about to lose their results, which attempts that are running may still have to read."""
     run_ended: Callable[[LiveRun], None] = _nothing
+    wake_caller: Callable[[Calls], None] = _nothing
+    """Have a task that has left memory to wait for these calls run again."""
+    step_ended: Callable[[Step], None] = _nothing
+    abandon_child: Callable[[LiveTask], None] = _nothing
+    """The task is being stopped while it waits for a child run."""
 
 
 class Transitions:
@@ -54,6 +60,7 @@ class Transitions:
         self.now = 0.0
         self.changes = Changes()
         self.mappings = Mappings(self)
+        self.steps = Steps(self)
         # Queued tasks whose rows do not say so yet. Most start before that is worth writing.
         self.unrecorded: deque[LiveTask] = deque()
         self.sole_suspect: tuple[int, str, int] | None = None
@@ -127,6 +134,8 @@ class Transitions:
         """End a task for good, and carry that down the graph."""
         self.end(task, state, error)
         run = task.run
+        if run.calls is not None and type(task) is Step:
+            return
         if state == FAILED and run.plan.fail_fast and not run.facts.reason:
             self.abort(run, f"Task {task.task_id!r} failed, and the DAG has fail_fast.")
             self._ended.clear()
@@ -145,6 +154,8 @@ class Transitions:
     def fail_try(
         self, task: LiveTask, error: str, retryable: bool, request: RetryRequest | None = None, *, cut_off: bool = False
     ) -> None:
+        if not cut_off and task.run.calls is not None:
+            self.steps.try_ended(task)
         if not cut_off and task.facts.first_request:
             task.facts = task.facts._replace(first_request=0)
         delay = free_delay = reschedule(task, request, self.now) if retryable else None
@@ -206,6 +217,8 @@ class Transitions:
             for task in [mapped_task, *mapped_task.unpacked] if isinstance(mapped_task, MappedTask) else [mapped_task]:
                 if task.started_at and task.state not in FINISHED:
                     task.facts = task.facts._replace(stopped=True)
+                    if task.facts.child:
+                        self.shell.abandon_child(task)
                     self.end(task, FAILED, run.facts.reason)
                 else:
                     self.skip(task)
@@ -230,7 +243,7 @@ class Transitions:
 
     def requeue(self, task: LiveTask) -> None:
         """Queue a task that was let through before. A repair or a deploy may have changed its upstream since."""
-        if task.run.facts.held:
+        if task.run.facts.held or (task.run.calls is not None and self.steps.lacks_code(task)):
             return
         verdict = judge(task)
         task.decided = verdict is not None
@@ -277,7 +290,8 @@ class Transitions:
         self.record(task, state, error)
         if task.node.callback_states and task.started_at:
             self.call_back(task, state, error)
-        self._ended.append(task)
+        if task.run.calls is None or not self.steps.ended(task):
+            self._ended.append(task)
 
     def skip(self, task: LiveTask) -> None:
         """Skip a task, whatever its rule, unless it has started."""
@@ -369,6 +383,8 @@ class Transitions:
         return task.run.task(child)
 
     def end_run(self, run: LiveRun, state: str) -> None:
+        if run.calls is not None:
+            self.steps.run_ended(run)
         run.ended_at = self.now
         reason = run.facts.reason
         if state == FAILED:

@@ -132,6 +132,8 @@ class CallsPython(BaseOperator):
             args = validate_arguments(signature, args, kwargs)
         if kwargs and PerAttempt in map(type, kwargs.values()):
             opened = {name: kwargs.pop(name) for name, value in list(kwargs.items()) if type(value) is PerAttempt}
+            if (ti := running.get()) is not None:
+                ti.open_resources = list(opened)
             return call_within(opened, partial(signature.function, *args, **kwargs))
         if signature.is_async and on_loop():
             return signature.function(*args, **kwargs)

@@ -73,6 +73,10 @@ class Dialect:
     """Whether Airflow would keep inlets and outlets in XCom. Here a pull of those is an error."""
     holds_changed_runs: bool = True
     """Whether a live run is held, and added tasks are passed over, where new code could repeat or bypass work."""
+    has_steps: bool = True
+    """Whether calling a `@task` inside a running task makes a step."""
+    cancels_triggered_runs: bool = True
+    """Whether cancelling a run cancels those that its tasks have triggered and wait for."""
     tries_start_afresh: bool = False
     """As if the file were run anew for each try: no top-level value is stale, or changed by an earlier try."""
 
@@ -114,6 +118,8 @@ AIRFLOW_2 = Dialect(
     past_delay_stores_true=True,
     stores_lineage_in_xcom=True,
     holds_changed_runs=False,
+    has_steps=False,
+    cancels_triggered_runs=False,
     tries_start_afresh=True,
 )
 AIRFLOW_3 = replace(

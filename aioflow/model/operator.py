@@ -112,6 +112,8 @@ class BaseOperator(TaskSettings, TaskNode):
     loop_group: "LoopTaskGroup | None" = None
     """The loop that this task is in."""
     loop_iteration: int = 1
+    step_identity: tuple[Any, ...] | None = None
+    """Of one call of a task as a step: what its idempotency key is made from."""
     task_group: "TaskGroup | None" = None
     subdag: "DAG | None" = None
     is_remote = False
@@ -358,7 +360,9 @@ class BaseOperator(TaskSettings, TaskNode):
 
     @property
     def priority_weight_total(self) -> int:
-        return self.priority_weight if self._dag is None else self._dag.priority_weights()[self.task_id]
+        weights = {} if self._dag is None else self._dag.priority_weights()
+        # A step has a DAG, but no place in its graph.
+        return weights.get(self.task_id, self.priority_weight)
 
     # What the engine asks
 

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, Self, TypeV
 
 from aioflow.exceptions import AirflowSkipException, DagDefinitionError
 from aioflow.model import options, providers
+from aioflow.model.durable.calls import call_step
 from aioflow.model.graph import scope
 from aioflow.model.graph.task_group import TaskGroup
+from aioflow.model.host import running
 from aioflow.model.loop import LoopTaskGroup, Until
 from aioflow.model.mapping import (
     Expansion,
@@ -32,6 +34,13 @@ T = TypeVar("T")
 R = TypeVar("R")
 Group = TypeVar("Group", bound=TaskGroup)
 AnyTask = TypeVar("AnyTask", bound="Task[..., Any, Any, ...]")
+R_co = TypeVar("R_co", covariant=True)
+
+if TYPE_CHECKING:
+    from aioflow.model.dag import DAG
+
+    class Called(XComArg[R_co], Coroutine[Any, Any, R_co]):
+        """What a call of a task gives: its future result while a DAG is declared, and a coroutine in a running task."""
 
 
 class _Decorated(Generic[P, T, Options]):
@@ -96,11 +105,35 @@ class Task(_Decorated[P, T, Options], Generic[P, T, R, Options]):
         super().__init__(function, settings)
         self._kind = kind
 
-    def __call__(self, *args: Any, **kwargs: Any) -> XComArg[R]:
-        """Add the task to the open DAG. Arguments may be other tasks' results, and injected ones may be left out."""
+    def __call__(self, *args: Any, **kwargs: Any) -> "Called[R]":
+        """Add the task to the open DAG. Arguments may be other tasks' results, and injected ones may be left out.
+
+        In a running `async def` task, await the call instead. It is then a step: it runs once, with its own retries,
+        limits, log and idempotency key, and gives its result or raises its last error, also when the caller is
+        replayed. Its arguments must be values that an XCom can hold. It runs on the engine's loop or in a thread.
+        A task makes up to 1,000,000 durable calls, nested until an id has 1,000 characters.
+        """
         kwargs = {**self._shared, **kwargs}
         self._signature.check_call(len(args), kwargs)
-        return PlainXComArg(self._add(args, kwargs))
+        if (ti := running.get()) is not None and scope.current.get() is None and self._is_step_in(ti.task):
+            return call_step(ti, self, args, kwargs)  # type: ignore[no-any-return]
+        return PlainXComArg(self._add(args, kwargs))  # type: ignore[return-value]
+
+    def _is_step_in(self, caller: BaseOperator) -> bool:
+        """A task's code may also be declaring a DAG of its own, with no `with` block."""
+        dag = caller.get_dag()
+        group = self._group()
+        return dag is not None and dag.dialect.has_steps and (group is None or group.dag is dag)
+
+    def as_step(self, dag: "DAG") -> BaseOperator:
+        """An operator that has the DAG's `default_args`, but is no part of its graph."""
+        settings = {name: value for name, value in self.kwargs.items() if name not in ("dag", "task_group")}
+        defaults = {**dag.default_args, **(settings.get("default_args") or {})}
+        loose = copy(self)
+        loose.kwargs = {"multiple_outputs": False, **settings, "default_args": defaults}
+        operator = loose._add((), {})
+        operator._dag = dag
+        return operator
 
     def __get__(self, instance: object, owner: type | None = None) -> Self:
         if instance is None:

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from aioflow.core.facts import NO_FACTS, TaskFacts
 from aioflow.core.plan import Plan
-from aioflow.core.records import MAPPED, LiveRun, LiveTask, MappedTask
+from aioflow.core.records import MAPPED, LiveRun, LiveTask, MappedTask, Step
+from aioflow.core.steps import restore_step
 from aioflow.model.runtime.run_facts import NO_RUN_FACTS, RunFacts, non_defaults
 from aioflow.model.runtime.waits import Wait
 from aioflow.model.runtime.xcoms import RETURN_VALUE
@@ -28,6 +29,8 @@ from aioflow.store.structure import version_ran
 # How many rows become records before other coroutines get to run.
 SLICE = 2000
 _SHORTEST_SHARED = 16
+# Begins the `extra` of a step. Its record is plain text, since a replay reads thousands of them at once.
+CALL = "call "
 _TASK_FACTS = frozenset(TaskFacts._fields)
 # What `TaskInfo` shows of a task's `extra`. The rest is the engine's own bookkeeping.
 _PUBLIC = frozenset(
@@ -107,6 +110,16 @@ class StoredRun(NamedTuple):
     callbacks: list[CallbackRow]
 
 
+def _with_call(step: Step, extra: str) -> str:
+    return f"{CALL}{step.record};{extra}"
+
+
+def split_call(extra: str) -> tuple[str, str]:
+    """A step's `extra` as its `Step.record`, and what any task has there."""
+    record, _, rest = extra[len(CALL) :].partition(";")
+    return record, rest
+
+
 class RowCodec:
     def __init__(self, vault: Vault) -> None:
         self.vault = vault
@@ -131,6 +144,8 @@ class RowCodec:
         return self.vault.decrypt(text) if text[:1] == "!" else text
 
     def notes(self, text: str) -> dict[str, Any] | None:
+        if text.startswith(CALL):
+            text = split_call(text)[1]
         return _notes_from_json(self.unseal(text)) if text else None
 
     def run_facts(self, text: str) -> RunFacts:
@@ -230,7 +245,7 @@ class RowCodec:
                     task.try_number,
                     task.started_at,
                     task.ended_at,
-                    extra,
+                    _with_call(task, extra) if type(task) is Step else extra,
                     result,
                     others,
                 )
@@ -275,12 +290,13 @@ class RowCodec:
         tasks.reverse()
         while tasks:
             task = self._task(tasks.pop(), run)
-            records[task.task_id][task.index] = task
+            if type(task) is not Step:
+                records[task.task_id][task.index] = task
             if len(tasks) % SLICE == SLICE - 1:
                 await asyncio.sleep(0)
         while waits:
             _, task_id, index, *wait = waits.pop()
-            task = records[task_id][index]
+            task = (run.calls and run.step(task_id)) or records[task_id][index]
             task.wait = self._wait(wait, deferred=task.state == "deferred")
             if len(waits) % SLICE == SLICE - 1:
                 await asyncio.sleep(0)
@@ -289,8 +305,13 @@ class RowCodec:
 
     def _task(self, row: Row, run: LiveRun) -> LiveTask:
         _, task_id, index, state, try_number, started_at, ended_at, extra, result, others, data = row
-        task_id = sys.intern(task_id)
-        task = MappedTask(run, task_id) if state == MAPPED else LiveTask(run, task_id, index)
+        task: LiveTask
+        if extra.startswith(CALL):
+            record, extra = split_call(extra)
+            task = restore_step(run, task_id, state, record)
+        else:
+            task_id = sys.intern(task_id)
+            task = MappedTask(run, task_id) if state == MAPPED else LiveTask(run, task_id, index)
         task.state, task.try_number, task.started_at, task.ended_at = (
             sys.intern(state),
             try_number,

@@ -10,6 +10,8 @@ from aioflow.model.states import FINISHED
 from aioflow.model.support.names import iteration_id, split_iteration
 
 Structure = Mapping[str, Any]
+# An SQL condition that leaves out the rows of steps, whose ids hold those of their callers.
+IN_GRAPH = "task_id NOT LIKE '%:%'"
 
 
 class DagStructure(dict[str, Any]):
@@ -51,7 +53,7 @@ def declared_as(structure: Structure, stored_id: str) -> str:
 def any_iteration(task_id: str, column: str = "task_id") -> tuple[str, str]:
     """An SQL condition, and its value, for the rows of all a task's iterations."""
     prefix = f"{task_id}@"
-    return f"substr({column}, 1, {len(prefix)}) = ?", prefix
+    return f"(substr({column}, 1, {len(prefix)}) = ? AND {column} NOT LIKE '%:%')", prefix
 
 
 def ids_in_run(structure: Structure, states: Iterable[tuple[str, str]]) -> dict[str, str]:

@@ -3,13 +3,15 @@
 import reprlib
 from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
-from typing import Any, Protocol
+from typing import Any
 
 from aioflow.engine.runs.names import check_name
 from aioflow.engine.support.clock import Clock
-from aioflow.exceptions import InvalidRequest, UnstorableValue
-from aioflow.model.dag import DAG
-from aioflow.model.values import codec
+from aioflow.exceptions import InvalidRequest
+from aioflow.model.values.inputs import Conf as Conf
+from aioflow.model.values.inputs import encode_conf as encode_conf
+from aioflow.model.values.inputs import encode_input as encode_input
+from aioflow.model.values.inputs import id_of as id_of
 from aioflow.store.records import timestamp
 
 MOST_LABELS = 32
@@ -17,24 +19,9 @@ MOST_LABELS = 32
 _LONGEST_DELAY = 30 * 365 * 86400
 
 
-class Model(Protocol):
-    """A Pydantic model."""
-
-    def model_dump(self) -> Any: ...
-
-
-Conf = Mapping[str, Any] | Model
 Labels = Mapping[str, str]
 RunAfter = datetime | str | timedelta | float
 """A time, or a duration from now."""
-
-
-def id_of(dag: DAG | str) -> str:
-    if isinstance(dag, DAG):
-        return dag.dag_id
-    if callable(dag):
-        raise InvalidRequest(f"Give a DAG or its id, not {dag!r:.80}. If that is a @dag function, call it first.")
-    return dag
 
 
 def checked_labels(labels: Any) -> dict[str, str]:
@@ -78,18 +65,3 @@ def _due(run_after: Any, now: float) -> float:
             f"run_after cannot be {run_after!r:.80}. Give a datetime, or a timedelta or seconds of under 30 years."
         )
     return now + seconds
-
-
-def encode_conf(conf: Any) -> str:
-    if hasattr(conf, "model_dump"):
-        conf = conf.model_dump(mode="json", by_alias=True)
-    if not isinstance(conf, Mapping) or not all(isinstance(name, str) for name in conf):
-        raise InvalidRequest(f'conf must be a dict with text keys, such as {{"id": 7}}, not {reprlib.repr(conf):.80}.')
-    return encode_input("conf", conf)
-
-
-def encode_input(what: str, value: Any, limit: int = codec.MAX_INPUT_BYTES) -> str:
-    try:
-        return codec.encode(value, limit=limit)
-    except UnstorableValue as error:
-        raise UnstorableValue(f"{what}: {error}") from None

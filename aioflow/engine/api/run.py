@@ -7,11 +7,11 @@ from typing import Any, Generic, cast
 from aioflow.core.records import MAPPED
 from aioflow.engine.api.base import EngineBase
 from aioflow.engine.api.inputs import encode_input
-from aioflow.engine.api.results import marked_results, result_task, traceback_in
 from aioflow.engine.api.updates import update_batches
 from aioflow.engine.execution.host import awaiting_run
 from aioflow.engine.runs.names import suggest
 from aioflow.engine.runs.repairs import Repairs
+from aioflow.engine.runs.results import marked_results, result_task, traceback_in
 from aioflow.engine.runs.run_cache import no_such_run
 from aioflow.engine.runs.run_commands import CANCELLED, RunCommands
 from aioflow.engine.support.pacing import paced
@@ -187,9 +187,13 @@ class Run(Generic[Result]):
         downstream: bool = False,
         upstream: bool = False,
         only_failed: bool = False,
+        steps: bool = False,
         dry_run: bool = False,
     ) -> list[TaskInfo]:
         """Run tasks again, by default all. Gives those that it touches, as they were. Earlier tries are kept.
+
+        A task that had not succeeded keeps its succeeded steps and the messages that it took, unless `steps` drops
+        them. The id of a step, such as `agent:ask.3`, runs that step again, and replays the task above it.
 
         One that an `ExternalTaskMarker` led to has its DAG's and run's ids in `notes["other_run"]`.
         """
@@ -202,6 +206,8 @@ class Run(Generic[Result]):
             downstream=downstream,
             upstream=upstream,
             only_failed=only_failed,
+            # Left out unless given, so that a leader of an older release takes the command.
+            **{"steps": True} if steps else {},
             dry_run=dry_run,
         )
         return await _as_they_were(touched)

@@ -12,7 +12,7 @@ from aioflow.core.admission import SlotRequests
 from aioflow.core.earlier_results import EarlierResults, snapshot
 from aioflow.core.facts import NO_FACTS
 from aioflow.core.interrupts import worker_lost
-from aioflow.core.records import LiveRun, LiveTask
+from aioflow.core.records import LiveRun, LiveTask, Step
 from aioflow.engine.execution.callbacks import Callbacks
 from aioflow.engine.execution.execution import Execution, cleaning_up
 from aioflow.engine.execution.host import LocalHost
@@ -25,13 +25,14 @@ from aioflow.engine.runs.limits import Limits, Starts
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.support.log import log
 from aioflow.exceptions import AirflowException, AirflowTaskTimeout, EngineStopped, WorkerLost
+from aioflow.model.durable.calls import Journal
 from aioflow.model.host import RunData, running
 from aioflow.model.operator import BaseOperator
 from aioflow.model.runtime.attempt import Outcome, outcome_of, run_attempt, run_callbacks
 from aioflow.model.runtime.effects import NO_EFFECTS
 from aioflow.model.runtime.task_instance import TaskInstance
 from aioflow.model.runtime.triggers import has_fired
-from aioflow.model.runtime.waits import INPUT
+from aioflow.model.runtime.waits import CALLS, INPUT, Park, Wait
 from aioflow.model.support.tracebacks import summarise
 from aioflow.secrets.masking import mask
 
@@ -48,7 +49,8 @@ class Attempt(Execution):
     """Its places under rates, until its code begins or it ends without that."""
     killing: "asyncio.Task[None] | None" = None
     lent = False
-    """It is a sensor asleep in its coroutine, and has lent its shared slots to other tasks."""
+    """It only waits in its coroutine, and has lent its shared slots to other tasks."""
+    shared: SlotRequests | None = None
     poke_wait: Any = None
     """What it waits for, if it is a sensor in `poke` mode."""
     stuck = False
@@ -83,6 +85,11 @@ class Attempt(Execution):
     def idle(self) -> AbstractContextManager[None]:
         return self._owner.idle(self)
 
+    def open_journal(self) -> Journal:
+        self._owner.reclaim(self)
+        self.shared = self.slot_requests.only(*self._owner.admission.shared_by(self.slot_requests))
+        return self._owner.open_journal(self)
+
     def thread_ended(self) -> None:
         self.threads -= 1
         if self.returned:
@@ -102,6 +109,8 @@ class _Blocked:
 
 
 class Attempts(Part):
+    open_journal: Callable[[Attempt], Journal]
+
     def __init__(
         self,
         context: Context,
@@ -127,6 +136,8 @@ class Attempts(Part):
         self.lingering: dict[LiveTask, Attempt] = {}
         """Attempts that have been told to stop, but whose code still runs."""
         self.on_park: Callable[[LiveTask, Outcome, float], None] = lambda task, outcome, began: None
+        self.on_return: Callable[[Attempt, Outcome], Outcome] = lambda attempt, outcome: outcome
+        """Has the last word on an outcome, in a run that has durable calls."""
         self.on_asset_updates: Callable[[list[dict[str, Any]], LiveTask], object] = lambda updates, task: None
         self._loop = asyncio.get_running_loop()
         self.commits.starter = self
@@ -162,6 +173,12 @@ class Attempts(Part):
             self.running[attempt] = None
             if wait is not None:
                 ti.wait, ti.pushed = wait, dict(task.xcom or ())
+                if wait.kind == CALLS:
+                    # A replay is harmless to repeat, and what follows it is committed before it starts.
+                    transitions.shell.end_wait(task)
+                    transitions.record(task, "running")
+                    at_once.append(attempt)
+                    continue
                 # A check is harmless to repeat, so it needs no commit. Work that follows a trigger may not be.
                 attempt.quiet = not has_fired(wait, transitions.now)
                 if not attempt.quiet:
@@ -228,7 +245,7 @@ class Attempts(Part):
 
     def stop_sensors(self, run: LiveRun) -> None:
         """Those that wait in their coroutines could time out while a deploy holds the run."""
-        for task in run.records():
+        for task in (*run.records(), *run.unfinished_steps()):
             if task.attempt is not None and task.attempt.lent and not task.attempt.awaited_runs:
                 self.stop(task.attempt, EngineStopped("A deploy has held the run."))
 
@@ -236,13 +253,16 @@ class Attempts(Part):
         ti = attempt.ti
         if ti.stopping is not None or attempt.released:
             return
+        if ti.journal is not None and isinstance(cause, EngineStopped) and attempt.lent:
+            cause = Park(Wait("", CALLS))
         ti.stopping = cause
         if attempt.future is None:
             self._end(attempt, Outcome("failed", {}))
             return
         # A task that is cancelled before its first step never runs its own ending.
         attempt.future.add_done_callback(lambda _: self._end(attempt, Outcome("failed", ti.pushed)))
-        if not attempt.remote and (ti.stoppers or type(ti.task).on_kill is not BaseOperator.on_kill):
+        kills = not attempt.remote and not isinstance(cause, Park)
+        if kills and (ti.stoppers or type(ti.task).on_kill is not BaseOperator.on_kill):
             attempt.killing = self._loop.create_task(self._kill(ti), context=contextvars.Context())
         attempt.interrupt()
         if attempt.timer is not None:
@@ -257,21 +277,27 @@ class Attempts(Part):
     @contextmanager
     def idle(self, attempt: Attempt) -> Iterator[None]:
         """A sensor that sleeps keeps its pool slot, as in Airflow, but not what all other tasks need too."""
-        admission, shared = self.admission, self._shared_slots(attempt)
         if attempt.lent or attempt.released:
             yield
             return
-        attempt.lent = True
-        admission.release(shared)
-        self._suspects.leave(attempt)
-        self.commits.wake()
+        self.lend(attempt)
         try:
             yield
         finally:
-            if attempt.lent:
-                attempt.lent = False
-                admission.retake(shared)
-                self._suspects.enter(attempt)
+            self.reclaim(attempt)
+
+    def lend(self, attempt: Attempt) -> None:
+        if not attempt.lent and not attempt.released:
+            attempt.lent = True
+            self.admission.release(self._shared_slots(attempt))
+            self._suspects.leave(attempt)
+            self.commits.wake()
+
+    def reclaim(self, attempt: Attempt) -> None:
+        if attempt.lent:
+            attempt.lent = False
+            self.admission.retake(self._shared_slots(attempt))
+            self._suspects.enter(attempt)
 
     def start_timeout(self, attempt: Attempt) -> None:
         if attempt.starts is not None:
@@ -331,7 +357,7 @@ class Attempts(Part):
             self._gone(attempt)
 
     def _shared_slots(self, attempt: Attempt) -> SlotRequests:
-        return attempt.slot_requests.only(attempt.slot_requests.dag, self.admission.suspects)
+        return attempt.shared or attempt.slot_requests.only(attempt.slot_requests.dag, self.admission.suspects)
 
     def _free_slots(self, attempt: Attempt) -> None:
         if attempt.lent:
@@ -360,6 +386,8 @@ class Attempts(Part):
         if ti.stopping is not None and not (outcome.state == "failed" and outcome.error):
             # Whatever a stopped attempt returns, it has not succeeded.
             outcome = outcome_of(ti, ti.stopping)
+        if task.run.calls is not None:
+            outcome = self.on_return(attempt, outcome)
         if attempt.quiet:
             self._logs.unmute(attempt, keep=outcome.state != "parked")
         if task.attempt is attempt:
@@ -439,6 +467,8 @@ class Attempts(Part):
 
 def _encloses(task: LiveTask, other: LiveTask) -> bool:
     """Whether the other task is in the execution of this setup or teardown, or is the execution's other end."""
+    while type(other) is Step and (caller := other.calls.caller) is not None:
+        other = caller
     node, inner = task.node, other.node
     if task.index >= 0 and inner.mapping is node.mapping and other.index != task.index:
         return False

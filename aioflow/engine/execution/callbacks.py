@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from aioflow.core.plan import CALLBACK_KINDS
-from aioflow.core.records import Changes, LiveRun, LiveTask
+from aioflow.core.records import Changes, LiveRun, LiveTask, Step
 from aioflow.engine.execution.callback_calls import added_to_context, call_for_state, follow_try
 from aioflow.engine.execution.execution import Execution
 from aioflow.engine.execution.host import LocalHost
@@ -111,7 +111,8 @@ class Callbacks(Part):
         renamed = {original: task_id for task_id, original in run.facts.original_ids.items()} if rows else {}
         for _, task_id, index, try_number, state, error in rows:
             task = run.find(task_id, index) or run.find(renamed.get(task_id, ""), index)
-            if task_id and task is None:
+            # Of a step, only the caller has the code.
+            if task_id and (task is None or type(task) is Step):
                 # A held run's task may come back with the old code.
                 if not run.facts.held:
                     self.commits.drop(CALLBACKS, run.key, task_id, index, try_number, state)

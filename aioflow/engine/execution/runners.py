@@ -89,6 +89,9 @@ class Runners(Part):
         node.runner = runner = self.wrap(node, runner)
         return runner
 
+    def runs_here(self, node: Node) -> bool:
+        return self._place(node) in ("loop", "thread")
+
     async def until_trusted(self) -> None:
         """Just before users' code begins: a leader that was frozen may wake with attempts that another has finished."""
         try:

@@ -64,6 +64,8 @@ from aioflow.engine.schedules.lateness import Deadlines, LateRuns, Slas
 from aioflow.engine.schedules.named_schedules import NamedSchedules
 from aioflow.engine.schedules.scheduler import Scheduler
 from aioflow.engine.schedules.unpause import Unpause
+from aioflow.engine.steps.durable_calls import DurableCalls
+from aioflow.engine.steps.nodes import StepNodes
 from aioflow.engine.waits.commands import WaitCommands
 from aioflow.engine.waits.depends_on_past import DependsOnPast
 from aioflow.engine.waits.human_input import HumanInput
@@ -134,6 +136,8 @@ class Leader:
         attempts.on_park = waits.park
         mailboxes = self.mailboxes = add(Mailboxes(context, run_cache))
         add(MessageSensors(context, run_cache, waits, mailboxes))
+        nodes = StepNodes(catalog, runners, limits)
+        add(DurableCalls(context, run_cache, deploys, attempts, waits, mailboxes, self.child_runs, nodes))
         signals = add(Signals(context, run_cache, runs, waits))
         add(WaitCommands(context, run_cache, waits, signals))
         add(HumanInput(context, run_cache, waits))

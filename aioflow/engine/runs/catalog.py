@@ -1,6 +1,7 @@
 """The DAGs that a leader has loaded, and what it knows of the rest."""
 
 import json
+import os
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 
@@ -19,6 +20,8 @@ from aioflow.store.schema import AT_ONCE, DAG_STATES, DAG_VERSIONS, DAGS, NEVER,
 
 # Begins the version of a DAG that a follower has, and that no leader has loaded yet.
 OFFERED = "offered"
+# Begins a `load_id`.
+LOAD = "load "
 
 
 class LiveDag:
@@ -29,6 +32,8 @@ class LiveDag:
         self.dag: DAG | None = None
         self.plan = plan
         self.graph = Graph("", {})
+        self.load_id = ""
+        """New at each load, since the code of tasks may change while the graph does not."""
         self.limit = limit
         self.paused = False
         self.runs = RunQueue()
@@ -110,6 +115,7 @@ class Catalog(Part):
                 self.commits.put(DAG_VERSIONS, (dag.dag_id, graph.version, structure))
             live = self[dag.dag_id]
             live.dag, live.plan, live.graph = dag, plan, graph
+            live.load_id = LOAD + os.urandom(8).hex()
             if self._arriving is not None:
                 self._arriving.add(live)
             self.commits.starts_early |= bool(dag.pipelined)

@@ -1,11 +1,13 @@
-"""Runs that a task starts: a SubDAG's, or one that it triggers. A task that is tried again finds its run again."""
+"""Runs that a task starts: a SubDAG's, or one that it triggers or awaits. A task that is tried again finds its run."""
 
+import asyncio
 import hashlib
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 
 from aioflow.core.interrupts import INTERRUPTED
-from aioflow.core.records import LiveRun
+from aioflow.core.records import LiveRun, LiveTask
 from aioflow.engine.runs.catalog import Catalog
 from aioflow.engine.runs.lifecycle import Runs
 from aioflow.engine.runs.limits import Trigger
@@ -15,10 +17,11 @@ from aioflow.engine.runs.run_cache import RunCache
 from aioflow.engine.runs.run_commands import RunCommands
 from aioflow.engine.runs.run_limits import RunLimits
 from aioflow.engine.support.commands import command
-from aioflow.exceptions import EngineStopped, InvalidRequest, RunConflict
+from aioflow.exceptions import AirflowNotFoundException, EngineStopped, InvalidRequest, RunConflict
 from aioflow.model.runtime.run_facts import RunFacts
 from aioflow.model.schedules.timetable import iso
 from aioflow.model.support.names import triggered_run_id
+from aioflow.store.retry import read_with_retry
 
 
 class ChildRuns(Part):
@@ -42,6 +45,66 @@ class ChildRuns(Part):
         self.before_trigger: list[Callable[[str, bool], Awaitable[None]]] = []
         """Each gets the DAG's id, and whether the task will wait for the run."""
         self.on_trigger: list[Callable[[LiveRun, bool], None]] = []
+        self._cancelling: dict[LiveRun, asyncio.Event] = {}
+        self.core.shell.abandon_child = self.abandon
+        run_cache.on_restore.append(lambda run, _: self._cancel_soon(run))
+
+    async def start_or_resume(self, parent: LiveRun, dag_id: str, run_id: str, conf: str) -> LiveRun:
+        """For a run that the parent waits for, and whose id is its own. If it has failed, that part runs again."""
+        await self._after_cancels(parent)
+        for prepare in self.before_trigger:
+            await prepare(dag_id, True)
+        live, labels = await self._catalog.known(dag_id), parent.facts.labels
+        self._run_limits.refuse_deadlock(parent, live, Trigger(conf, run_id, None, labels, None))
+        if await self._exists(dag_id, run_id):
+            await self._repairs.clear(dag_id, run_id, only_failed=True)
+        else:
+            await self._run_commands.trigger_many(
+                dag_id, [[conf, run_id]], labels=labels, queues=True, schedule=parent.schedule
+            )
+        run = await self._run_cache.find(dag_id, run_id)
+        if parent.keys_held:
+            self.transitions().set_facts(run, run.facts._replace(held_above=parent.keys_held))
+        for observe in self.on_trigger:
+            observe(run, True)
+        return run
+
+    def abandon(self, task: LiveTask) -> None:
+        """Cancel the task's child. The parent notes that in this commit, since the child may have to be loaded."""
+        run = task.run
+        if not task.facts.detached:
+            abandoned = (*run.facts.abandoned, task.facts.child)
+            self.transitions().set_facts(run, run.facts._replace(abandoned=abandoned))
+            self._cancel_soon(run)
+
+    def _cancel_soon(self, parent: LiveRun) -> None:
+        if parent.facts.abandoned and parent not in self._cancelling:
+            parent.pin()
+            self._cancelling[parent] = asyncio.Event()
+            self.background.spawn(self._cancel_abandoned(parent))
+
+    async def _cancel_abandoned(self, parent: LiveRun) -> None:
+        reason = f"Its parent, run {parent.run_id!r} of DAG {parent.dag_id!r}, no longer waits for it."
+        while children := parent.facts.abandoned:
+            for dag_id, run_id in children:
+                with suppress(AirflowNotFoundException):
+                    self._runs.cancel(await read_with_retry(self._run_cache.find, dag_id, run_id), reason)
+            left = parent.facts.abandoned[len(children) :]
+            self.transitions().set_facts(parent, parent.facts._replace(abandoned=tuple(left)))
+        self._cancelling.pop(parent).set()
+        self.unpin(parent)
+
+    async def _after_cancels(self, parent: LiveRun) -> None:
+        """Or a child that a repair resumes could be cancelled afterwards."""
+        while cancelling := self._cancelling.get(parent):
+            await cancelling.wait()
+
+    def _note_child(self, task: LiveTask | None, dag_id: str, run_id: str) -> None:
+        if task is not None:
+            task.facts = task.facts._replace(child=(dag_id, run_id))
+            self.transitions().save(task)
+            if task.facts.stopped:
+                self.abandon(task)
 
     @command("start_subdag")
     async def start_subdag(self, dag_id: str, parent: list[str], conf: str, afresh: bool) -> str:
@@ -50,6 +113,8 @@ class ChildRuns(Part):
         If it is there already, `afresh` runs all of it again. Otherwise only what failed is run again.
         """
         live, outer = await self._catalog.known(dag_id), await self._run_cache.find(*parent)
+        await self._after_cancels(outer)
+        starter = next((task for task in outer.tasks.values() if _runs_subdag(task, dag_id)), None)
         run_id = f"subdag__{outer.run_id.removeprefix('subdag__')}"
         self._run_limits.refuse_deadlock(
             outer, live, Trigger(conf, run_id, outer.logical_date, outer.facts.labels, None)
@@ -61,8 +126,9 @@ class ChildRuns(Part):
                 self._runs.create(
                     live, run_id, outer.logical_date, conf=conf, interval=interval, facts=facts, schedule=outer.schedule
                 )
-                return run_id
-        await self._repairs.clear(dag_id, run_id, only_failed=not afresh)
+        if run_id in existing:
+            await self._repairs.clear(dag_id, run_id, only_failed=not afresh)
+        self._note_child(starter, dag_id, run_id)
         return run_id
 
     @command("trigger_from_task")
@@ -90,6 +156,7 @@ class ChildRuns(Part):
         token = await self._token(*source) + (f"_{number}" if number else "")
         parent = await self._run_cache.find(*source[:2])
         run_id = run_id or (_name_for(token, parent) if logical_date is None else _id_for_date(logical_date, parent))
+        await self._after_cancels(parent)
         labels = parent.facts.labels
         if awaited:
             self._run_limits.refuse_deadlock(parent, live, Trigger(conf, run_id, logical_date, labels, None))
@@ -115,6 +182,8 @@ class ChildRuns(Part):
             await self._repairs.clear(dag_id, run_id)
         held_above = parent.keys_held if awaited else ""
         self.transitions().set_facts(run, run.facts._replace(triggered_by=token, held_above=held_above))
+        if awaited and parent.plan.dag is not None and parent.plan.dag.dialect.cancels_triggered_runs:
+            self._note_child(parent.find(*source[2:4]), dag_id, run_id)
         for observe in self.on_trigger:
             observe(run, awaited)
         return [run_id, True]
@@ -131,6 +200,11 @@ class ChildRuns(Part):
         while _was_cut_off(errors.get(try_number - 1, "")):
             try_number -= 1
         return hashlib.blake2b(repr((key, task_id, map_index, try_number)).encode(), digest_size=8).hexdigest()
+
+
+def _runs_subdag(task: LiveTask, dag_id: str) -> bool:
+    subdag = task.node.operator.subdag
+    return subdag is not None and subdag.dag_id == dag_id and task.attempt is not None
 
 
 def _name_for(token: str, parent: LiveRun) -> str:

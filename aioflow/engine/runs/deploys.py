@@ -9,15 +9,16 @@ from math import inf
 from aioflow.core.graphs import Change, Graph, renamed, started_ids
 from aioflow.core.rebuild import rebuild
 from aioflow.core.records import LiveRun, LiveTask
+from aioflow.core.steps import regroup
 from aioflow.core.transitions import Shell, Transitions
 from aioflow.core.unrolled import Unrolled
 from aioflow.engine.runs.alarms import Alarms
-from aioflow.engine.runs.catalog import Catalog, LiveDag
+from aioflow.engine.runs.catalog import LOAD, Catalog, LiveDag
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.support.log import log
 from aioflow.model.states import FINISHED
 from aioflow.model.support.names import split_iteration
-from aioflow.store.schema import HELD_RUNS, LARGE_XCOMS, TASKS, WAITS
+from aioflow.store.schema import AT_ONCE, HELD_RUNS, LARGE_XCOMS, TASKS, WAITS
 
 
 class Deploys(Part):
@@ -30,9 +31,17 @@ class Deploys(Part):
         catalog.on_load.append(self._remember)
         self._graphs: dict[tuple[str, str], Graph | None] = {}
         self._reported: set[tuple[str, str]] = set()
+        self._holding: set[str] = set()
+
+    async def restore(self) -> None:
+        self._holding.update(await self.store.runs.held_counts())
 
     def _remember(self, live: LiveDag) -> None:
         self._graphs[live.dag_id, live.graph.version] = live.graph
+        if live.dag_id in self._holding:
+            # Only a replay tells whether this code makes the steps that a held run has recorded.
+            self.commits.execute(self.store.runs.wake_held(live.dag_id))
+            self.commits.then(lambda: self._catalog.expect(live, AT_ONCE))
 
     def knows(self, dag_id: str, version: str) -> bool:
         return (dag_id, version) in self._graphs
@@ -51,12 +60,17 @@ class Deploys(Part):
         live, transitions = self._catalog[run.dag_id], self.transitions()
         added: Container[str] = ()
         facts = run.facts
+        if facts.held and facts.held_by == live.load_id and not (adopt or facts.reason):
+            rebuild(transitions, run, run.plan)
+            return
+        if adopt and facts.held_by.startswith(LOAD):
+            transitions.steps.adopt(run)
         if live.dag is not None and (adopt or run.state == "running") and _may_differ(run, live):
             change = self.change_for(run)
             careful = live.dag.dialect.holds_changed_runs
             # An aborted run only runs its teardowns. It keeps its version, and is judged if it is ever resumed.
             if careful and not (adopt or facts.reason) and (hazard := change.hazard(run.records(), facts)):
-                self._hold(run, live, hazard)
+                self._hold(run, hazard, live.graph.version)
                 return
             self.release(run)
             self._rename(run, change)
@@ -88,13 +102,19 @@ class Deploys(Part):
     def change_for(self, run: LiveRun) -> Change:
         return self._catalog[run.dag_id].graph.change_from(self.graph_of(run))
 
-    def _hold(self, run: LiveRun, live: LiveDag, hazard: str) -> None:
+    def hold_for_steps(self, run: LiveRun, hazard: str) -> None:
+        """A replay has gone another way. The run tries again whenever its DAG is loaded anew."""
+        if not run.facts.held:
+            self._holding.add(run.dag_id)
+            self._hold(run, hazard, self._catalog[run.dag_id].load_id)
+
+    def _hold(self, run: LiveRun, hazard: str, by: str) -> None:
         facts = run.facts
         transitions = self.transitions()
         if not facts.held:
             self.commits.put(HELD_RUNS, (run.key, run.dag_id))
         since = facts.held_since if facts.held else transitions.now
-        transitions.set_facts(run, facts._replace(held=hazard, held_since=since, held_by=live.graph.version))
+        transitions.set_facts(run, facts._replace(held=hazard, held_since=since, held_by=by))
         if (run.dag_id, hazard) not in self._reported:
             self._reported.add((run.dag_id, hazard))
             advice = f"restore the old code, or release them with `aioflow adopt {run.dag_id}`"
@@ -117,7 +137,7 @@ class Deploys(Part):
         commits.drop(HELD_RUNS, run.key)
         self._reported.discard((run.dag_id, facts.held))
         self.core.shell.disarm_waits(run)
-        for task in run.records():
+        for task in (*run.records(), *run.unfinished_steps()):
             if task.started_at and task.state not in FINISHED:
                 task.facts = task.facts._replace(held_for=task.facts.held_for + lost)
                 transitions.save(task)
@@ -161,6 +181,7 @@ class Deploys(Part):
         if not (renames := change.renames_in(records, run.facts.former_ids)):
             return
         transitions, commits = self.transitions(), self.commits
+        records += run.steps()
         moves = {old: new for old in {task.task_id for task in records} if (new := renamed(old, renames)) != old}
         taken = set(moves.values())
         # Under a new id the run can have only placeholders, or the rows that an abort or an earlier deploy left.
@@ -178,6 +199,8 @@ class Deploys(Part):
             transitions.save(task)
             if task.wait is not None:
                 commits.put(WAITS, self.store.codec.of_wait(task, task.wait))
+        if run.calls:
+            regroup(run, renames)
         for old, new in moves.items():
             if run.caps and old in run.caps:
                 run.caps[new] = run.caps.pop(old)
@@ -190,7 +213,7 @@ class Deploys(Part):
 def _renamed_copy(run: LiveRun, renames: Mapping[str, str]) -> LiveRun:
     """Its records are detached, and share nothing that a rebuild changes."""
     other = copy(run)
-    other.tasks, other.detached = {}, ()
+    other.tasks, other.detached, other.calls = {}, (), None
     other.plan = run.plan.declared if isinstance(run.plan, Unrolled) else run.plan
     for task in map(copy, run.records()):
         if split_iteration(task.task_id)[0] not in renames.values():

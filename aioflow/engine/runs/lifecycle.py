@@ -347,6 +347,8 @@ class Runs(Part):
                 task.ended_at = transitions.now
                 if task.started_at:
                     task.facts = task.facts._replace(error=reason, stopped=True)
+                    if task.facts.child:
+                        transitions.shell.abandon_child(task)
                 transitions.record(task, "failed" if task.started_at else "skipped")
                 if task.started_at:
                     commits.put(

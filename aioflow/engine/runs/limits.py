@@ -13,6 +13,7 @@ from aioflow.engine.runs.part import Context, Part
 from aioflow.model.host import Host
 from aioflow.model.limits import limit as declared
 from aioflow.model.limits.keys import NoKey, RunKey, key_of
+from aioflow.model.operator import BaseOperator
 from aioflow.model.runtime.task_instance import TaskInstance
 from aioflow.store.queries.limits import PENDING, REST, START, Mark
 from aioflow.store.schema import LIMIT_MARKS
@@ -54,6 +55,7 @@ class Limits(Part):
         self._names: dict[tuple[str, str], LimitKeys] = {}
         self._declared: dict[str, set[tuple[str, str]]] = {}
         self._of_runs: dict[str, list[tuple[LimitKeys, RunKey]]] = {}
+        self._of_steps: dict[str, set[tuple[str, str]]] = {}
         self._last_seq, self._swept_at = 0, 0.0
         self.admission.declared_limits = self._of_task
         catalog.on_declare.append(self._declare)
@@ -162,18 +164,29 @@ class Limits(Part):
         for limit in live.dag.limits if live.dag else ():
             found[RUNS, limit.name].append(limit)
         for name in self._declared.pop(live.dag_id, set()).union(found):
-            keys = self.named(*name)
-            if keys.declare(live.dag_id, {id(limit): limit for limit in found.get(name, ())}.values()):
-                for key in list(keys.keys.values()):
-                    key.size = keys.slots
-                    self._tell(key, key)
-                    self._refresh(key)
+            self._set_terms(self.named(*name), live.dag_id, {id(each): each for each in found.get(name, ())}.values())
+        for limit_name, step in self._of_steps.pop(live.dag_id, ()):
+            self._set_terms(self.named(TASKS, limit_name), step, ())
         if live.dag is not None:
             self._declared[live.dag_id] = set(found)
             own = in_order(live.dag.limits)
             self._of_runs[live.dag_id] = [(self.named(RUNS, limit.name), RunKey(limit, live.dag)) for limit in own]
         admission = self.admission
         admission.reserve = admission.parallelism // RESERVED_PART if len(self._declared) > 1 else 0
+
+    def declare_step(self, operator: BaseOperator) -> None:
+        """A step is in no graph, so its limits are known from its first call until its DAG is next loaded."""
+        step = f"{operator.dag_id} {operator.task_id}"
+        for limit in operator.limits:
+            self._of_steps.setdefault(operator.dag_id, set()).add((limit.name, step))
+            self._set_terms(self.named(TASKS, limit.name), step, [limit])
+
+    def _set_terms(self, keys: LimitKeys, declarer: str, limits: Iterable[declared.Limit]) -> None:
+        if keys.declare(declarer, limits):
+            for key in list(keys.keys.values()):
+                key.size = keys.slots
+                self._tell(key, key)
+                self._refresh(key)
 
     def fault_of(self, task: LiveTask) -> NoKey | None:
         """A task that has no key is admitted without its limits, only to fail with this."""

@@ -4,8 +4,9 @@ from contextlib import ExitStack
 from operator import attrgetter
 from typing import Any
 
-from aioflow.core import repair
-from aioflow.core.records import MAPPED, LiveRun, LiveTask
+from aioflow.core import repair, step_repairs
+from aioflow.core.records import MAPPED, LiveRun, LiveTask, Step
+from aioflow.engine.runs.catalog import LOAD
 from aioflow.engine.runs.deploys import Deploys
 from aioflow.engine.runs.lifecycle import Runs
 from aioflow.engine.runs.markers import Markers
@@ -16,6 +17,7 @@ from aioflow.engine.support.commands import command
 from aioflow.engine.support.pacing import LONG_STEP, give_way
 from aioflow.exceptions import AirflowNotFoundException, InvalidRequest
 from aioflow.model.states import FINISHED
+from aioflow.model.support.names import root_of
 
 
 class Repairs(Part):
@@ -37,8 +39,12 @@ class Repairs(Part):
         downstream: bool = False,
         upstream: bool = False,
         only_failed: bool = False,
+        steps: bool = False,
     ) -> list[list[Any]]:
         real = await self._find(dag_id, run_id)
+        if task_ids and any(":" in task_id for task_id in task_ids):
+            named = [step for step in self._steps(real, task_ids, dry_run) if not only_failed or step.state == "failed"]
+            return self._repair_steps(real, named, None, dry_run, downstream, steps)
         run, task_ids = self._prepare(real, task_ids, map_index, dry_run)
         scope = {"downstream": downstream, "upstream": upstream, "only_failed": only_failed}
         with ExitStack() as held:
@@ -61,7 +67,11 @@ class Repairs(Part):
             if tasks and not dry_run:
                 if each.finished:
                     self.transitions().set_facts(each, each.facts._replace(clears=each.facts.clears + 1))
+                for task in selected if steps and each.calls else ():
+                    self.transitions().steps.cleared(task, drop=True)
                 repair.clear(self.transitions(), each, tasks)
+                if not whole:
+                    self._replay_again(each)
                 self._runs.repaired(each, adopt=whole and each is run)
         return touched
 
@@ -81,7 +91,15 @@ class Repairs(Part):
         scope = {"downstream": downstream, "upstream": upstream}
         if state not in ("success", "failed", "skipped"):
             raise InvalidRequest(f"A task can be marked success, failed or skipped, not {state!r}.")
-        run, task_ids = self._prepare(await self._find(dag_id, run_id), task_ids, map_index, dry_run)
+        run = await self._find(dag_id, run_id)
+        if task_ids and any(":" in task_id for task_id in task_ids):
+            named = [
+                step
+                for step in self._steps(run, task_ids, dry_run)
+                if step.state != state and not (only_unfinished and step.state in FINISHED)
+            ]
+            return self._repair_steps(run, named, str(state), dry_run, downstream=True)
+        run, task_ids = self._prepare(run, task_ids, map_index, dry_run)
         tasks = [
             task
             for task in repair.select(run, task_ids, map_index, unmade=True, **scope)
@@ -91,8 +109,62 @@ class Repairs(Part):
         changes = any(task.state != MAPPED for task in tasks) or (task_ids is None and state == "success")
         if changes and not dry_run:
             repair.mark(self.transitions(), run, tasks, str(state))
+            self._replay_again(run)
             self._runs.repaired(run)
         return touched
+
+    def _steps(self, run: LiveRun, step_ids: list[str], dry_run: bool) -> list[Step]:
+        if not dry_run:
+            self._deploys.before_repair(run)
+        found = []
+        for name in dict.fromkeys(step_ids):
+            if ":" not in name:
+                raise InvalidRequest(f"{name!r} is a task, and the others are steps. Repair each kind on its own.")
+            step = run.step(name) or run.step(self._deploys.change_for(run).now_named(name))
+            if step is None or step.state == "removed":
+                raise AirflowNotFoundException(
+                    f"Run {run.run_id!r} has no step {name!r}. `aioflow steps {run.dag_id} {run.run_id}` lists them."
+                )
+            found.append(step)
+        return found
+
+    def _repair_steps(
+        self, run: LiveRun, steps: list[Step], mark: str | None, dry_run: bool, downstream: bool, drop: bool = False
+    ) -> list[list[Any]]:
+        """Clear them, or `mark` them. A task that had ended above one of them runs again, and replays the rest."""
+        roots = dict.fromkeys(filter(None, (run.find(*root_of(step.task_id)) for step in steps)))
+        if mark is None:
+            ended = [root for root in roots if root.state in FINISHED]
+        else:
+            failed = [step for step in steps if mark == "success" and step_repairs.has_failed_caller(step)]
+            ended = [root for root in roots if root.state in FINISHED and failed]
+        below = [
+            task
+            for root in (ended if downstream else ())
+            for task in repair.select(run, [root.task_id], root.index, downstream=True, only_failed=mark is not None)
+        ]
+        tasks = repair.all_to_clear(run, list(dict.fromkeys([*ended, *below])))
+        touched = [_touched([*steps, *tasks])]
+        if dry_run or not steps:
+            return touched
+        transitions = self.transitions()
+        for step in steps:
+            if drop:
+                transitions.steps.cleared(step, drop=True)
+            if mark is not None:
+                step_repairs.mark(transitions, step, mark)
+            elif step.state != "removed":
+                step_repairs.clear(transitions, step, downstream)
+        if tasks:
+            repair.clear(transitions, run, tasks)
+        self._replay_again(run)
+        self._runs.repaired(run)
+        return touched
+
+    def _replay_again(self, run: LiveRun) -> None:
+        """The repair may have mended what a replay was held for. If not, the next one holds the run again."""
+        if run.facts.held_by.startswith(LOAD):
+            self.transitions().set_facts(run, run.facts._replace(held_by=""))
 
     async def _find(self, dag_id: str, run_id: str) -> LiveRun:
         was_loaded = (dag_id, run_id) in self._run_cache.by_id

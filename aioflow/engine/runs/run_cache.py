@@ -182,6 +182,8 @@ class RunCache(Part):
                 self.core.shell.disarm_waits(run)
             # Its tasks point back at it. Without this, only a full collection would free them.
             run.tasks, run.map_progress, run.detached = {}, None, ()
+            while run.calls:
+                run.calls.popitem()[1].forget()
             if run.wake_at != DONE:
                 self._catalog.expect(self._catalog[run.dag_id], NEVER if run.state == "queued" else run.wake_at)
 
@@ -207,7 +209,8 @@ class RunCache(Part):
         if run.state in FINISHED:
             return DONE
         if run.facts.held:
-            return NEVER if run.facts.held_by == self._catalog[run.dag_id].graph.version else AT_ONCE
+            live = self._catalog[run.dag_id]
+            return NEVER if run.facts.held_by in (live.graph.version, live.load_id) else AT_ONCE
         return self.idle_until(run)
 
     async def _restore_all(self, found: list[StoredRun], began: float) -> list[Exception]:

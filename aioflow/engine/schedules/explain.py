@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable
 from aioflow.core.added_tasks import PASSED_OVER
 from aioflow.core.admission import Limit
 from aioflow.core.keyed_limits import Gate, KeySlots
-from aioflow.core.records import MAPPED, LiveRun, LiveTask, MappedTask
+from aioflow.core.records import MAPPED, LiveRun, LiveTask, MappedTask, Step
 from aioflow.core.repair import skipped_by_abort
+from aioflow.core.steps import calls_of
 from aioflow.core.verdicts import is_done, states_seen_by
 from aioflow.engine.assets.explain_partitions import explain_partitions
 from aioflow.engine.assets.queues import AssetQueues
@@ -71,6 +72,8 @@ class Explainer(Part):
         run = await self._run_cache.find(dag_id, run_id)
         if task_id is None or run.plan.dag is None or run.facts.held:
             return mask(self._run(run))
+        if (step := run.step(task_id)) is not None:
+            return mask(self._task(step))
         if not (nodes := run.plan.named(task_id)):
             raise AirflowNotFoundException(
                 f"Run {run_id!r} has no task {task_id!r}. {suggest(task_id, [*run.plan.nodes])}"
@@ -147,14 +150,22 @@ class Explainer(Part):
             if not instances:
                 return f"Task {task.task_id!r} has finished {(task.facts.length or 0) - task.left} of its instances."
             task = min(instances, key=lambda instance: instance.attempt is not None)
-        name = f"Task {_name(task)}"
+        name = f"{'Step' if type(task) is Step else 'Task'} {_name(task)}"
         if task.state in FINISHED:
             still = " Its code is still running, and keeps its slots." if task.facts.still_running else ""
             return f"{name} has ended as {task.state}{_cause(task)}{still}"
+        calls = calls_of(task)
+        if calls is not None and calls.unfinished and not task.ticket and task.state in ("running", "deferred"):
+            # One that is held up says more than one that runs.
+            step = min(calls.unfinished, key=lambda step: step.attempt is not None)
+            more = f" and {len(calls.unfinished) - 1:,} more" if len(calls.unfinished) > 1 else ""
+            return f"{name} waits for its call {_name(step)}{more}. {self._task(step)}"
         if task.attempt is not None and task.wait is None:
             return f"{name} has been running since {in_words(task.started_at)}."
         if whole := self._run_as_a_whole(run):
             return whole
+        if type(task) is Step and task.wanted and (caller := task.calls.caller) is not None:
+            return f"{name} goes on once its caller {_name(caller)} has come to it again."
         if (wait := task.wait) is not None and task.decided and not (task.ticket and self.admission.blocker(task)):
             return (
                 f"{name} waits for {wait.what}{f', until {in_words(wait.deadline)} at most' if wait.deadline else ''}."

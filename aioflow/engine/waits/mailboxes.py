@@ -102,6 +102,11 @@ class Mailboxes(Part):
                 while unknown := next((name for name in names if not box.knows_next(run, name)), None):
                     await self._fill(run, unknown, PAGE)
 
+    def next_seq(self, run: LiveRun, names: Iterable[str]) -> int:
+        """Of the message that `take` would give, or 0."""
+        queues = self._box(run).queues
+        return min((queues[name][0].seq for name in names if name in queues), default=0)
+
     def take(self, task: LiveTask, names: Iterable[str]) -> Posted | None:
         """The oldest unread message with one of these names. The caller records that it has it, in the same step."""
         run = task.run

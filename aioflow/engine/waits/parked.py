@@ -21,7 +21,7 @@ from aioflow.engine.waits.shared_checks import SharedChecks
 from aioflow.engine.waits.watched import Watched
 from aioflow.model.runtime.attempt import Outcome
 from aioflow.model.runtime.checks import Watcher
-from aioflow.model.runtime.waits import INPUT, Wait
+from aioflow.model.runtime.waits import CALLS, INPUT, Wait
 from aioflow.store.retry import read_with_retry
 from aioflow.store.schema import AT_ONCE, WAITS
 from aioflow.store.signal_names import SIGNAL
@@ -249,14 +249,17 @@ class Waits(Part):
 
     def _rearming(self, run: LiveRun, unfired_at: float) -> Iterator[None]:
         run.pin()
-        for task in run.instances():
+        for task in (*run.instances(), *run.unfinished_steps()):
             wait = task.wait
             if wait is None or task.state not in PARKED or (run.sleepers and task in run.sleepers):
                 continue
             if not wait.durable:
                 wait.due = self._restart_time(task)
             self._arm(task, wait)
-            if wait.key is not None:
+            if wait.kind == CALLS and wait.due is not None:
+                # It may have held slots, and queues for them ahead of the runs that are loaded after it.
+                self.resume(task)
+            elif wait.key is not None:
                 wait.up_to_date = not self._may_have_fired(wait.key, unfired_at)
                 if not wait.up_to_date:
                     self.resume(task)
@@ -340,6 +343,9 @@ class Waits(Part):
 
     def _restart_time(self, task: LiveTask) -> float:
         now = self.now()
+        if not task.node.operator.has_dag():
+            # A step, whose settings come with its caller's replay.
+            return now
         began, count = self._restarted
         if began + count // RESTART_SLICE * RESTART_SPACING < now - RESTART_SPACING:
             began, count = now, 0

@@ -123,6 +123,9 @@ async def run_attempt(ti: TaskInstance) -> Outcome:
 
 
 def outcome_of(ti: TaskInstance, error: BaseException) -> Outcome:
+    if isinstance(ti.stopping, Park):
+        # It was told to leave memory. What it raised on the way out is no failure.
+        error = ti.stopping
     if isinstance(error, Park):
         return Outcome("parked", ti.pushed, wait=error.wait)
     if isinstance(error, AirflowSkipException):

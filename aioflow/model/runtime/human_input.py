@@ -19,6 +19,9 @@ from aioflow.model.values import codec
 if TYPE_CHECKING:
     from aioflow.model.runtime.task_instance import TaskInstance
 
+# The `data` of a wait after which the function runs again with the answers that it has had.
+RERUN = DEFERRAL + codec.encode(["", False])
+
 
 def _instance(ti: "TaskInstance") -> dict[str, Any]:
     return ti.key._replace(task_id=ti.task.stored_id)._asdict()

@@ -48,6 +48,10 @@ class RunFacts(NamedTuple):
     """It waits for its `run_after`, outside its DAG's queue."""
     held_above: str = ""
     """The keys of the runs that wait for it, directly or through others."""
+    lenders: Sequence[str] = ()
+    """The tasks that wait for it while they hold slots, which its own tasks may borrow. The nearest is first."""
+    abandoned: Sequence[Sequence[str]] = ()
+    """The DAG's and the run's ids of each child run that has yet to be cancelled."""
     latest_by: float = 0
     """Under `overlap="latest"`: later triggers update it while it waits, and may put it off until this time."""
     updated: bool = False

@@ -1,7 +1,7 @@
 """`ti`: one try of one task, as its own code sees it."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -22,6 +22,7 @@ from aioflow.model.templates.quoting import template_openings
 from aioflow.model.values import codec
 
 if TYPE_CHECKING:
+    from aioflow.model.durable.calls import Journal
     from aioflow.model.loop import LoopDecision
     from aioflow.model.operator import BaseOperator
     from aioflow.model.runtime.human_input import Replay
@@ -83,6 +84,12 @@ class TaskInstance:
     last_success: Pending | None = None
     """The latest earlier run that succeeded, which several keys of the context read."""
     runs_triggered = 0
+    journal: "Journal | None" = None
+    """Its durable calls, once it has made one."""
+    leaving: BaseException | None = None
+    """The park that it has raised. Durable calls on the way out raise that too, and start nothing."""
+    open_resources: Sequence[str] = ()
+    """The names of the `per_attempt` resources that its function holds."""
     published = 0
     untrusted_reads = 0
     """How often this attempt has read an untrusted value. The guard compares it around a call."""
@@ -153,6 +160,8 @@ class TaskInstance:
     def identity(self) -> tuple[Any, ...]:
         """What names this instance's work in its run. It survives a rename, and changes with a mapped item."""
         task = self.task
+        if task.step_identity is not None:
+            return task.step_identity
         task_id = self.run.facts.original_ids.get(task.task_id, task.task_id)
         identity = task_id if task.loop_group is None else iteration_id(task_id, task.loop_iteration), self.map_index
         if task.expansion is None or self.map_index < 0 or not self.keyed_by_item:

@@ -17,7 +17,7 @@ from aioflow.model.arguments import LONGEST
 from aioflow.model.host import running
 from aioflow.model.runtime.checks import Answer
 from aioflow.model.runtime.invoke import call
-from aioflow.model.runtime.waits import DEFERRAL, INPUT, Park, Wait
+from aioflow.model.runtime.waits import CALLS, DEFERRAL, INPUT, Park, Wait
 from aioflow.model.support.importing import callers_importer, importer_of, local_names, portable_name
 from aioflow.model.support.provider_code import is_from_provider
 from aioflow.model.templates.rendering import render_value
@@ -209,7 +209,7 @@ class TaskDeferred(Park):
 
 async def resume(ti: "TaskInstance", wait: Wait) -> Any:
     """Stands in for `execute` when a deferred task is run again."""
-    if wait.kind == INPUT:
+    if wait.kind in (INPUT, CALLS):
         from aioflow.model.runtime import human_input as asking
 
         return await asking.resume(ti, wait)

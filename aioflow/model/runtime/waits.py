@@ -13,6 +13,9 @@ DEFERRAL = "defer "
 INPUT = "input"
 # The `kind` of a `MessageSensor`'s wait.
 MESSAGE = "message"
+# The kinds of the durable calls that run no code, and that of a task which has left memory to wait for its calls.
+SLEEP, RECEIVE, RUN_DAG, CALLS = "sleep", "receive", "run_dag", "calls"
+_STORED_WHOLE = frozenset({"time", MESSAGE, INPUT, SLEEP, RECEIVE, CALLS})
 # The `part` of a run's key that stands for the run's own state.
 RUN_STATE = ""
 # After a task's id in a `part`: the key also fires when any other task ends as anything but a success.
@@ -64,7 +67,7 @@ class Wait:
     @property
     def durable(self) -> bool:
         """Whether the stored row says all there is to know, so that the run may leave memory."""
-        return self.watch is None and (self.key is not None or self.kind in ("time", MESSAGE, INPUT))
+        return self.watch is None and (self.key is not None or self.kind in _STORED_WHOLE)
 
 
 class Park(BaseException):

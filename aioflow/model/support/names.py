@@ -72,3 +72,38 @@ def scheduled_run_id(date: str, schedule: str) -> str:
 
 def triggered_run_id(stem: str, schedule: str) -> str:
     return f"triggered__{stem}__for__{schedule}" if schedule else f"triggered__{stem}"
+
+
+def caller_id(task_id: str, map_index: int) -> str:
+    """How the ids of an instance's steps begin. No declared id can hold the colon."""
+    return task_id if map_index < 0 else f"{task_id}:{map_index}"
+
+
+def split_caller(caller: str) -> tuple[str, int]:
+    task_id, _, index = caller.rpartition(":")
+    return (task_id, int(index)) if task_id and index.isdecimal() else (caller, -1)
+
+
+def step_id(caller: str, name: str, number: int) -> str:
+    return f"{caller}:{name}.{number}"
+
+
+def split_step(stored_id: str) -> tuple[str, str, int]:
+    """`agent:ask.3` as its caller, its name and the number of the call. Any other id has the number 0."""
+    caller, _, call = stored_id.rpartition(":")
+    name, _, number = call.rpartition(".")
+    return (caller, name, int(number)) if caller and name and number.isdecimal() else ("", stored_id, 0)
+
+
+def root_of(stored_id: str) -> tuple[str, int]:
+    """The id and the map index of the task of the graph that a step lies under."""
+    task_id, _, rest = stored_id.partition(":")
+    index = rest.partition(":")[0]
+    return task_id, int(index) if index.isdecimal() else -1
+
+
+def call_path(stored_id: str) -> list[tuple[int, str]]:
+    """Sorts steps in the order of their calls, with nested ones after their caller."""
+    task_id, *calls = stored_id.split(":")
+    numbers = (call.rpartition(".")[2] for call in calls)
+    return [(0, task_id), *((int(number) if number.isdecimal() else 0, "") for number in numbers)]

@@ -39,11 +39,11 @@ def take_apart(value: Any) -> tuple[str, Any] | None:
     if kind is Unbuilt:
         return value.tag, value.content
     if dataclasses.is_dataclass(kind):
-        return "dataclass", [_name_of(kind), fields_of(value)]
+        return "dataclass", [name_of(kind), fields_of(value)]
     if hasattr(kind, "serialize") and hasattr(kind, "deserialize"):
-        return "serialized", [_name_of(kind), getattr(kind, "__version__", 0), value.serialize()]
+        return "serialized", [name_of(kind), getattr(kind, "__version__", 0), value.serialize()]
     if hasattr(kind, "__attrs_attrs__"):
-        return "attrs", [_name_of(kind), fields_of(value)]
+        return "attrs", [name_of(kind), fields_of(value)]
     if isinstance(value, Asset):
         fields = {"name": value.name, "uri": value.uri, "group": value.group, "extra": value.extra}
         return "dataset" if isinstance(value, Dataset) else "asset", fields
@@ -67,7 +67,7 @@ def with_class(value: Any) -> tuple[str, Any] | None:
     """As `take_apart`, for the values that a native DAG stores as plain data and Airflow rebuilds."""
     kind = type(value)
     if _is_model(kind):
-        return "pydantic", [_name_of(kind), value.model_dump(mode="json", by_alias=True, round_trip=True)]
+        return "pydantic", [name_of(kind), value.model_dump(mode="json", by_alias=True, round_trip=True)]
     if kind.__module__ == "numpy" and kind.__name__ in _NUMPY_NUMBERS:
         return "numpy", [kind.__name__, value.item()]
     return None
@@ -77,17 +77,17 @@ def with_note(value: Any) -> list[Any] | None:
     """For a model, or an Enum of text or numbers: its class, its plain data, and what rebuilds it if that differs."""
     kind = type(value)
     if isinstance(value, Enum):
-        return [_name_of(kind), value.value] if isinstance(value, str | int | float) else None
+        return [name_of(kind), value.value] if isinstance(value, str | int | float) else None
     if not _is_model(kind):
         return None
     # Computed fields, and aliases that are only for output, would not validate.
     shown = value.model_dump(mode="json", by_alias=True)
     exact = value.model_dump(mode="json", by_alias=not _validates_by_name(), round_trip=True)
-    return [_name_of(kind), shown] if exact == shown else [_name_of(kind), shown, exact]
+    return [name_of(kind), shown] if exact == shown else [name_of(kind), shown, exact]
 
 
 def from_note(name: str, shown: Any, *exact: Any) -> Any:
-    kind = _class_named(name)
+    kind = class_named(name)
     if not hasattr(kind, "model_validate"):
         return _enum([name, shown])
     options = {"by_alias": False, "by_name": True} if _validates_by_name() else {}
@@ -98,7 +98,7 @@ def from_note(name: str, shown: Any, *exact: Any) -> Any:
 
 
 def enum_parts(member: Enum) -> tuple[str, Any]:
-    return "enum", [_name_of(type(member)), member.value]
+    return "enum", [name_of(type(member)), member.value]
 
 
 def _is_model(kind: type) -> bool:
@@ -119,13 +119,13 @@ def fields_of(value: Any) -> dict[str, Any] | None:
     return None if fields is None else {field.name: getattr(value, field.name) for field in fields}
 
 
-def _name_of(kind: type) -> str:
+def name_of(kind: type) -> str:
     name = f"{portable_name(kind.__module__)}:{kind.__qualname__}"
     _classes[name] = kind
     return name
 
 
-def _class_named(name: str) -> Any:
+def class_named(name: str) -> Any:
     """None if this process lacks the class, as a pure client does. No user's module is imported to find it."""
     module, _, path = name.partition(":")
     ti = running.get()
@@ -151,7 +151,7 @@ def _moved(name: str) -> type | None:
 
 
 def _dataclass(parts: list[Any]) -> Any:
-    kind, fields = _class_named(parts[0]), parts[1]
+    kind, fields = class_named(parts[0]), parts[1]
     if not dataclasses.is_dataclass(kind):
         return fields
     # The constructor is bypassed: __post_init__ has already had its effect on these fields.
@@ -167,7 +167,7 @@ def _dataclass(parts: list[Any]) -> Any:
 
 
 def _attrs(parts: list[Any]) -> Any:
-    kind, fields = _class_named(parts[0]), parts[1]
+    kind, fields = class_named(parts[0]), parts[1]
     if not hasattr(kind, "__attrs_attrs__"):
         return fields
     import attrs
@@ -184,7 +184,7 @@ def _attrs(parts: list[Any]) -> Any:
 
 
 def _pydantic(parts: list[Any]) -> Any:
-    kind, data = _class_named(parts[0]), parts[1]
+    kind, data = class_named(parts[0]), parts[1]
     if not hasattr(kind, "model_validate"):
         return data
     try:
@@ -195,7 +195,7 @@ def _pydantic(parts: list[Any]) -> Any:
 
 
 def _enum(parts: list[Any]) -> Any:
-    kind, value = _class_named(parts[0]), parts[1]
+    kind, value = class_named(parts[0]), parts[1]
     try:
         return kind(value) if kind is not None and issubclass(kind, Enum) else value
     except ValueError:
@@ -213,7 +213,7 @@ def _numpy(parts: list[Any]) -> Any:
 
 def _serialized(parts: list[Any]) -> Any:
     name, version, data = parts
-    rebuild = getattr(_class_named(name), "deserialize", None)
+    rebuild = getattr(class_named(name), "deserialize", None)
     return data if rebuild is None else rebuild(data, version)
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from aioflow.core.records import MAPPED
 from aioflow.model.runtime.xcoms import RETURN_VALUE
 from aioflow.model.states import FINISHED, TaskState
-from aioflow.model.support.names import split_iteration
+from aioflow.model.support.names import call_path, root_of, split_iteration
 from aioflow.secrets.masking import mask
 from aioflow.store.database import marks
 from aioflow.store.histories import History, history_of
@@ -14,9 +14,9 @@ from aioflow.store.pages import Where
 from aioflow.store.queries.base import Queries
 from aioflow.store.queries.dags import RUN_VERSION, DagQueries
 from aioflow.store.records import TaskInfo, moment_if
-from aioflow.store.rows import TASK_COLUMNS, TaskRow
+from aioflow.store.rows import CALL, TASK_COLUMNS, TaskRow
 from aioflow.store.schema import XCOM_COLUMNS
-from aioflow.store.structure import any_iteration, ids_in_run, left_out, loop_of, version_ran
+from aioflow.store.structure import IN_GRAPH, any_iteration, ids_in_run, left_out, loop_of, version_ran
 
 
 class XComRow(NamedTuple):
@@ -33,7 +33,7 @@ class HistoryQueries(Queries):
         self._dags = dags
 
     async def tasks(self, key: int, dag_id: str) -> list[TaskInfo]:
-        """Every instance of a run in the DAG's order, with those that have no row yet."""
+        """Every instance of a run in the DAG's order, with those that have no row yet. Steps follow their task."""
         runs, rows = await self.database.read(
             [
                 (f"SELECT {RUN_VERSION}, logical_date, extra FROM runs WHERE key = ?", (key,)),
@@ -47,8 +47,12 @@ class HistoryQueries(Queries):
         live, codec, tasks = state not in FINISHED, self.codec, list(map(TaskRow._make, rows))
         ids = ids_in_run(structure, ((row.task_id, row.state) for row in tasks))
         by_task: dict[str, dict[int, TaskRow]] = {task_id: {} for task_id in ids}
+        steps: dict[tuple[str, int], list[TaskInfo]] = {}
+        for row in sorted([row for row in tasks if row.extra.startswith(CALL)], key=lambda row: call_path(row.task_id)):
+            steps.setdefault(root_of(row.task_id), []).append(codec.task_info(row))
         for row in tasks:
-            by_task.setdefault(row.task_id, {})[row.map_index] = row
+            if not row.extra.startswith(CALL):
+                by_task.setdefault(row.task_id, {})[row.map_index] = row
         absent = left_out(structure, logical_date, codec.run_facts(extra)) if live else set()
         found: list[TaskInfo] = []
         for task_id, instances in by_task.items():
@@ -62,6 +66,8 @@ class HistoryQueries(Queries):
                     made = instances.pop(index, None)
                     found.append(TaskInfo(task_id, index, None) if made is None else codec.task_info(made))
             found += [codec.task_info(row) for row in instances.values() if row.state]
+        if steps:
+            return [each for task in found for each in (task, *steps.get((task.task_id, task.map_index), ()))]
         return found
 
     async def latest(self, key: int, dag_id: str, task_id: str) -> str:
@@ -129,7 +135,8 @@ class HistoryQueries(Queries):
                 (f"SELECT run_id, state FROM runs WHERE key = ({key})", named.values),
                 (
                     f"SELECT task_id, count(*), state, max(CASE WHEN state = '{MAPPED}' THEN extra ELSE '' END) "
-                    f"FROM tasks WHERE run = ({key}) {only} GROUP BY task_id, state ORDER BY task_id, state",
+                    f"FROM tasks WHERE run = ({key}) AND {IN_GRAPH} {only} "
+                    "GROUP BY task_id, state ORDER BY task_id, state",
                     (*named.values, *(task_ids or ())),
                 ),
             ],
@@ -187,9 +194,10 @@ class HistoryQueries(Queries):
         while rows := await self.rows(
             f"SELECT {XCOM_COLUMNS} FROM runs JOIN tasks ON tasks.run = runs.key WHERE {runs.condition} "
             f"AND (? IN ('', task_id) OR {looped}) AND map_index = ? AND {column} != '' "
+            f"AND (task_id = ? OR {IN_GRAPH}) "
             f"ORDER BY logical_date DESC, runs.key DESC, tasks.ended_at DESC, length(task_id) DESC, task_id DESC "
             "LIMIT 50 OFFSET ?",
-            *(*runs.values, task_id or "", prefix, map_index, offset),
+            *(*runs.values, task_id or "", prefix, map_index, task_id or "", offset),
         ):
             for row in rows:
                 if (text := self.codec.xcoms(*row).get(key)) is not None:

@@ -11,7 +11,7 @@ from aioflow.store.pages import check_page
 from aioflow.store.queries.base import Queries
 from aioflow.store.records import TaskInfo
 from aioflow.store.rows import TASK_COLUMNS, RowCodec, RunRow, TaskRow
-from aioflow.store.structure import DagStructure, declared_as, ids_in_run, left_out, loop_of
+from aioflow.store.structure import IN_GRAPH, DagStructure, declared_as, ids_in_run, left_out, loop_of
 
 # How many runs' indexes are cached, for whoever is paging through them.
 _KEPT = 4
@@ -20,10 +20,11 @@ _SINGLE = range(-1, 0)
 # One row for each task: that of its only instance, or the one that stands for a whole mapped task.
 _TASKS = f"SELECT task_id, CASE WHEN state = '{MAPPED}' THEN extra ELSE '' END AS mapping, state FROM tasks "
 _TASKS += "WHERE run = ? AND map_index = -1"
+_IN_GRAPH = f"{_TASKS} AND {IN_GRAPH}"
 # A cached index holds while this and the run's row stay the same. Only a rename deletes some of a run's task rows, and
 # it changes the run's row.
 _OUTLINE = (
-    f"WITH own AS ({_TASKS}) SELECT task_id, mapping, 0 FROM own WHERE state IN ('{MAPPED}', 'removed') "
+    f"WITH own AS ({_IN_GRAPH}) SELECT task_id, mapping, 0 FROM own WHERE state IN ('{MAPPED}', 'removed') "
     "UNION ALL SELECT '', '', count(*) FROM own"
 )
 
@@ -116,7 +117,7 @@ class RunInstanceQueries(Queries):
         basis = run, structure, only, only_index, set(map(tuple, await self.rows(_OUTLINE, run.key)))
         built_on, index = self._kept.pop(run.key, (None, None))
         if index is None or built_on != basis:
-            tasks = await self.rows(_TASKS, run.key)
+            tasks = await self.rows(_IN_GRAPH, run.key)
             ids = ids_in_run(structure, ((task_id, state) for task_id, _, state in tasks))
             index = self._build(run, structure, ids, tasks, only, only_index)
         self._kept[run.key] = basis, index

@@ -18,7 +18,7 @@ from aioflow.store.queries.runs import HELD_COUNTS, RUN_COLUMNS
 from aioflow.store.queries.searches import HAS_LABEL, add_labels, add_words
 from aioflow.store.records import DagInfo, Instance, RunBrief, RunInfo, TaskInfo, moment, moment_if, timestamp
 from aioflow.store.rows import TASK_COLUMNS, RunRow
-from aioflow.store.structure import any_iteration
+from aioflow.store.structure import IN_GRAPH, any_iteration
 
 _COMMON_LABEL = 5000
 # This test reads a page of the store for each run, so a search that needs it counts fewer.
@@ -342,9 +342,8 @@ class ListingQueries(Queries):
 
     async def first_failure(self, key: int) -> TaskInfo | None:
         """The run's task that failed first. One that was only stopped by an abort comes no earlier than its cause."""
-        sql = (
-            f"SELECT {TASK_COLUMNS} FROM tasks WHERE run = ? AND state = 'failed' ORDER BY ended_at, task_id, map_index"
-        )
+        sql = f"SELECT {TASK_COLUMNS} FROM tasks WHERE run = ? AND state = 'failed' AND {IN_GRAPH} "
+        sql += "ORDER BY ended_at, task_id, map_index"
         found = map(self.codec.task_info, await self.rows(f"{sql} LIMIT 1000", key))
         return min(found, key=lambda task: bool(task.notes.get("stopped")), default=None)
 

@@ -13,6 +13,7 @@ from aioflow.store.database import marks
 from aioflow.store.read_only import ReadOnlyStore
 from aioflow.store.rows import RowCodec
 from aioflow.store.schema import LARGE_MARK
+from aioflow.store.structure import IN_GRAPH
 
 # Before this schema, runs have no version and are all on the graph in `dags`.
 _VERSIONED = 3
@@ -79,7 +80,7 @@ class LiveRunQueries:
     async def outlines(self, keys: Sequence[int]) -> AsyncIterator[tuple[int, Counter[Outline]]]:
         """One run at a time. Instances that are alike are only counted, so a mapping stays small."""
         current, alike = -1, Counter[Outline]()
-        sql = f"{_RECORDS} WHERE run IN ({marks(keys)}) ORDER BY run"
+        sql = f"{_RECORDS} WHERE run IN ({marks(keys)}) AND {IN_GRAPH} ORDER BY run"
         async for key, task_id, state, tried, extra, has_result, others in self._store.stream(sql, keys):
             if key != current and alike:
                 yield current, alike

@@ -104,9 +104,9 @@ class RunQueries(Queries):
         return await self.pairs(HELD_COUNTS, urgent=True)
 
     async def on_old_code(self, dag_id: str) -> list[int]:
-        """The keys of the running runs whose graph is not the one that was last loaded."""
+        """The keys of the running runs whose graph is not the one that was last loaded, or that are held."""
         loaded = "SELECT substr(version, 1, 16) FROM dags WHERE dag_id = ?"
-        sql = f"SELECT key FROM runs WHERE {_LIVE} AND version != ({loaded})"
+        sql = f"SELECT key FROM runs WHERE {_LIVE} AND (version != ({loaded}) OR key IN (SELECT run FROM held_runs))"
         return [key for (key,) in await self.rows(sql, dag_id, "running", dag_id)]
 
     async def with_ids(self, dag_id: str, run_ids: Sequence[str]) -> list[ExistingRun]:
@@ -195,6 +195,11 @@ class RunQueries(Queries):
     @staticmethod
     def wake_running(dag_id: str) -> Query:
         return f"UPDATE runs SET wake_at = {AT_ONCE} WHERE {_LIVE} AND wake_at > 0", (dag_id, "running")
+
+    @staticmethod
+    def wake_held(dag_id: str) -> Query:
+        held = "SELECT run FROM held_runs WHERE dag_id = ?"
+        return f"UPDATE runs SET wake_at = {AT_ONCE} WHERE wake_at > {AT_ONCE} AND key IN ({held})", (dag_id,)
 
     @staticmethod
     def leave_to_next_leader(key: int) -> Query:

@@ -10,16 +10,17 @@ from aioflow.store.pages import NO_LIMIT
 from aioflow.store.queries.base import Queries
 from aioflow.store.records import Cell, RunInfo
 from aioflow.store.schema import LOGS, TASKS
+from aioflow.store.structure import IN_GRAPH
 
 _OF_RUN = "WHERE run = (SELECT key FROM runs WHERE dag_id = ? AND run_id = ?)"
 _OWN_ROWS = (
     f"SELECT task_id, state, try_number, started_at, ended_at, "
     f"CASE WHEN state = '{MAPPED}' OR try_number > 1 THEN extra END "
-    f"FROM tasks {_OF_RUN} AND map_index = -1"
+    f"FROM tasks {_OF_RUN} AND map_index = -1 AND {IN_GRAPH}"
 )
 _EARLIER_TRIES = (
     "SELECT task_id, try_number, min(state), min(started_at), max(ended_at) "
-    f"FROM tries {_OF_RUN} AND started_at > 0 GROUP BY task_id, try_number ORDER BY 4"
+    f"FROM tries {_OF_RUN} AND started_at > 0 AND {IN_GRAPH} GROUP BY task_id, try_number ORDER BY 4"
 )
 _INSTANCES_BY_STATE = (
     "SELECT state, max(try_number), min(nullif(started_at, 0)), max(ended_at), count(*) "

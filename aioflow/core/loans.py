@@ -1,0 +1,99 @@
+"""A task that waits keeps its limits and pool slots, and its steps and child runs borrow those that they need.
+
+A loan is a limit of its own, as large as what its lender holds. So borrowers take turns as at any other limit.
+"""
+
+from collections.abc import Hashable, Iterator
+
+from aioflow.core.admission import UNLIMITED, Admission, Limit, SlotRequests
+from aioflow.core.keyed_limits import KeySlots
+from aioflow.core.records import Calls, LiveRun, LiveTask, Step
+
+Loan = dict[Hashable, Limit]
+
+
+class Loans:
+    def __init__(self, admission: Admission) -> None:
+        self._admission = admission
+        self._loans: dict[str, Loan] = {}
+        # The child runs that have asked for a lender's loan, whether or not it had one open then.
+        self._asked: dict[str, dict[LiveTask, None]] = {}
+        admission.borrow = self.borrow
+
+    def open(self, calls: Calls, kept: list[tuple[Limit, int]]) -> None:
+        self._loans[_name(calls)] = {_identity(limit): _twin(limit, slots) for limit, slots in kept}
+        self._queue_again(calls)
+
+    def close(self, calls: Calls) -> None:
+        del self._loans[_name(calls)]
+        self._queue_again(calls)
+
+    def lenders(self, step: Step) -> list[str]:
+        """Those above it that hold slots, the nearest first."""
+        return [*(name for name in _callers(step) if name in self._loans), *step.run.facts.lenders]
+
+    def borrow(self, task: LiveTask, requests: SlotRequests) -> SlotRequests:
+        names = self.lenders(task) if type(task) is Step else task.run.facts.lenders
+        for name in names:
+            self._asked.setdefault(name, {})[task] = None
+        if not (loans := [self._loans[name] for name in names if name in self._loans]):
+            return requests
+        slots, pool = [], requests.pool
+        for limit, needed in requests.slots:
+            lent = next(filter(None, (loan.get(_identity(limit)) for loan in loans)), None)
+            if lent is None:
+                slots.append((limit, needed))
+                continue
+            pool = lent if limit is pool else pool
+            slots.append((lent, min(needed, lent.size)))
+            if needed > lent.size:
+                slots.append((limit, needed - lent.size))
+        return requests._replace(pool=pool, slots=tuple(slots))
+
+    def forget(self, run: LiveRun) -> None:
+        """A child run is leaving memory."""
+        for name in run.facts.lenders:
+            if asked := {task: None for task in self._asked.pop(name, ()) if task.run is not run and task.ticket}:
+                self._asked[name] = asked
+
+    def queue_again(self, task: LiveTask) -> None:
+        if task.ticket:
+            self._admission.withdraw(task)
+            self._admission.push(task)
+
+    def _queue_again(self, calls: Calls) -> None:
+        for task in self._asked.pop(_name(calls), ()):
+            self.queue_again(task)
+        for step in calls.unfinished:
+            self.queue_again(step)
+
+
+def kept_slots(admission: Admission, requests: SlotRequests) -> list[tuple[Limit, int]]:
+    """What a task holds on to while it waits."""
+    shared = admission.shared_by(requests)
+    return [
+        (limit, slots)
+        for limit, slots in requests.slots
+        if limit not in shared and limit.kind != "rate" and limit.size != UNLIMITED
+    ]
+
+
+def _name(calls: Calls) -> str:
+    return f"{calls.run.key} {calls.caller_id}"
+
+
+def _callers(task: LiveTask | None) -> Iterator[str]:
+    while type(task) is Step:
+        yield _name(task.calls)
+        task = task.calls.caller
+
+
+def _identity(limit: Limit) -> Hashable:
+    """The same for a limit and for a loan of it."""
+    return limit.kind, limit.name, isinstance(limit, KeySlots) and limit.digest
+
+
+def _twin(limit: Limit, slots: int) -> Limit:
+    twin = limit.twin() if isinstance(limit, KeySlots) else Limit(limit.kind, limit.name, 0)
+    twin.size = slots
+    return twin

@@ -1,0 +1,63 @@
+"""Whether a task's code does nothing but wait for durable calls. asyncio has no way to ask, so this reads its frames.
+
+Anything unknown counts as work. A task that is wrongly thought to work only stays in memory.
+"""
+
+import asyncio
+import gc
+from collections.abc import Container, Iterable, Iterator
+from types import MethodType
+from typing import Any
+
+_LOCKS = ("asyncio.locks", "asyncio.queues")
+
+
+def only_waits(tasks: "Iterable[asyncio.Task[Any]]", durable: Container[Any], locks_too: bool = False) -> bool:
+    """Whether these can go on only through the `durable` futures. With `locks_too`, also through locks and queues."""
+    pending: list[Any] = list(tasks)
+    seen = set()
+    while pending:
+        future = pending.pop()
+        if future in seen or future.done() or future in durable:
+            continue
+        seen.add(future)
+        awaited = _behind(future, durable, locks_too)
+        if awaited is None:
+            return False
+        pending += awaited
+    return True
+
+
+def _behind(future: Any, durable: Container[Any], locks_too: bool) -> Iterable[Any] | None:
+    """The futures that this one waits for, if that is known."""
+    if not isinstance(future, asyncio.Task):
+        children = getattr(future, "_children", None)
+        return children if children and not all(child.done() for child in children) else None
+    waiter = getattr(future, "_fut_waiter", None)
+    coroutines = list(_stack(future.get_coro()))
+    if waiter is None or waiter.done() or not coroutines or any(map(_has_timeout, coroutines)):
+        return None
+    if waiter in durable or isinstance(waiter, asyncio.Task) or hasattr(waiter, "_children"):
+        return [waiter]
+    frame = coroutines[-1].cr_frame
+    module, names = frame.f_globals.get("__name__"), frame.f_locals
+    awaited = None
+    if module == "asyncio.taskgroups":
+        awaited = getattr(names.get("self"), "_tasks", None)
+    elif module == "asyncio.tasks" and frame.f_code.co_name == "_wait" and names.get("timeout") is None:
+        awaited = names.get("fs")
+    elif module in _LOCKS and locks_too:
+        return ()
+    return awaited or None
+
+
+def _stack(coroutine: Any) -> Iterator[Any]:
+    while getattr(coroutine, "cr_frame", None) is not None:
+        yield coroutine
+        coroutine = coroutine.cr_await
+
+
+def _has_timeout(coroutine: Any) -> bool:
+    """An open `asyncio.timeout` is a timer that only memory has. Its exit method is among the frame's values."""
+    values = gc.get_referents(coroutine, coroutine.cr_frame)
+    return any(type(value) is MethodType and isinstance(value.__self__, asyncio.Timeout) for value in values)

@@ -1,0 +1,346 @@
+"""The durable calls of one attempt: matching them to the record, and answering them in its order.
+
+Code goes the same way again if it gets the same answers at the same points. So an answer is given only once every call
+that first came before it has been made, and the code gets a few turns of the loop to act on it before the next.
+"""
+
+import asyncio
+import time
+from collections import deque
+from itertools import islice
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+from aioflow.core.records import LOOSE, PARKED, Calls, Step
+from aioflow.core.steps import NO_CODE
+from aioflow.engine.execution.attempts import Attempt
+from aioflow.engine.runs.run_loader import HORIZON
+from aioflow.engine.steps.idleness import only_waits
+from aioflow.engine.support.clock import Timer, resolve
+from aioflow.exceptions import AirflowFailException
+from aioflow.model.durable.calls import Request
+from aioflow.model.runtime.waits import RECEIVE
+from aioflow.model.states import FINISHED
+from aioflow.model.support.names import step_id
+
+if TYPE_CHECKING:
+    from aioflow.engine.steps.durable_calls import DurableCalls
+
+MOST_CALLS = 1_000_000
+# Of a step's id, which holds those of all its callers.
+LONGEST_ID = 1000
+# Turns of the loop between two answers. It takes three for one to pass through `asyncio.wait` and cancel its rivals.
+SETTLING_TURNS = 8
+# Once this many answers are waiting, further ones are given together, and the record says so.
+BACKLOG = 8
+# Seconds for which a task that only waits stays in memory, and as many more for each thousand calls that it has made.
+LINGER = 1.0
+# Real seconds for which a replay may stand at a lock or a queue before it is taken to have gone another way.
+LOCK_PATIENCE = 5.0
+_REPLAYED_PER_TURN = 500
+
+
+class Journal:
+    def __init__(self, part: "DurableCalls", attempt: Attempt, calls: Calls) -> None:
+        self._part = part
+        self._loop = part.commits.loop
+        self.attempt = attempt
+        self.calls = calls
+        self.ti = attempt.ti
+        self.identity: tuple[Any, ...] | None = None
+        self.holds_slots = self.closed = self._asleep = False
+        self.raised: list[tuple[BaseException, Step]] = []
+        self.delivered = self._made = self._turns_left = 0
+        """The order of the last answer that the code got."""
+        self._waiters: dict[Step, asyncio.Future[None]] = {}
+        self._branches: dict[asyncio.Task[Any], None] = {}
+        self._offers: dict[Step, None] = {}
+        """Receives for which there may be a message, or whose time is up."""
+        self._receiving: Step | None = None
+        """The one whose turn it is to look."""
+        self._held: dict[Step, tuple[Request, int]] = {}
+        """Calls that start only after the replay, which may yet cancel them, or show that they are not to be made."""
+        self._timer: Timer | None = None
+        self._stall_check: asyncio.TimerHandle | None = None
+
+        recorded = [calls.steps[number] for number in sorted(calls.steps, reverse=True)]
+        self._recorded: dict[str, list[Step]] = {}
+        for step in recorded:
+            if step.state != "removed":
+                self._recorded.setdefault(step.digest, []).append(step)
+        owed = sorted([step for step in reversed(recorded) if step.seen != LOOSE], key=attrgetter("seen"))
+        self._owed = deque(owed)
+        """The calls that the replay has yet to make, in their order. Only the first is sure to be among `_unmade`."""
+        self._unmade = set(owed)
+        self._answers = deque(sorted([step for step in owed if step.order], key=attrgetter("order")))
+        self._last_recorded = self._answers[-1].order if self._answers else 0
+        self._holding = bool(owed)
+
+    @property
+    def replaying(self) -> bool:
+        return bool(self._unmade) or (bool(self._answers) and self.delivered < self._last_recorded)
+
+    @property
+    def has_news(self) -> bool:
+        """Whether the code would get further if it ran again."""
+        return bool(self._holding or self._answers or any(step.wanted for step in self.calls.unfinished))
+
+    def first_unmade(self) -> Step | None:
+        return self._owed[0] if self._owed else None
+
+    def node_for(self, decorated: Any) -> Any:
+        return self._part.nodes.of(decorated, self.ti.task.dag)
+
+    async def call(self, request: Request) -> Any:
+        if self._is_leaving():
+            raise self.ti.leaving or asyncio.CancelledError
+        step, branch = self._claim(request), asyncio.current_task(self._loop)
+        answers = self._answers
+        is_alone = branch is self.attempt.future and not self._waiters and not self._turns_left
+        if is_alone and answers and answers[0] is step and self._is_due(step) and self._made % _REPLAYED_PER_TURN:
+            self.delivered = answers.popleft().order
+            return self._part.value_of(self, step)
+        if not is_alone and branch is not None:
+            self._branches[branch] = None
+        try:
+            self._waiters[step] = future = self._loop.create_future()
+            if step.seen == LOOSE:
+                self._held[step] = request, self.delivered
+            elif step.state not in FINISHED:
+                self._part.carry_on(self, step, request)
+            self._go_on()
+            # An answer that is there at once takes a turn too, or a loop of such calls would hold up the engine.
+            await (asyncio.sleep(0) if future.done() else future)
+            while step.kind == RECEIVE and not 0 < step.order <= self.delivered and not await self._receive(step):
+                self._waiters[step] = future = self._loop.create_future()
+                self._go_on()
+                await future
+        except asyncio.CancelledError:
+            self._give_up(step)
+            raise
+        return self._part.value_of(self, step)
+
+    def _is_leaving(self) -> bool:
+        return self.closed or self.ti.stopping is not None or self.ti.leaving is not None
+
+    def _claim(self, request: Request) -> Step:
+        self._made += 1
+        if recorded := self._recorded.get(request.digest):
+            step, owed, unmade = recorded.pop(), self._owed, self._unmade
+            unmade.discard(step)
+            while owed and owed[0] not in unmade:
+                owed.popleft()
+            return step
+        calls = self.calls
+        number = calls.last_number = calls.last_number + 1
+        name = step_id(calls.caller_id, request.name, number)
+        if self._made > MOST_CALLS:
+            raise AirflowFailException(
+                f"Task {calls.caller_id!r} has made {MOST_CALLS:,} durable calls, the most that one may. "
+                "Go on in a new run."
+            )
+        if len(name) > LONGEST_ID:
+            raise AirflowFailException(
+                f"Steps are nested too deep: the id of {request.name!r}, with those of its callers, would have over "
+                f"{LONGEST_ID:,} characters. Use a loop in place of recursion."
+            )
+        return Step(calls, name, NO_CODE, request.kind, request.name, number, request.digest)
+
+    async def _receive(self, step: Step) -> bool:
+        """The message is taken by the code that gets it, with no await between, so a cancellation never loses one."""
+        receives, rivals = self._part.receives, list(islice(self._offers, BACKLOG))
+        delivered = self.delivered
+        await receives.prepare([step, *rivals])
+        self._receiving = None
+        if self._is_leaving():
+            raise self.ti.leaving or asyncio.CancelledError
+        if 0 < step.order <= self.delivered:
+            return True
+        if step.state in FINISHED:
+            return False
+        overtaken = self._answers or self._held or self.delivered != delivered
+        if overtaken or receives.has_older(rivals, step):
+            self._offers[step] = None
+            return False
+        # So that its answer is not handed on as another's would be.
+        self._turns_left += 1
+        settled = receives.settle(step)
+        self._turns_left -= 1
+        if settled:
+            self.delivered = self._answers.popleft().order
+            self._settle()
+        return settled
+
+    def _give_up(self, step: Step) -> None:
+        self._waiters.pop(step, None)
+        self._held.pop(step, None)
+        self._offers.pop(step, None)
+        if self._receiving is step:
+            self._receiving = None
+        if not self._is_leaving():
+            # Even one that never began is recorded, or a replay would take a later call's answer for it.
+            self._part.transitions().steps.cancel(step)
+            self._go_on()
+
+    # What the rules tell it.
+
+    def answered(self, step: Step) -> None:
+        answers = self._answers
+        step.joined = len(answers) >= BACKLOG and not self._holding
+        answers.append(step)
+        self._offers.pop(step, None)
+        self._go_on()
+
+    def wanted(self, step: Step) -> None:
+        if step.kind == RECEIVE and step in self._waiters:
+            self._offers[step] = None
+            self._go_on()
+
+    def restart(self) -> None:
+        self._holding = True
+        self._part.leave(self)
+
+    # Answering.
+
+    def _is_due(self, step: Step) -> bool:
+        return not self._owed or self._owed[0].seen >= step.order
+
+    def _go_on(self) -> None:
+        if self._turns_left or self._is_leaving():
+            return
+        answers = self._answers
+        while answers and not answers[0].order:
+            answers.popleft()
+        if answers and self._is_due(answers[0]):
+            self._deliver()
+        elif self._owed:
+            self._watch_for_stall()
+        elif self._held:
+            self._begin_held()
+        elif self._offers and self._receiving is None:
+            self._holding = False
+            del self._offers[step := next(iter(self._offers))]
+            self._receiving = step
+            self._resume([step])
+        else:
+            self._holding = False
+            self._rest()
+
+    def _deliver(self) -> None:
+        answers = self._answers
+        steps = [answers.popleft()]
+        while answers and answers[0].joined and answers[0].order and self._is_due(answers[0]):
+            steps.append(answers.popleft())
+        self.delivered = steps[-1].order
+        self._resume(steps)
+
+    def _begin_held(self) -> None:
+        held, self._held, self._holding = self._held, {}, False
+        self._turns_left += 1
+        for step, (request, seen) in held.items():
+            if not self._waiters[step].done():
+                self._part.begin(self, step, request, seen)
+        self._turns_left -= 1
+        self._go_on()
+
+    def _resume(self, steps: list[Step]) -> None:
+        self._stir()
+        for step in steps:
+            if (future := self._waiters.pop(step, None)) is not None:
+                resolve(future)
+        self._part.commits.code_goes_on = True
+        self._settle()
+
+    def _settle(self) -> None:
+        """Code that has only one branch has nothing to race with."""
+        if self._waiters or self._branches:
+            if not self._turns_left:
+                self._loop.call_soon(self._turn, context=self._part.context)
+            self._turns_left = SETTLING_TURNS
+
+    def _turn(self) -> None:
+        self._turns_left -= 1
+        if self._turns_left:
+            self._loop.call_soon(self._turn, context=self._part.context)
+        else:
+            self._part.background.guard(self._go_on)
+
+    # Waiting.
+
+    def _stir(self) -> None:
+        if self._asleep:
+            self._asleep = False
+            self.attempt.sleeping -= 1
+            self.attempt.began = time.monotonic()
+        if len(self._waiters) <= 1:
+            self._part.attempts.reclaim(self.attempt)
+
+    def _rest(self) -> None:
+        if not self._waiters:
+            self._stir()
+            self._branches = {branch: None for branch in self._branches if not branch.done()}
+            return
+        self._part.attempts.lend(self.attempt)
+        if not self._asleep:
+            self._asleep = True
+            self.attempt.sleeping += 1
+            self._part.clock.nudge()
+        if self._timer is None and not self.holds_slots:
+            self._linger(LINGER)
+
+    def _linger(self, seconds: float) -> None:
+        due = self._part.now() + seconds + LINGER * self._made / 1000
+        self._timer = self._part.timers.call_at(due, self._consider_leaving, self._made, self.delivered, seconds)
+
+    def _consider_leaving(self, made: int, delivered: int, waited: float) -> None:
+        self._timer = None
+        if not self._waiters or self._is_leaving():
+            return
+        if (made, delivered) != (self._made, self.delivered):
+            self._linger(LINGER)
+        elif self._asleep and all(map(self._is_far_off, self._waiters)) and self._only_waits():
+            self._part.leave(self)
+        else:
+            self._linger(waited * 2)
+
+    def _is_far_off(self, step: Step) -> bool:
+        if step.attempt is not None or step.ticket or step.wanted:
+            return False
+        if step.state != "up_for_retry" and not (step.state in PARKED and step.wait is not None and step.wait.durable):
+            return False
+        return step.timer is None or bool(step.timer.when > self._part.now() + HORIZON)
+
+    def _only_waits(self, locks_too: bool = False) -> bool:
+        self._branches = {branch: None for branch in self._branches if not branch.done()}
+        assert self.attempt.future is not None
+        return only_waits([self.attempt.future, *self._branches], set(self._waiters.values()), locks_too)
+
+    def _watch_for_stall(self) -> None:
+        if self._stall_check is None and self._waiters:
+            self._check_later(0.001, len(self._owed), time.monotonic())
+
+    def _check_later(self, delay: float, owed: int, since: float) -> None:
+        self._stall_check = self._loop.call_later(delay, self._check, delay, owed, since, context=self._part.context)
+
+    def _check(self, delay: float, owed: int, since: float) -> None:
+        """A replay that waits for an answer which is not due, and does nothing else, has gone another way."""
+        self._stall_check = None
+        if self._is_leaving() or not self._owed or not self._waiters:
+            return
+        if owed != len(self._owed) or self._turns_left:
+            self._watch_for_stall()
+        elif self._only_waits(locks_too=time.monotonic() - since > LOCK_PATIENCE):
+            unknown = [step for step in self._held if step.number not in self.calls.steps]
+            self._part.background.guard(lambda: self._part.diverged(self, self._owed[0], unknown))
+        else:
+            self._check_later(min(delay * 2, 1.0), owed, since)
+
+    def close(self) -> None:
+        """Branches that the code left behind are cancelled as they wait, and can make no further call."""
+        self.closed = True
+        for timer in (self._timer, self._stall_check):
+            if timer is not None:
+                timer.cancel()
+        for future in self._waiters.values():
+            future.cancel()
+        self._branches, self.raised, self.ti.journal = {}, [], None

@@ -1,0 +1,104 @@
+"""Offers each message to the `receive` that has waited longest. Its caller takes it, once it is in memory."""
+
+import json
+
+from aioflow.core.records import LiveRun, Step
+from aioflow.engine.runs.part import Context, Part
+from aioflow.engine.runs.run_cache import RunCache
+from aioflow.engine.waits.mailboxes import Mailboxes
+from aioflow.model.runtime.messages import Message
+from aioflow.model.runtime.waits import RECEIVE, Wait
+from aioflow.model.runtime.xcoms import RETURN_VALUE
+from aioflow.model.values import codec
+
+# The key of the XCom that holds the message's name. Its payload is the call's result.
+_NAME = "name"
+
+
+class Receives(Part):
+    def __init__(self, context: Context, run_cache: RunCache, mailboxes: Mailboxes) -> None:
+        super().__init__(context)
+        self._mailboxes = mailboxes
+        # By name, the receives that wait. A run's are gathered at the first need since it was loaded.
+        self._lines: dict[LiveRun, dict[str, dict[Step, None]]] = {}
+        self._names: dict[Step, list[str]] = {}
+        mailboxes.on_post.append(self._offer)
+        run_cache.on_evict.append(self._forget)
+
+    def join(self, step: Step) -> None:
+        """It has begun, or its caller has come to it again."""
+        _join(self._lines_of(step.run), self._names, step)
+        assert step.wait is not None
+        if step.wanted or step.run.facts.unread or self._is_overdue(step.wait):
+            self.transitions().steps.want(step)
+
+    def look(self, step: Step, wait: Wait) -> None:
+        if self._is_overdue(wait):
+            if step.timer is not None:
+                step.timer.cancel()
+                step.timer = None
+            self.transitions().steps.want(step)
+
+    async def prepare(self, steps: list[Step]) -> None:
+        await self._mailboxes.prepare(steps[0].run, [name for step in steps for name in self._names.get(step, ())])
+
+    def has_older(self, rivals: list[Step], step: Step) -> bool:
+        """Of receives that race, the one whose message was posted first goes first."""
+        own, *others = (self._mailboxes.next_seq(each.run, self._names.get(each, ())) for each in (step, *rivals))
+        return any(0 < seq < own for seq in others)
+
+    def settle(self, step: Step) -> bool:
+        """End it if there is a message for it, or its time is up."""
+        assert step.wait is not None
+        step.wanted = False
+        message = self._mailboxes.take(step, self._names[step])
+        if message is not None:
+            step.xcom = {_NAME: codec.encode(message.name), RETURN_VALUE: message.payload}
+        elif not self._is_overdue(step.wait):
+            return False
+        self.transitions().finish(step, "success")
+        return True
+
+    def ended(self, step: Step) -> None:
+        """A message that was offered to it may still be there for the next in line."""
+        lines = self._lines_of(step.run)
+        names = self._names.pop(step, None)
+        for name in names or ():
+            del lines[name][step]
+            if not lines[name]:
+                del lines[name]
+        for name in list(lines) if names is None else names:
+            self._offer(step.run, name)
+
+    def _is_overdue(self, wait: Wait) -> bool:
+        return wait.deadline is not None and wait.deadline <= self.now()
+
+    def _offer(self, run: LiveRun, name: str) -> None:
+        if run.calls and run.facts.unread:
+            line = self._lines_of(run).get(name, ())
+            if (step := next((step for step in line if not step.wanted), None)) is not None:
+                self.transitions().steps.want(step)
+
+    def _lines_of(self, run: LiveRun) -> dict[str, dict[Step, None]]:
+        if (lines := self._lines.get(run)) is None:
+            lines = self._lines[run] = {}
+            waiting = [step for step in run.unfinished_steps() if step.kind == RECEIVE and step.wait is not None]
+            for step in sorted(waiting, key=lambda step: (step.started_at, step.number)):
+                _join(lines, self._names, step)
+        return lines
+
+    def _forget(self, run: LiveRun) -> None:
+        for line in self._lines.pop(run, {}).values():
+            for step in line:
+                self._names.pop(step, None)
+
+
+def _join(lines: dict[str, dict[Step, None]], names: dict[Step, list[str]], step: Step) -> None:
+    if step not in names and step.wait is not None:
+        names[step] = json.loads(step.wait.data)
+        for name in names[step]:
+            lines.setdefault(name, {})[step] = None
+
+
+def message_in(xcom: dict[str, str] | None) -> Message | None:
+    return Message(codec.decode(xcom[_NAME]), codec.decode(xcom[RETURN_VALUE])) if xcom else None

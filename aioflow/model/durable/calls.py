@@ -1,0 +1,154 @@
+"""The calls that a running task can make durably. Each is recorded, so that a replay of the task gets its answer."""
+
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, overload
+
+from aioflow.exceptions import AirflowFailException, DagDefinitionError, UnstorableValue
+from aioflow.model import arguments as check
+from aioflow.model.host import running, to_await
+from aioflow.model.runtime.messages import Message, checked_names
+from aioflow.model.runtime.waits import CALLS, DEFERRAL, INPUT, RECEIVE, RUN_DAG, SLEEP
+from aioflow.model.values import codec
+from aioflow.model.values.fingerprint import fingerprint
+from aioflow.model.values.inputs import Conf, encode_conf, id_of
+
+if TYPE_CHECKING:
+    from aioflow.model.dag import DAG
+    from aioflow.model.runtime.task_instance import TaskInstance
+
+R = TypeVar("R")
+STEP = "step"
+
+
+class Request(NamedTuple):
+    kind: str
+    name: str
+    digest: str
+    """Of its kind, name and arguments. A replay is matched to the record by this."""
+    details: Any
+
+
+class Journal(Protocol):
+    """The durable calls of one attempt."""
+
+    @property
+    def replaying(self) -> bool:
+        """Whether recorded calls lie ahead, so that the code at hand has run before."""
+
+    def call(self, request: Request) -> Coroutine[Any, Any, Any]: ...
+
+    def node_for(self, decorated: Any) -> Any:
+        """What the engine runs a `@task` as, when it is a step."""
+
+
+class Argument:
+    """One of a step. Each try decodes it afresh, so that no change to it reaches the caller or the next try."""
+
+    __slots__ = ("_text", "_untrusted")
+
+    def __init__(self, text: str, untrusted: bool) -> None:
+        self._text = text
+        self._untrusted = untrusted
+
+    def resolve_for(self, ti: "TaskInstance") -> Any:
+        if self._untrusted:
+            ti.note_untrusted(self._text)
+        return codec.decode_with_classes(self._text)
+
+
+def call_step(ti: "TaskInstance", decorated: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    journal = _journal(ti, decorated.function)
+    node = journal.node_for(decorated)
+    name, names = node.task_id, sorted(kwargs)
+    values = [*args, *map(kwargs.get, names)] if names else args
+    try:
+        texts = [codec.encode(value, note_classes=True, limit=codec.MAX_BYTES) for value in values]
+    except UnstorableValue as error:
+        raise UnstorableValue(
+            f"An argument of the step {name!r}: {error} A replay knows a step by its arguments, so await another "
+            "step's result first, and give a client or a connection to the engine as a resource."
+        ) from None
+    request = Request(STEP, name, fingerprint([STEP, name, names, values]), (node, texts, names))
+    return to_await(decorated.function, journal.call(request))
+
+
+def sleep(duration: timedelta | float | datetime) -> Coroutine[Any, Any, None]:
+    """Wait for a duration, or until a time, in a way that outlasts restarts. A time with no zone is in UTC.
+
+    Await it in an `async def` task. The task holds no share of `parallelism` meanwhile, and soon leaves memory.
+    """
+    until = check.aware("sleep", duration).timestamp() if isinstance(duration, datetime) else None
+    seconds = None if until is not None else _seconds("sleep's duration", duration)
+    return _call(sleep, SLEEP, seconds, until)
+
+
+@overload
+def receive(*names: str, timeout: None = None) -> Coroutine[Any, Any, Message]: ...
+@overload
+def receive(*names: str, timeout: timedelta | float | None) -> Coroutine[Any, Any, Message | None]: ...
+def receive(*names: str, timeout: timedelta | float | None = None) -> Coroutine[Any, Any, Message | None]:
+    """Take the run's oldest message with one of these names, waiting for `run.post` if there is none.
+
+    Gives None if `timeout` passes first. Await it in an `async def` task. If it is cancelled, it takes no message.
+    """
+    return _call(receive, RECEIVE, checked_names(names), None if timeout is None else _seconds("timeout", timeout))
+
+
+@overload
+def run_dag(dag: "DAG[R]", conf: Conf | None = None, detach: bool = False) -> Coroutine[Any, Any, R]: ...
+@overload
+def run_dag(dag: str, conf: Conf | None = None, detach: bool = False) -> Coroutine[Any, Any, Any]: ...
+def run_dag(dag: Any, conf: Conf | None = None, detach: bool = False) -> Coroutine[Any, Any, Any]:
+    """Start a run of a DAG once, and give its result, or None if no one task gives that. It raises `RunFailed`.
+
+    The child inherits this run's labels. If this run, task or call is cancelled, so is the child, unless `detach`.
+    A retry of the task resumes a child that had failed. Await it in an `async def` task.
+    """
+    dag_id, text = id_of(dag), encode_conf({} if conf is None else conf)
+    journal = _journal(running.get(), run_dag)
+    digest = fingerprint([RUN_DAG, dag_id, codec.decode(text)])
+    return to_await(run_dag, journal.call(Request(RUN_DAG, RUN_DAG, digest, (dag_id, text, bool(detach)))))
+
+
+def _call(function: Callable[..., Any], kind: str, *details: Any) -> Coroutine[Any, Any, Any]:
+    journal = _journal(running.get(), function)
+    return to_await(function, journal.call(Request(kind, kind, fingerprint([kind, details]), details)))
+
+
+def _seconds(name: str, value: Any) -> float:
+    try:
+        return check.duration(name, value).total_seconds()
+    except DagDefinitionError as error:
+        raise AirflowFailException(str(error)) from None
+
+
+def _journal(ti: "TaskInstance | None", function: Callable[..., Any]) -> Journal:
+    if ti is not None and ti.journal is not None and not ti.open_resources and ti.host.on_own_loop():
+        return ti.journal
+    name = getattr(function, "__name__", "A task")
+    if ti is None or ti.state != "running" or ti.preparing:
+        raise AirflowFailException(f"{name} works only while a task runs. Call it in an `async def` task.")
+    refuse_open_resources(ti, name)
+    deferred = ti.wait is not None and ti.wait.kind not in (INPUT, CALLS) and ti.wait.data.startswith(DEFERRAL)
+    if deferred or hasattr(ti.task, "poke"):
+        raise AirflowFailException(
+            f"{name} is a durable call, which a sensor or a deferred task cannot make. Make it in a task below."
+        )
+    open_journal = getattr(ti.handle, "open_journal", None)
+    if open_journal is None or not ti.host.on_own_loop():
+        raise AirflowFailException(
+            f"{name} is a durable call, which works only in an `async def` task on an engine's own loop. "
+            f"Make task {ti.task_id!r} an `async def` with no runner or Dask queue, and put its blocking work in "
+            "steps. To call a task's function as plain code, use its `.function`."
+        )
+    journal: Journal = open_journal()
+    return journal
+
+
+def refuse_open_resources(ti: "TaskInstance", call: str) -> None:
+    if ti.open_resources:
+        raise AirflowFailException(
+            f"Task {ti.task_id!r} holds the per_attempt resource {ti.open_resources[0]!r}, so it cannot wait for "
+            f"{call}: the resource would be closed as the task leaves memory. Move the resource into a step."
+        )
