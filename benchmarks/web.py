@@ -127,7 +127,10 @@ COMMANDS = [
     *("tasks dag_500 --state failed", "tasks wide latest", "waits", "logs dag_500 run_0 step_0", "events"),
 ]
 PAGES = {
-    "": "tbody .switch",
+    "": ".concern",
+    "dags": "tbody .switch",
+    "assets": ".node",
+    "limits": "tbody tr",
     "runs": "tbody .badge",
     "waits": ".awaited",
     "pools": "tbody tr",

@@ -25,9 +25,10 @@ def draw_assets(assets: Iterable[AssetInfo]) -> dict[str, Any]:
         nodes[name] = {"kind": kind, "label": asset.name, "uri": asset.uri, "updated_at": asset.updated_at}
         downstream[name] = dict.fromkeys(map(dag, (*asset.consumers, *asset.readers)))
         reading += [(name, dag(dag_id)) for dag_id in asset.readers if dag_id not in asset.consumers]
+    # The two spaces leave room for a box's round ends.
     plain = {"group": None, "mapped": False, "operator": ""}
     tasks = [
-        {"task_id": name, "label": node["label"], "downstream": list(downstream.get(name, ())), **plain}
+        {"task_id": name, "label": f"{node['label']}  ", "downstream": list(downstream.get(name, ())), **plain}
         for name, node in nodes.items()
     ]
     drawing, only_reads = lay_out({"tasks": tasks, "groups": [], "edge_labels": []}), set(reading)

@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 
 from aioflow.model.assets.asset import Asset
 from aioflow.web.asset_graph import draw_assets
+from aioflow.web.shapes import Word
 from aioflow.web.wire import Body, Name, Paging, Search, TheEngine, listing, reply
 
 router = APIRouter(tags=["Assets"])
@@ -22,9 +23,9 @@ class ListedAsset(BaseModel):
     name: str
     uri: str | None
     is_alias: bool
-    producers: list[str]
-    consumers: list[str]
-    readers: list[str]
+    producers: list[Word]
+    consumers: list[Word]
+    readers: list[Word]
     updated_at: datetime | None
 
 
@@ -34,7 +35,7 @@ class Assets(BaseModel):
 
 
 class AssetNode(BaseModel):
-    kind: str = Field(description="asset, alias or dag.")
+    kind: Word = Field(description="asset, alias or dag.")
     label: str
     uri: str | None
     updated_at: datetime | None
@@ -45,7 +46,7 @@ class AssetNode(BaseModel):
 
 
 class AssetEdge(BaseModel):
-    path: str = Field(description="For SVG.")
+    path: Word = Field(description="For SVG.")
     only_reads: bool = Field(description="The DAG has the asset as an inlet, and is not scheduled on it.")
 
 

@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field
 from aioflow.engine.api import attention
 from aioflow.exceptions import AirflowNotFoundException
 from aioflow.web import shapes
+from aioflow.web.shapes import Word
 from aioflow.web.wire import Body, Name, Paging, Search, TheEngine, listing, reply
 
 router = APIRouter(prefix="/attention", tags=["Overview"])
@@ -28,7 +29,7 @@ class Affected(BaseModel):
 
 class Concern(BaseModel):
     id: str
-    kind: str = Field(description="broken, failed, late, held, stuck or asking.")
+    kind: Word = Field(description="broken, failed, late, held, stuck or asking.")
     cause: str
     count: int
     capped: bool = Field(description="Counting stopped early, and there may be more.")
@@ -41,8 +42,8 @@ class Concern(BaseModel):
 class Concerns(BaseModel):
     concerns: list[Concern]
     total_entries: int
-    kinds: dict[str, int] = Field(description="How many runs or tasks each kind is about, whatever `kind` asks for.")
-    capped_kinds: list[str] = Field(description="The kinds that may have more.")
+    kinds: dict[Word, int] = Field(description="How many runs or tasks each kind is about, whatever `kind` asks for.")
+    capped_kinds: list[Word] = Field(description="The kinds that may have more.")
 
 
 class Step(BaseModel):

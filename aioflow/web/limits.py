@@ -8,17 +8,18 @@ from fastapi import APIRouter, HTTPException, Query, Response
 from pydantic import BaseModel, Field
 
 from aioflow.web import shapes
+from aioflow.web.shapes import Word
 from aioflow.web.wire import Id, Paging, Search, TheEngine, listing
 
 router = APIRouter(prefix="/limits", tags=["Limits"])
 
 
 class Limit(BaseModel):
-    name: str
+    name: Word
     applies_to: Literal["task", "run"]
     slots: int | None
-    rates: list[str]
-    dag_ids: list[str]
+    rates: list[Word]
+    dag_ids: list[Word]
     keys: int = Field(description="How many are in use.")
 
 

@@ -14,6 +14,7 @@ from aioflow.exceptions import InvalidRequest
 from aioflow.model.access import Role
 from aioflow.web import shapes
 from aioflow.web.guard import caller_of
+from aioflow.web.shapes import Word
 from aioflow.web.sign_in import COOKIE_SECONDS
 from aioflow.web.wire import Body, Id, Name, Paging, Search, TheEngine, listing, reply
 
@@ -21,13 +22,13 @@ router = APIRouter(tags=["People"])
 
 
 class Me(BaseModel):
-    name: str
+    name: Word
     role: Role
     can_sign_out: bool = Field(description="False with a bearer token, or under a host's own login.")
 
 
 class NamedToken(BaseModel):
-    name: str
+    name: Word
     role: Role
     created_by: str
     created_at: datetime
@@ -57,10 +58,10 @@ class MadeToken(BaseModel):
 class EventLog(BaseModel):
     event_log_id: int
     when: datetime
-    event: str
+    event: Word
     owner: str
     role: Role
-    via: str
+    via: Word
     dag_id: str | None
     run_id: str | None
     task_id: str | None

@@ -84,7 +84,7 @@ async def test_a_box_that_is_left_alone_keeps_its_default_of_none(home):
         EmptyOperator(task_id="nothing")
     async with Engine([dag], home=home) as engine, listening(create_app(engine, token=TOKEN)) as url:
         async with browser_page() as page:
-            await page.goto(f"{url}/?token={TOKEN}")
+            await page.goto(f"{url}/?token={TOKEN}#/dags")
             await page.get_by_role("button", name="Trigger flags").click()
             await page.get_by_role("dialog").get_by_role("button", name="Trigger").click()
             await expect(page.locator(".run-bar")).to_be_visible()

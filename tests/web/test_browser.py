@@ -39,6 +39,8 @@ async def test_a_newcomer_opens_the_link_unpauses_triggers_watches_and_reads_the
     with serve_process(folder, home) as (_, address):
         async with browser_page() as page:
             await page.goto(address)
+            await expect(page.locator(".concern")).to_contain_text("typo.py does not load")
+            await link(page, "DAGs").click()
             await expect(page.locator(".load-error")).to_contain_text("typo.py:3")
             assert "token" not in page.url
             await expect(page.get_by_role("switch")).not_to_be_checked()
@@ -109,7 +111,8 @@ async def test_every_view_works_under_a_prefix_and_the_hosts_login(engine, parke
         dialog = page.get_by_role("dialog")
         assert (await page.goto(f"{url}/ops/flows/")).status == 401
         await page.goto(f"{url}/login")
-        await page.get_by_role("searchbox").fill("ETL")
+        await link(page, "DAGs").click()
+        await page.get_by_role("searchbox", name="Search DAGs").fill("ETL")
         await expect(page.locator("tbody tr")).to_have_count(1)
         await button(page, "Trigger orders").click()
         await dialog.get_by_label("count").fill("4")
@@ -192,7 +195,7 @@ async def test_log_url_opens_the_panel_and_users_text_stays_text(home):
         async with engine:
             run = await engine.trigger("text", {"x": MARKUP}, run_id=MARKUP)
             await run.wait()
-            await page.goto(f"{url}/?token={TOKEN}")
+            await page.goto(f"{url}/?token={TOKEN}#/dags")
             await expect(link(page, MARKUP)).to_be_visible()
             await page.goto(await run.xcom("speak", "url"))
             await expect(page.get_by_role("log")).to_contain_text(MARKUP)

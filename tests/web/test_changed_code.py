@@ -130,7 +130,7 @@ async def test_held_runs_are_listed_with_the_reason_and_adopted(renamed, cli, fa
 
 async def test_the_pages_show_former_tasks_and_adopt_held_runs(renamed):
     async with listening(create_app(renamed, token=TOKEN)) as url, browser_page() as page:
-        await page.goto(f"{url}/?token={TOKEN}")
+        await page.goto(f"{url}/?token={TOKEN}#/dags")
         await page.get_by_role("link", name="1 held").click()
         await expect(page.locator("tbody tr")).to_contain_text(["drops 'charge'"])
         await page.get_by_role("link", name="Grid").click()

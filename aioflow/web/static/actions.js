@@ -5,6 +5,7 @@ import { h } from "./dom.js";
 import { dialog, field, FieldError, jsonIn, option } from "./form.js";
 import { badge, count, number, stamp, taskName } from "./format.js";
 import { membersOf, objectOf, parse } from "./json.js";
+import { may } from "./pages/session.js";
 import { paramFields } from "./params.js";
 import { action } from "./widgets.js";
 
@@ -18,7 +19,8 @@ export function pauseSwitch(dag) {
   const toggle = () => (dag.is_paused ? unpause(dag) : call("PATCH", path`dags/${dag.dag_id}`, { is_paused: true }));
   return h("button.switch", {
     role: "switch", "aria-checked": !dag.is_paused, "aria-label": `${dag.dag_id} is active`,
-    title: dag.is_paused ? "Paused. Click to unpause." : "Active. Click to pause.", onclick: action(toggle),
+    title: dag.is_paused ? `Paused.${may("operator") ? " Click to unpause." : ""}` : `Active.${may("operator") ? " Click to pause." : ""}`,
+    disabled: !may("operator"), onclick: action(toggle),
   });
 }
 
@@ -41,7 +43,7 @@ async function unpause(dag) {
 
 /** @param {Api.Dag} dag @param {Props} props @param {string} [view] In which the new run is shown. */
 export const triggerButton = (dag, props, view) =>
-  h("button", { ...props, disabled: dag.is_stale, onclick: action(() => trigger(dag.dag_id, view)) }, "Trigger");
+  may("operator") && h("button", { ...props, disabled: dag.is_stale, onclick: action(() => trigger(dag.dag_id, view)) }, "Trigger");
 
 /** @param {string} dagId @param {string} [view] */
 async function trigger(dagId, view) {
@@ -207,7 +209,7 @@ export function waitButtons(wait, first) {
     await call("POST", address("check"));
     return "Checking now.";
   };
-  return h(".buttons",
+  return may("operator") && h(".buttons",
     first || (signal != null
       ? h("button.primary", { onclick: () => approve(signal, address("signal")) }, "Approve")
       : h("button", { onclick: action(check) }, "Check now")),

@@ -11,6 +11,8 @@ import { grid, runsPerPage } from "./grid.js";
 import { jsonAt } from "./json.js";
 import { offsetOf } from "./list.js";
 import { noteGrid } from "./pace.js";
+import { noteBox, noteButton, noteOn } from "./pages/notes.js";
+import { may } from "./pages/session.js";
 import * as panel from "./panel.js";
 import * as runs from "./runs.js";
 import { foldingQuery, reveal, treeOf, withFormerTasks } from "./tree.js";
@@ -85,6 +87,7 @@ export function view(data, route) {
   const tabs = Object.entries(VIEWS).map(([view, { title }]) => h("a", {
     href: dagLink(dag.dag_id, route.run, view === "runs" ? null : route.task, { view, map_index: view === "runs" ? null : index }), "aria-current": view === name && "page",
   }, title));
+  const hasRunBar = run && (VIEWS[name].history || VIEWS[name].single);
   return h(".dag",
     h(".dag-heading",
       pauseSwitch(dag),
@@ -96,7 +99,8 @@ export function view(data, route) {
     data.heldRun && heldNotice(data, data.heldRun),
     h(".split",
       h(".stage",
-        run && (VIEWS[name].history || VIEWS[name].single) && runBar(data, run, route),
+        hasRunBar && runBar(data, run, route),
+        hasRunBar && noteBox(run, "banner"),
         data.why && h("p.notice.banner", data.why),
         h(".view", { key: name, tabindex: 0 }, VIEWS[name].show({ ...data, route, link }, data.content))),
       task && panel.view(task, route, link(route.run))));
@@ -116,7 +120,7 @@ function heldNotice({ dag, run }, heldRun) {
   const who = heldRun === run ? "This run is held." : `${count(many, "run")} ${many === 1 ? "is held." : "are held."}`;
   return h(".notice.problem.banner.titled.held",
     h("span.grow", h("b", who), " ", heldRun.held, " ", h("a", { href: dagLink(dag.dag_id, null, null, { view: "runs", state: "held" }) }, "See the held runs.")),
-    h("button", { onclick: () => adopt({ ...dag, held_runs: many }) }, "Adopt"));
+    may("operator") && h("button", { onclick: () => adopt({ ...dag, held_runs: many }) }, "Adopt"));
 }
 
 /** @param {Loaded} data @param {Api.GridRun} run @param {Route} route */
@@ -131,11 +135,12 @@ function runBar({ dag, recent, name }, run, route) {
       onchange: (event) => (location.hash = dagLink(dag.dag_id, event.target.value, route.task, { view: name })),
     }, listed.map((one) => h("option", { value: one.dag_run_id }, one.dag_run_id))) : h("span.name.clipped", run.dag_run_id),
     h("span.faint.clipped.grow", { title: conf },
-      [run.note, `${stateName(run.run_type)} for ${run.partition_key ?? stamp(run.logical_date)}`, run.duration != null && `took ${span(run.duration)}`, conf !== "{}" && conf]
+      [run.reason, `${stateName(run.run_type)} for ${run.partition_key ?? stamp(run.logical_date)}`, run.duration != null && `took ${span(run.duration)}`, conf !== "{}" && conf]
         .filter(Boolean).join(" · ")),
     h(".titled", runs.labelLinks(run)),
-    h("button", { onclick: () => clear(dag.dag_id, run.dag_run_id) }, "Clear run"),
-    !isFinished(run.state) && h("button", { onclick: () => cancel(dag.dag_id, run.dag_run_id, Boolean(run.reason)) }, run.reason ? "Stop teardowns" : "Cancel run"));
+    noteButton(noteOn(run), dag.dag_id, run.dag_run_id),
+    may("operator") && h("button", { onclick: () => clear(dag.dag_id, run.dag_run_id) }, "Clear run"),
+    may("operator") && !isFinished(run.state) && h("button", { onclick: () => cancel(dag.dag_id, run.dag_run_id, Boolean(run.reason)) }, run.reason ? "Stop teardowns" : "Cancel run"));
 }
 
 /** @param {Route} route @param {Api.DagDetails} dag */

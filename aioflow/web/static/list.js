@@ -4,6 +4,7 @@ import { get, here } from "./api.js";
 import { h, render } from "./dom.js";
 import { dialog } from "./form.js";
 import { count, inAll, inUtc, number } from "./format.js";
+import { may } from "./pages/session.js";
 import { empty, table } from "./widgets.js";
 
 /**
@@ -130,7 +131,7 @@ export function listPage({ title, route, page, tools, filters, actions, notices,
     h(".heading", h(route.dag ? "h2" : "h1", `${title} `, h("span.faint", inAll(total, page.total_entries_limit || inPart))), tools),
     h(".filters", { role: "search" }, searchBox(`Search ${plural}`, route), filters,
       isNarrowed && h("a", { href: unfiltered(route) }, "Remove the filters"),
-      h(".buttons.grow", isNarrowed && total > 0 && actions)),
+      h(".buttons.grow", isNarrowed && total > 0 && may("operator") && actions)),
     notices,
     inPart && h("p.notice", `There are very many ${plural}, so only some were searched in full. The rest are found by how their ids, or the numbers in those, begin. `,
       h("a", { href: here({ thorough: 1, offset: null }) }, "Search them all in full.")),

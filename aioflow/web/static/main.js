@@ -7,6 +7,15 @@ import { find, h, render } from "./dom.js";
 import { inUtc, setClock } from "./format.js";
 import { isFiltered, unfiltered } from "./list.js";
 import { forgive, restAfter } from "./pace.js";
+import * as assets from "./pages/assets.js";
+import * as audit from "./pages/audit.js";
+import * as backfills from "./pages/backfills.js";
+import * as home from "./pages/home.js";
+import * as limits from "./pages/limits.js";
+import * as notes from "./pages/notes.js";
+import * as schedules from "./pages/schedules.js";
+import { learnWhoIsSignedIn, may, signedIn } from "./pages/session.js";
+import * as tokens from "./pages/tokens.js";
 import * as requests from "./requests.js";
 import * as runs from "./runs.js";
 import { connections, pools, variables } from "./settings.js";
@@ -16,16 +25,18 @@ import { drawingFault, empty, messageOf } from "./widgets.js";
 /**
  * @import {Route} from "./api.js"
  * @import {Child} from "./dom.js"
- * @typedef {{title: string, load(route: Route): Promise<unknown>, view(data: unknown, route: Route): Child}} Page
+ * @typedef {{title: string, role?: Api.Role, load(route: Route): Promise<unknown>, view(data: unknown, route: Route): Child}} Page `role` may read it.
  * @typedef {{route: Route, hash?: string, data?: unknown, refusal?: string, fault?: unknown}} Loaded
  */
 
 /** The navigation, in groups. A page's name is the first step of its address. @type {Record<string, Page>[]} */
 const SECTIONS = [
-  { dags, runs, requests, waits },
-  { connections, variables, pools },
+  { home, dags, runs, requests, waits },
+  { backfills, schedules, assets },
+  { limits, pools, connections, variables },
+  { notes, audit, tokens },
 ];
-const FRONT_PAGE = "dags";
+const FRONT_PAGE = "home";
 const PAGES = new Map(SECTIONS.flatMap((section) => Object.entries(section)));
 const RETRY_MS = 1500;
 // The server answers a wait for changes within two seconds.
@@ -89,8 +100,9 @@ function drawFrame(page) {
       h("button.menu-button", { "aria-expanded": isMenuOpen, onclick: () => showMenu(!isMenuOpen) }, "Menu"),
       h(".menu",
         h("nav", { "aria-label": "Sections", onclick: () => showMenu(false) }, SECTIONS.map((section) =>
-          h("div", Object.entries(section).map(([name, { title }]) => h("a", { href: `#/${name}`, "aria-current": name === nameOf(route) && "page" }, title))))),
-        h(".tools",
+          h("div", Object.entries(section).map(([name, { title, role = "viewer" }]) =>
+            may(role) && h("a", { href: `#/${name}`, "aria-current": name === nameOf(route) && "page" }, title))))),
+        h(".tools", signedIn(),
           h("button.plain", { title: "Switch between UTC and local time", onclick: remember("aioflow.zone", inUtc() ? "local" : "utc") }, inUtc() ? "UTC" : "Local time"),
           h("button.plain", { title: "Switch the theme", onclick: remember("aioflow.theme", isDark ? "light" : "dark") }, isDark ? "Dark" : "Light"),
           h("a.plain", { href: "openapi.json" }, "API")))),
@@ -139,6 +151,7 @@ async function keepLive() {
   for (;;) {
     const { signal } = (interruption = new AbortController());
     try {
+      if (seq === null) await watched(learnWhoIsSignedIn());
       // The position is taken before the state is read, so no change falls between them.
       seq ??= await nextChange(null, null, signal);
       const route = currentRoute(), began = performance.now();

@@ -7,6 +7,8 @@ import { badge, isFinished, none, span, stamp, stateName, taskName, time } from 
 import { jsonAt } from "./json.js";
 import { offsetOf, PAGE_SIZE, pager } from "./list.js";
 import { log } from "./log.js";
+import { noteBox, noteButton, noteOn } from "./pages/notes.js";
+import { may } from "./pages/session.js";
 import { card, latestOf } from "./requests.js";
 import { choices, empty, facts, markdown, table } from "./widgets.js";
 
@@ -83,10 +85,12 @@ export function view(data, route, closeLink) {
       h("a.button.close", { href: closeLink, "aria-label": "Close the panel", title: "Close (Esc)" }, "×")),
     h(".titled", instance && badge(instance.state),
       h("span.faint.grow", instance && instance.try_number > 0 && [`Try ${instance.try_number}`, instance.duration != null && ` · ${span(instance.duration)}`]),
-      h("button", { disabled: isFormer, onclick: () => clear(dag, run, task, index) }, "Clear"),
-      h("button", { disabled: isFormer, onclick: () => markAs(instance?.state === "success" ? "failed" : "success", dag, run, task, index) }, "Mark")),
+      instance && noteButton(noteOn(instance), dag, run, task, index),
+      may("operator") && h("button", { disabled: isFormer, onclick: () => clear(dag, run, task, index) }, "Clear"),
+      may("operator") && h("button", { disabled: isFormer, onclick: () => markAs(instance?.state === "success" ? "failed" : "success", dag, run, task, index) }, "Mark")),
     instance?.error && !instance.marked_at && h("pre.notice.problem", { tabindex: 0 }, instance.error),
     isFormer && h("p.notice.former", "The DAG's code no longer has this task. If it was renamed, clear or mark it under its new id."),
+    noteBox(instance),
     h(".remarks", instance && remarks(instance).map((remark) => h("p.notice.remark", remark))),
     data.asked && card(data.asked, route),
     data.why && data.asked?.request.request_state !== "waiting"
@@ -104,7 +108,7 @@ const remarks = (one) => [
   one.passed_over && "Passed over: new code added it when the tasks below it had started. Clear it to run it.",
   one.stopped && "Stopped when its run was cut short.",
   one.still_running && "Its code is still running, though it was told to stop. It keeps its slots until it returns.",
-  one.note && `Note: ${one.note}`,
+  one.task_note && `Note: ${one.task_note}`,
 ].filter(Boolean);
 
 /** @param {Api.Instance} one */

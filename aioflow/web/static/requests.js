@@ -7,6 +7,7 @@ import { dialog, field, FieldError, option } from "./form.js";
 import { ago, none, stamp, taskName } from "./format.js";
 import { membersOf, objectOf, parse } from "./json.js";
 import { dagFilter, dateFilter, filtersOf, forAll, labelFilter, listPage, oneByOne, paging } from "./list.js";
+import { may } from "./pages/session.js";
 import { paramFields } from "./params.js";
 import { action, choices, empty, facts, markdown } from "./widgets.js";
 
@@ -102,7 +103,7 @@ export const answerButton = (wait) => h("button.primary", {
 }, "Answer");
 
 /** @param {Api.Detail} request @param {User} user */
-const opener = (request, user) => h("button.primary", { onclick: () => answer(request, user) }, "Answer");
+const opener = (request, user) => may("operator") && h("button.primary", { onclick: () => answer(request, user) }, "Answer");
 
 /** @param {string} text @returns {Suggestion} */
 function suggestionIn(text) {

@@ -5,6 +5,7 @@ import { h } from "./dom.js";
 import { option } from "./form.js";
 import { badge, span, stateName, time } from "./format.js";
 import { dagFilter, dateFilter, filtersOf, forAll, labelFilter, listPage, paging } from "./list.js";
+import { noteOn } from "./pages/notes.js";
 import { choices, empty } from "./widgets.js";
 
 /** @import {Route} from "./api.js" */
@@ -38,7 +39,8 @@ export function view(page, route) {
     h("td.narrow", badge(run.state)),
     !route.dag && h("td", h("a.name.clipped.short", { href: dagLink(run.dag_id) }, run.dag_id)),
     h("td.wide", h(".titled", h("a.clipped", { href: dagLink(run.dag_id, run.dag_run_id) }, run.dag_run_id), labelLinks(run)),
-      run.partition_key && h(".faint.clipped", `Partition ${run.partition_key}`), run.note && h(".faint.clipped", run.note),
+      run.partition_key && h(".faint.clipped", `Partition ${run.partition_key}`), run.reason && h(".faint.clipped", run.reason),
+      noteOn(run) && h(".faint.clipped", h("span.tag", "note"), " ", run.note),
       run.held && h(".faint.clipped", { title: run.held }, h("span.tag.warning", "held"), " ", run.held)),
     h("td", stateName(run.run_type)), h("td", time(run.logical_date)), h("td", time(run.start_date)), h("td", span(run.duration))));
   const change = async (/** @type {string} */ name, /** @type {object} */ body) =>

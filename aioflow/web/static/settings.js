@@ -5,6 +5,7 @@ import { h } from "./dom.js";
 import { dialog, field, option } from "./form.js";
 import { count, none, number } from "./format.js";
 import { forAll, listPage, oneByOne, paging } from "./list.js";
+import { may } from "./pages/session.js";
 import { empty } from "./widgets.js";
 
 /**
@@ -87,11 +88,15 @@ function settingsPage({ noun, about, columns, fields, use }) {
     submit: () => call("DELETE", address(entry)),
   });
 
+  // Pools hold no secrets, so each of their roles is one lower.
+  /** @type {Api.Role[]} */
+  const [toRead, toChange] = noun === "pool" ? ["viewer", "operator"] : ["operator", "admin"];
+
   /** @param {T} entry */
   const row = (entry) => h("tr", { key: nameOf(entry) },
     h("td", h("span.name.clipped.short", { title: nameOf(entry) }, nameOf(entry))),
     Object.values(columns).map((show, at, all) => h(at === all.length - 1 ? "td.wide" : "td", show(entry))),
-    h("td.narrow", h(".buttons",
+    h("td.narrow", may(toChange) && h(".buttons",
       h("button", { "aria-label": `Edit ${nameOf(entry)}`, onclick: () => edit(entry) }, "Edit"),
       h("button", { "aria-label": `Delete ${nameOf(entry)}`, disabled: Boolean(use) && nameOf(entry) === DEFAULT_POOL, onclick: () => remove(entry) }, "Delete"))));
 
@@ -103,12 +108,13 @@ function settingsPage({ noun, about, columns, fields, use }) {
 
   return {
     title,
+    role: toRead,
     load: (/** @type {Route} */ route) => read(route, paging(route)),
     view: (/** @type {Awaited<ReturnType<typeof read>>} */ page, /** @type {Route} */ route) => listPage({
       title, route, page, rows: page.entries.map(row),
-      tools: h("button.primary", { onclick: () => edit() }, `Add a ${noun}`),
+      tools: may(toChange) && h("button.primary", { onclick: () => edit() }, `Add a ${noun}`),
       // Pools go one at a time, each with its own warning.
-      actions: !use && forAll({
+      actions: !use && may(toChange) && forAll({
         verb: "Delete", noun, past: "Deleted", danger: true, body: h("p", warning),
         apply: oneByOne(async (some) => (await read(route, some)).entries, (entry) => call("DELETE", address(entry))),
       }),
