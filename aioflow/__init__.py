@@ -63,6 +63,7 @@ if TYPE_CHECKING:
     from aioflow.engine.api.named_schedules import ScheduleInfo
     from aioflow.engine.api.notes import Note
     from aioflow.engine.api.overview import LogPiece
+    from aioflow.engine.api.processes import ProcessInfo
     from aioflow.engine.api.run import Run
     from aioflow.engine.api.schedules import Backfill, BackfillInfo, BackfillProgress, NextRun, PlannedRun, Unpaused
     from aioflow.engine.api.transaction import Transaction
@@ -158,6 +159,7 @@ __all__ = [
     "ParamsDict",
     "PlannedRun",
     "PoolInfo",
+    "ProcessInfo",
     "Pruned",
     "RequestClosed",
     "RetryAfter",

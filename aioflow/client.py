@@ -260,6 +260,7 @@ class Client(_Blocking):
     get_run = _giving(Engine.get_run, BlockingRun)
     grid = _blocking(Engine.grid)
     health = _blocking(Engine.health)
+    processes = _blocking(Engine.processes)
     input_requests = _blocking(Engine.input_requests)
     limit_keys = _blocking(Engine.limit_keys)
     limits = _blocking(Engine.limits)

@@ -7,6 +7,7 @@ import aioflow.airflow  # noqa: F401 (it registers its part in loading)
 
 pytest_plugins = [
     "support.servers",
+    "support.deployment",
     "support.http_server",
     "support.fixtures.databases",
     "support.fixtures.front_ends",

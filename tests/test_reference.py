@@ -19,7 +19,7 @@ from aioflow.testing import ThrowawayEngine
 
 ARGUMENTS = set(inspect.signature(Engine).parameters)
 NOT_PLAIN = {"dags", "resources", "secrets", "on_death", "clock"}
-SERVE_ONLY = {"retain", "lead"}
+SERVE_ONLY = {"work", "retain", "lead"}
 SAMPLES = {"queues": "gpu=tcp://dask:1", "retain": "3d", "trust_conf": "yes", "lead": "no", "base_url": "http://a.test"}
 
 

@@ -58,7 +58,7 @@ _ENGINE_OPTIONS = (
     click.option(
         "--lease",
         type=click.FloatRange(1),
-        help="Seconds before a silent leader on PostgreSQL is replaced.  [default: 15]",
+        help="Seconds before a silent process's work passes to another.  [default: 15]",
     ),
     trust_conf_option,
     airflow_version_option,

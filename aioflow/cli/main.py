@@ -13,6 +13,8 @@ from aioflow.model.access import Actor, Role, acting
 COMMANDS = {
     "run": "aioflow.cli.run:run",
     "serve": "aioflow.cli.serve:serve",
+    "worker": "aioflow.cli.processes:worker",
+    "processes": "aioflow.cli.processes:processes",
     "check": "aioflow.cli.check:check",
     "preview": "aioflow.cli.preview:preview",
     "dags": "aioflow.cli.listing:dags",

@@ -43,7 +43,8 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
     help="More names to answer to, with commas between.",
 )
 @click.option("--retain", metavar="PERIOD", help="How long finished runs are kept, as in 30d.  [default: for ever]")
-@click.option("--lead/--no-lead", default=None, help="With --no-lead, serve the pages and never run a task.")
+@click.option("--lead/--no-lead", default=None, help="With --no-lead, never schedule, and run tasks only by --work.")
+@click.option("--work", metavar="yes|no|QUEUES", help="Run tasks on any host, run none, or only those of these queues.")
 @common.engine_options
 def serve(
     path: Path, host: str, port: int, unpause: bool, base_url: str | None, allowed_hosts: str, **settings: Any
@@ -124,7 +125,7 @@ async def _announce(engine: "Engine") -> None:
     notes = [f"{paused:,} paused"] * bool(paused) + [output.count(errors, "load error")] * bool(errors)
     verb = "Serving" if engine.is_leader else "Standing by, behind another engine on this home, with"
     if not config_of(engine).lead:
-        verb = "Serving only the pages, with"
+        verb = "Working, and serving the pages, with" if config_of(engine).work else "Serving only the pages, with"
     in_brackets = f" ({', '.join(notes)})" if notes else ""
     click.echo(f"{verb} {output.count(found, 'DAG')}{in_brackets} from {source_of(engine).path}", err=True)
 

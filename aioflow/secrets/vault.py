@@ -46,6 +46,14 @@ class Vault:
         with self._needing_the_key():
             return self._name_cipher.decrypt(base64.b64decode(text), None).decode("utf-8", "surrogatepass")
 
+    def sign(self, data: bytes) -> bytes:
+        self._have_key()
+        return hashlib.blake2b(data, key=self._key, digest_size=32, person=b"signature").digest()
+
+    def key_id(self) -> str:
+        """Equal for two vaults only if they have the same key."""
+        return self.sign(b"").hex()[:16]
+
     def _have_key(self) -> None:
         if not self._given_key and "_key" not in vars(self) and not self.key_file.exists():
             self._make_key_file()

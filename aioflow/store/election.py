@@ -54,6 +54,11 @@ class Election(Protocol):
 
     def notify_followers(self) -> None: ...
 
+    def subscribe(self, name: str, on_notify: Callable[[], None] | None) -> None:
+        """Receive the notifications for a name that one process has. None ends that, also for a process that died."""
+
+    def notify(self, name: str) -> None: ...
+
     async def aclose(self) -> None: ...
 
 
@@ -118,6 +123,24 @@ class FileElection:
             self._scan()
         for descriptor in self._followers:
             _notify(descriptor)
+
+    def subscribe(self, name: str, on_notify: Callable[[], None] | None) -> None:
+        name = f"to-{name}"
+        if on_notify is not None:
+            descriptor = self._pipe(name)
+            contextvars.Context().run(self._loop.add_reader, descriptor, self._on_readable, descriptor, on_notify)
+            return
+        if name in self._pipes:
+            self._loop.remove_reader(self._pipes[name])
+            os.close(self._pipes.pop(name))
+        with suppress(OSError):
+            (self._folder / name).unlink()
+
+    def notify(self, name: str) -> None:
+        with suppress(OSError):
+            descriptor = os.open(f"{self._folder}/to-{name}", os.O_RDWR | os.O_NONBLOCK)
+            _notify(descriptor)
+            os.close(descriptor)
 
     async def aclose(self) -> None:
         await self.leave()

@@ -8,7 +8,6 @@ import secrets
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import asyncpg
@@ -18,6 +17,7 @@ from aioflow.store.advisory import AdvisoryLocks
 from aioflow.store.database import Row, Step
 from aioflow.store.election import LeadershipLost
 from aioflow.store.postgres import PostgresDatabase
+from aioflow.store.process_identity import is_dead, own_identity
 
 # As shares of the lease: how often it is renewed, when its holder stops trusting it, and when it passes on.
 RENEW, TRUST, EXPIRE = 0.1, 0.7, 0.95
@@ -57,7 +57,7 @@ class LeaseElection:
         self.locks = AdvisoryLocks(database)
         self.trust_span = database.lease * TRUST
         self._loop = asyncio.get_running_loop()
-        self._holder = f"{_machine()} {os.getpid()} {_started(os.getpid())} {os.urandom(4).hex()}"
+        self._holder = f"{own_identity()} {os.urandom(4).hex()}"
         self._epoch = self._landed = self._commits = 0
         self._trusted_until = 0.0
         self._blocked = -1, 0.0
@@ -68,6 +68,7 @@ class LeaseElection:
         self._last_steps: Sequence[Step] | None = None
         self._renewal: asyncio.Task[None] | None = None
         self._listeners: dict[bool, Callable[[], None] | None] = {True: None, False: None}
+        self._subscribers: dict[str, Callable[[], None]] = {}
         self._listened_until = self._announced_at = 0.0
         self._unsent: set[str] = set()
         self._to_send = asyncio.Event()
@@ -76,7 +77,7 @@ class LeaseElection:
     async def take(self, on_lost: Callable[[LeadershipLost], None]) -> bool:
         # A lease that is ours already was taken by a call whose reply was lost, or outlasted our trust in it.
         [(epoch, holder, expired)] = await self._ask("SELECT epoch, holder, expires < clock_timestamp() FROM lease")
-        vacant = holder == self._holder or _is_dead(holder)
+        vacant = holder == self._holder or is_dead(holder)
         if not expired and not vacant:
             return False
         await self._ask(_END_STUCK_COMMIT, epoch)
@@ -105,7 +106,7 @@ class LeaseElection:
 
     async def is_taken(self) -> bool:
         [[(holder, live)]] = await self._database.read([("SELECT holder, expires > clock_timestamp() FROM lease", ())])
-        return bool(live) and not _is_dead(holder)
+        return bool(live) and not is_dead(holder)
 
     async def leave(self) -> None:
         renewal, self._renewal = self._renewal, None
@@ -161,6 +162,14 @@ class LeaseElection:
     def notify_followers(self) -> None:
         if time.monotonic() < self._listened_until:
             self._notify("followers")
+
+    def subscribe(self, name: str, on_notify: Callable[[], None] | None) -> None:
+        self._subscribers.pop(name, None)
+        if on_notify is not None:
+            self._subscribers[name] = on_notify
+
+    def notify(self, name: str) -> None:
+        self._notify(name)
 
     async def aclose(self) -> None:
         await self.leave()
@@ -254,6 +263,8 @@ class LeaseElection:
         for as_leader, topic in ((True, "leader"), (False, "followers")):
             if topic in topics and (listener := self._listeners[as_leader]) is not None:
                 listener()
+        for name in self._subscribers.keys() & topics.split():
+            self._subscribers[name]()
 
     async def _keep_notifying(self) -> None:
         database = self._database
@@ -275,7 +286,7 @@ class LeaseElection:
                 async with asyncio.timeout(POLL if database.shares_sessions else LISTENING / 3):
                     await self._to_send.wait()
             if database.shares_sessions:
-                for listener in filter(None, self._listeners.values()):
+                for listener in filter(None, (*self._listeners.values(), *self._subscribers.values())):
                     listener()
             self._to_send.clear()
             now = time.monotonic()
@@ -287,26 +298,3 @@ class LeaseElection:
                 await connection.execute(
                     f"SET LOCAL synchronous_commit = off; SELECT pg_notify('{database.schema}', '{topics}')"
                 )
-
-
-def _machine() -> str:
-    """Equal for two processes only if each can see the other's process id."""
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{boot}/{os.readlink('/proc/self/ns/pid')}/{os.getuid()}"
-    except OSError:
-        return os.urandom(8).hex()
-
-
-def _started(pid: int) -> str:
-    """When a living process began, which tells it from a later one with the same id."""
-    try:
-        state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    except (FileNotFoundError, ProcessLookupError):
-        return "-"
-    return "-" if state == "Z" else fields[18]
-
-
-def _is_dead(holder: str) -> bool:
-    machine, pid, started = holder.split()[:3] if holder else ("", "", "")
-    return machine == _machine() and _started(int(pid)) != started

@@ -260,7 +260,20 @@ MIGRATIONS: list[str] = [
         try_number BIGINT NOT NULL, number BIGINT NOT NULL, at DOUBLE PRECISION NOT NULL, value TEXT NOT NULL,
         PRIMARY KEY (run, seq)
     );
-    CREATE INDEX updates_by_task ON updates (run, task_id, map_index, number, seq)
+    CREATE INDEX updates_by_task ON updates (run, task_id, map_index, number, seq);
+    CREATE TABLE processes (
+        id TEXT PRIMARY KEY, beat BIGINT NOT NULL, sent BIGINT NOT NULL, edition BIGINT NOT NULL,
+        seen_at DOUBLE PRECISION NOT NULL, profile TEXT NOT NULL
+    );
+    CREATE TABLE assignments (
+        run BIGINT NOT NULL, id BIGINT NOT NULL, task_id TEXT NOT NULL, map_index BIGINT NOT NULL,
+        try_number BIGINT NOT NULL, process TEXT NOT NULL, slots TEXT NOT NULL,
+        PRIMARY KEY (run, id)
+    ) {clustered};
+    CREATE TABLE process_batches (
+        seq {serial}, recipient TEXT NOT NULL, sender TEXT NOT NULL, more BIGINT NOT NULL, body TEXT NOT NULL
+    );
+    CREATE INDEX process_batches_by_recipient ON process_batches (recipient, seq)
     """,
 ]
 
@@ -381,6 +394,9 @@ LATE_RUNS = Table("late_runs", ("run",), ("at", "what"))
 ACTIVITY = Table("activity", ("at",))
 DAG_ASSETS = Table("dag_assets", ("dag_id",), ("links",), sensitive=("links",))
 REPLIES = Table("replies", ("id",), fixed=("at", "reply"), sensitive=("reply",))
+# The leases of the processes that work beside the leader, and the attempts that those own.
+PROCESSES = Table("processes", ("id",), fixed=("beat", "sent", "edition", "seen_at", "profile"))
+ASSIGNMENTS = Table("assignments", ("run", "id"), fixed=("task_id", "map_index", "try_number", "process", "slots"))
 # What is deleted along with a run.
 BY_RUN = (
     TASKS,
@@ -396,6 +412,7 @@ BY_RUN = (
     ITERATION_STARTS,
     KEPT_VALUES,
     HELD_RUNS,
+    ASSIGNMENTS,
     NOTES,
     LATE_RUNS,
     RUN_LABELS,

@@ -21,6 +21,7 @@ from aioflow.store.queries.meta import MetaQueries
 from aioflow.store.queries.named_schedules import NamedScheduleQueries
 from aioflow.store.queries.notes import NoteQueries
 from aioflow.store.queries.partitions import PartitionQueries
+from aioflow.store.queries.processes import ProcessQueries
 from aioflow.store.queries.runs import RunQueries
 from aioflow.store.queries.schedules import ScheduleQueries
 from aioflow.store.queries.seen_files import SeenFileQueries
@@ -54,6 +55,7 @@ class Store:
         self.named_schedules = NamedScheduleQueries(database, codec)
         self.notes = NoteQueries(database, codec)
         self.partitions = PartitionQueries(database, codec)
+        self.processes = ProcessQueries(database, codec)
         self.run_instances = RunInstanceQueries(database, codec)
         self.runs = RunQueries(database, codec)
         self.schedules = ScheduleQueries(database, codec)

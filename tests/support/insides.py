@@ -252,3 +252,13 @@ async def reload_unedited(engine, file):
 def limit_keys_in_memory(engine):
     gc.collect()
     return sum(len(each.keys) for each in _leader(engine).limits._names.values())
+
+
+async def taken_on(engine, processes):
+    """Wait until the leader has adopted all attempts, and would give work to just so many other processes."""
+
+    def has():
+        members = _leader(engine).sharing._members
+        return members and members.adopted.is_set() and len(members.placement._available) == processes
+
+    await until(has)

@@ -18,6 +18,7 @@ from aioflow.engine.api.many_runs import ManyRunsMethods
 from aioflow.engine.api.named_schedules import NamedScheduleMethods
 from aioflow.engine.api.notes import NoteMethods
 from aioflow.engine.api.overview import OverviewMethods
+from aioflow.engine.api.processes import ProcessMethods
 from aioflow.engine.api.run import Run
 from aioflow.engine.api.schedules import ScheduleMethods
 from aioflow.engine.api.transaction import Transaction, posted_run
@@ -37,6 +38,7 @@ from aioflow.engine.support.config import (
     clusters,
     count,
     flag,
+    flag_or_queues,
     home_of,
     retention,
     seconds,
@@ -65,6 +67,7 @@ class Engine(
     HandlerMethods,
     AttentionMethods,
     MaintenanceMethods,
+    ProcessMethods,
     AssetMethods,
     LimitMethods,
     AccessMethods,
@@ -81,11 +84,12 @@ class Engine(
     - `home`: the state folder, by default `./.aioflow`.
     - `database`: a `sqlite:///` or `postgresql://` URL, in place of the SQLite file in the home.
     - `resources`: objects that tasks ask for by the name of a parameter.
-    - `parallelism`: how many tasks run at once (1,000). With several DAGs, the last tenth goes only to those that hold
-      fewer slots than are left, so that one DAG cannot take them all.
+    - `parallelism`: how many tasks run at once in this process (1,000). With several DAGs, the last tenth goes only to
+      those that hold fewer slots than are left, so that one DAG cannot take them all.
     - `grace`: how long running tasks, callbacks and handlers get when the block is left (10 s).
     - `callback_timeout`: how long the callbacks of one state may take together (600 s). 0 is no limit.
-    - `lease`: how long a leader on PostgreSQL may be silent before it is replaced (15 s).
+    - `lease`: how long a leader on PostgreSQL, or a process that works for a leader, may be silent before its work
+      passes to another (15 s).
     - `base_url`: where users see the web UI, for `ti.log_url` and the check of Host headers.
     - `trust_conf`: let text from outside into commands and SQL unchecked. See `UnsafeConf`.
     - `airflow_version`: read Airflow files as this version, whatever they import.
@@ -116,8 +120,16 @@ class Engine(
         retain: timedelta | str | None = None,
         on_death: Callable[[EngineStopped], object] | None = None,
         lead: bool | None = None,
+        work: bool | Collection[str] | None = None,
     ) -> None:
         """With `lead=False` it is a pure client, which needs no DAGs and runs no task.
+
+        By default a process runs tasks if it leads, or is on the leader's host and may lead. With `work=True` it does
+        so on any host, and with `lead=False` too. A list, such as `["gpu"]`, does the same for only those queues, and
+        keeps them from processes that name none. A task with no `queue` is in "default". With `work=False` it runs no
+        task, but as the leader it still runs callbacks and triggers, and attends tasks on Dask. Once `work` is given, a
+        missing resource is no error: the tasks that name it go to a process that has it. Tasks that make durable calls,
+        and their steps, run only in the leader, and wait while that cannot run them.
 
         `workers` is how many tasks may run in worker processes at once.
         `queues` sends tasks to Dask by their `queue`, as in `{"gpu": "tcp://dask:8786?GPU=1"}`.
@@ -141,6 +153,7 @@ class Engine(
             retain=setting("retain", retain, None, retention),
             on_death=on_death,
             lead=setting("lead", lead, True, flag),
+            work=setting("work", work, None, flag_or_queues),
         )
         self._clock = clock or Clock()
         self._source = Source(dags, self._config.airflow_version, self._config.resources)

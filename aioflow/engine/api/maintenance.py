@@ -33,17 +33,17 @@ class Health:
 
     - `ok`: a trigger would be accepted and run. If not, `problems` says why.
     - `store_ok`: the store answers reads, and in the leader also commits.
-    - `role`: `leader`, `follower`, `client` or `stopped`.
+    - `role`: `leader`, `follower`, `worker`, `client` or `stopped`.
     - `warnings`: failing handlers in this process, and held runs. The leader adds runs whose DAG is missing, stopped
       tasks that still run, work that has waited ten minutes for a slot or a limit, broken schedules, and callbacks that
-      ran out of time.
+      ran out of time. It also names tasks that no process can take.
     """
 
     ok: bool
     """Whether a trigger would be accepted and run."""
     store_ok: bool
     role: str
-    """leader, follower, client or stopped."""
+    """leader, follower, worker, client or stopped."""
     problems: tuple[str, ...] = ()
     """Why it is not `ok`."""
     warnings: tuple[str, ...] = ()
@@ -101,7 +101,9 @@ class MaintenanceMethods(EngineBase):
                 f"One is {first}."
             )
         warnings += map(mask, leader.stuck_work.warnings() + waiting) if leader else ()
-        role = "leader" if leader else "follower" if session.config.lead else "client"
+        role = (
+            "leader" if leader else "follower" if session.config.lead else "worker" if session.only_works else "client"
+        )
         return Health(not problems, store_ok, role, tuple(map(mask, problems)), tuple(warnings))
 
     async def adopt(self, dag_id: str) -> int:

@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from aioflow.core.admission import SlotRequests
 from aioflow.core.earlier_results import EarlierResults, snapshot
@@ -14,7 +14,7 @@ from aioflow.core.facts import NO_FACTS
 from aioflow.core.interrupts import worker_lost
 from aioflow.core.records import LiveRun, LiveTask, Step
 from aioflow.engine.execution.callbacks import Callbacks
-from aioflow.engine.execution.execution import Execution, cleaning_up
+from aioflow.engine.execution.execution import Execution
 from aioflow.engine.execution.host import LocalHost
 from aioflow.engine.execution.runners import Runners
 from aioflow.engine.execution.suspects import Suspects
@@ -24,17 +24,20 @@ from aioflow.engine.runs.lifecycle import Runs
 from aioflow.engine.runs.limits import Limits, Starts
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.support.log import log
-from aioflow.exceptions import AirflowException, AirflowTaskTimeout, EngineStopped, WorkerLost
+from aioflow.exceptions import AirflowException, EngineStopped, WorkerLost
 from aioflow.model.durable.calls import Journal
-from aioflow.model.host import RunData, running
-from aioflow.model.operator import BaseOperator
-from aioflow.model.runtime.attempt import Outcome, outcome_of, run_attempt, run_callbacks
+from aioflow.model.host import RunData
+from aioflow.model.runtime.attempt import Outcome, outcome_of, run_attempt
 from aioflow.model.runtime.effects import NO_EFFECTS
 from aioflow.model.runtime.task_instance import TaskInstance
 from aioflow.model.runtime.triggers import has_fired
-from aioflow.model.runtime.waits import CALLS, INPUT, Park, Wait
+from aioflow.model.runtime.waits import CALLS, Park, Wait
 from aioflow.model.support.tracebacks import summarise
 from aioflow.secrets.masking import mask
+
+if TYPE_CHECKING:
+    from aioflow.engine.execution.peers.assignments import Assignment
+    from aioflow.engine.execution.peers.placement import Placement
 
 # Real seconds that a stopped attempt gets to clean up before its task goes on without its outcome.
 STOP_GRACE = 5.0
@@ -43,11 +46,10 @@ TURN = 64
 
 
 class Attempt(Execution):
-    timer: Any = None
-    deadline = float("inf")
+    assignment: "Assignment | None" = None
+    """Set if another process owns it. It then has no `future`."""
     starts: Starts | None = None
     """Its places under rates, until its code begins or it ends without that."""
-    killing: "asyncio.Task[None] | None" = None
     lent = False
     """It only waits in its coroutine, and has lent its shared slots to other tasks."""
     shared: SlotRequests | None = None
@@ -139,13 +141,15 @@ class Attempts(Part):
         self.on_return: Callable[[Attempt, Outcome], Outcome] = lambda attempt, outcome: outcome
         """Has the last word on an outcome, in a run that has durable calls."""
         self.on_asset_updates: Callable[[list[dict[str, Any]], LiveTask], object] = lambda updates, task: None
+        self.placement: Placement | None = None
+        """None for as long as this process is alone."""
         self._loop = asyncio.get_running_loop()
         self.commits.starter = self
         self.core.shell.stop_attempt, self.core.shell.before_clear = self._withdraw, self._keep_results
         watchdog.watch(self.running)
 
     def admit(self, most: int, starting: list[Attempt]) -> bool:
-        transitions, host = self.core, self._host
+        transitions, host, placement = self.core, self._host, self.placement
         at_once: list[Attempt] = []
         for task in self.admission.admit(most):
             if task.mapped_task is not None:
@@ -154,6 +158,8 @@ class Attempts(Part):
                 self.admission.release(task.slot_requests)
                 task.run.unpin()
                 task.timer = _Blocked(task, stuck)
+                continue
+            if placement is not None and not placement.choose(task):
                 continue
             wait, run = task.wait, task.run
             if wait is None:
@@ -183,12 +189,32 @@ class Attempts(Part):
                 attempt.quiet = not has_fired(wait, transitions.now)
                 if not attempt.quiet:
                     transitions.record(task, "running")
-            (at_once if attempt.quiet or run.plan.pipelined else starting).append(attempt)
+            if placement is None or not placement.takes(attempt):
+                (at_once if attempt.quiet or run.plan.pipelined else starting).append(attempt)
         if self.admission.limited:
             self._note_limited(at_once, starting)
+        if placement is not None:
+            placement.send()
         if at_once:
             self.launch(at_once)
         return bool(at_once)
+
+    def adopt(self, task: LiveTask, try_number: int) -> Attempt:
+        """Count an attempt that an earlier leader gave to another process."""
+        ti = TaskInstance(task.node.operator, task.run, self._host, task.index, try_number, task.started_at)
+        ti.wait, ti.pushed, ti.free_tries = task.wait, dict(task.xcom or ()), task.facts.free_tries
+        attempt = task.attempt = ti.handle = Attempt(self, task, ti)
+        self.running[attempt] = None
+        self.admission.retake(task.slot_requests)
+        self._suspects.enter(attempt)
+        task.run.attempts += 1
+        task.run.pin()
+        return attempt
+
+    @property
+    def here(self) -> list[Attempt]:
+        """The running attempts that no other process owns."""
+        return [attempt for attempt in self.running if attempt.assignment is None]
 
     def _note_limited(self, at_once: list[Attempt], starting: list[Attempt]) -> None:
         tasks, self.admission.limited = self.admission.limited, []
@@ -256,15 +282,15 @@ class Attempts(Part):
         if ti.journal is not None and isinstance(cause, EngineStopped) and attempt.lent:
             cause = Park(Wait("", CALLS))
         ti.stopping = cause
-        if attempt.future is None:
-            self._end(attempt, Outcome("failed", {}))
+        if attempt.assignment is not None:
+            attempt.assignment.stop(cause)
+        elif attempt.future is None:
+            self.end(attempt, Outcome("failed", {}))
             return
-        # A task that is cancelled before its first step never runs its own ending.
-        attempt.future.add_done_callback(lambda _: self._end(attempt, Outcome("failed", ti.pushed)))
-        kills = not attempt.remote and not isinstance(cause, Park)
-        if kills and (ti.stoppers or type(ti.task).on_kill is not BaseOperator.on_kill):
-            attempt.killing = self._loop.create_task(self._kill(ti), context=contextvars.Context())
-        attempt.interrupt()
+        else:
+            # A task that is cancelled before its first step never runs its own ending.
+            attempt.future.add_done_callback(lambda _: self.end(attempt, Outcome("failed", ti.pushed)))
+            attempt.kill()
         if attempt.timer is not None:
             attempt.timer.cancel()
         attempt.timer = self._loop.call_later(STOP_GRACE, self.abandon, attempt, context=contextvars.Context())
@@ -304,12 +330,8 @@ class Attempts(Part):
             # After the code's first step, or a pause just before that would shorten the window that the code sees.
             self._loop.call_soon(attempt.starts.begin, context=contextvars.Context())
             attempt.starts = None
-        timeout = attempt.task.node.timeout
-        if timeout is not None and attempt.timer is None and not attempt.released:
-            # What follows a trigger gets only what is left of the try. A sensor's last check minds the limit itself.
-            # The time that a person took to answer does not count.
-            resumed = attempt.ti.wait is not None and not attempt.quiet and attempt.ti.wait.kind != INPUT
-            attempt.deadline = (attempt.task.started_at + attempt.ti.held_for if resumed else self.now()) + timeout
+        if attempt.task.node.timeout is not None and attempt.timer is None and not attempt.released:
+            attempt.set_deadline(self.now())
             attempt.timer = self.timers.call_at(attempt.deadline, self._time_out, attempt)
 
     def thread_ended(self, attempt: Attempt) -> None:
@@ -325,25 +347,20 @@ class Attempts(Part):
             runner: Callable[[TaskInstance], Awaitable[Outcome]] = node.runner or self._runners.choose(node)
             if runner is run_attempt and node.timed:
                 self.start_timeout(attempt)
-            outcome = await runner(ti)
+            outcome = await (runner(ti) if attempt.meter is None else attempt.meter.measure(attempt, runner(ti)))
         except BaseException as error:
             outcome = outcome_of(ti, error)
         if attempt.killing is not None:
             await asyncio.wait([attempt.killing])
         try:
-            self._end(attempt, outcome)
+            self.end(attempt, outcome)
         except Exception as error:
             self.background.fail(error)
 
-    async def _kill(self, ti: TaskInstance) -> None:
-        running.set(ti)
-        cleaning_up.set(True)
-        await run_callbacks(ti, [ti.task.on_kill, *ti.stoppers])
-
     def _time_out(self, attempt: Attempt) -> None:
-        self.stop(attempt, _timeout_of(attempt))
+        self.stop(attempt, attempt.timeout_error())
 
-    def _end(self, attempt: Attempt, outcome: Outcome) -> None:
+    def end(self, attempt: Attempt, outcome: Outcome) -> None:
         if attempt.returned:
             return
         attempt.returned = True
@@ -378,14 +395,8 @@ class Attempts(Part):
         transitions = self.transitions()
         if attempt.starts is not None:
             attempt.starts.begin()
-        if attempt.timer is not None:
-            attempt.timer.cancel()
-            if ti.stopping is None and transitions.now > attempt.deadline:
-                # It blocked the loop, so that the timer could not fire.
-                ti.stopping = _timeout_of(attempt)
-        if ti.stopping is not None and not (outcome.state == "failed" and outcome.error):
-            # Whatever a stopped attempt returns, it has not succeeded.
-            outcome = outcome_of(ti, ti.stopping)
+        if attempt.timer is not None or ti.stopping is not None:
+            outcome = attempt.settle(outcome, transitions.now)
         if task.run.calls is not None:
             outcome = self.on_return(attempt, outcome)
         if attempt.quiet:
@@ -474,7 +485,3 @@ def _encloses(task: LiveTask, other: LiveTask) -> bool:
         return False
     setups = {node} if node.operator.is_setup else set(node.setups)
     return inner in node.upstream or inner in setups or not setups.isdisjoint(inner.setups)
-
-
-def _timeout_of(attempt: Attempt) -> AirflowTaskTimeout:
-    return AirflowTaskTimeout(f"The try outlasted its execution_timeout of {attempt.task.node.timeout:g} s.")

@@ -3,11 +3,16 @@
 import asyncio
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from typing import Any
 
 from aioflow.core.records import LiveRun, LiveTask
+from aioflow.exceptions import AirflowTaskTimeout
+from aioflow.model.host import running
+from aioflow.model.operator import BaseOperator
+from aioflow.model.runtime.attempt import Outcome, outcome_of, run_callbacks
 from aioflow.model.runtime.task_instance import TaskInstance
+from aioflow.model.runtime.waits import INPUT, Park
 
 # Set in `on_kill`, whose own calls must not be cut short by the stop that it answers.
 cleaning_up: ContextVar[bool] = ContextVar("aioflow_cleaning_up", default=False)
@@ -28,6 +33,10 @@ class Execution:
     released = returned = interrupted = False
     threads = sleeping = logged = 0
     timer: Any = None
+    deadline = float("inf")
+    killing: "asyncio.Task[None] | None" = None
+    meter: Any = None
+    """Set if its CPU time is being measured."""
     awaited_runs = 0
     _lending: ExitStack
     muted: list[str] | None = None
@@ -40,6 +49,36 @@ class Execution:
         for coroutine in self.bridged or ():
             self.interrupted = True
             coroutine.cancel()
+
+    def kill(self) -> None:
+        """Interrupt an attempt, and have its `on_kill` run. A worker process does that by itself."""
+        ti = self.ti
+        kills = not self.remote and not isinstance(ti.stopping, Park)
+        if kills and (ti.stoppers or type(ti.task).on_kill is not BaseOperator.on_kill):
+            self.killing = asyncio.get_running_loop().create_task(_run_on_kill(ti), context=Context())
+        self.interrupt()
+
+    def set_deadline(self, now: float) -> None:
+        """What follows a trigger gets only what is left of the try. A sensor's last check minds the limit itself."""
+        ti = self.ti
+        # The time that a person took to answer does not count.
+        resumed = ti.wait is not None and not self.quiet and ti.wait.kind != INPUT
+        self.deadline = (self.task.started_at + ti.held_for if resumed else now) + (self.task.node.timeout or 0)
+
+    def timeout_error(self) -> AirflowTaskTimeout:
+        return AirflowTaskTimeout(f"The try outlasted its execution_timeout of {self.task.node.timeout:g} s.")
+
+    def settle(self, outcome: Outcome, now: float) -> Outcome:
+        """The outcome that counts. Whatever a stopped attempt returns, it has not succeeded."""
+        ti = self.ti
+        if self.timer is not None:
+            self.timer.cancel()
+            if ti.stopping is None and now > self.deadline:
+                # It blocked the loop, so that the timer could not fire.
+                ti.stopping = self.timeout_error()
+        if ti.stopping is not None and not (outcome.state == "failed" and outcome.error):
+            return outcome_of(ti, ti.stopping)
+        return outcome
 
     def start_timeout(self) -> None:
         """Its runner calls this once users' code is about to begin."""
@@ -77,3 +116,9 @@ class Execution:
     def names(self) -> dict[str, Any]:
         names: dict[str, Any] = {"dag_id": self.run.dag_id, "run_id": self.run.run_id, "task_id": self.task.task_id}
         return names | {"map_index": self.task.index} if self.task.index >= 0 else names
+
+
+async def _run_on_kill(ti: TaskInstance) -> None:
+    running.set(ti)
+    cleaning_up.set(True)
+    await run_callbacks(ti, [ti.task.on_kill, *ti.stoppers])

@@ -12,6 +12,8 @@ def name_limit(limit: Limit) -> str:
         return f"the limit {limit.name!r}" + (f" for the key {mask(limit.key)[:100]!r}" if limit.key else "")
     if limit.kind in CAPS:
         return f"a place under {CAPS[limit.kind]}"
+    if limit.kind == "processes":
+        return "a process that can take it"
     if limit.kind == "suspects":
         return "a turn apart from the other tasks that were running when the engine died"
     return f"the {limit.kind} {limit.name!r}"

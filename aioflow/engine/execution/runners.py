@@ -1,8 +1,9 @@
 """Where an attempt runs: as a coroutine, in a thread, in a worker process or on Dask."""
 
+import time
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from aioflow.core.admission import SlotRequests
 from aioflow.core.plan import Node
@@ -29,11 +30,20 @@ T = TypeVar("T")
 Runner = Callable[[TaskInstance], Awaitable[Outcome]]
 
 
+class Trust(Protocol):
+    """Whether this process can be sure that no other has been given its attempts."""
+
+    def is_trusted(self) -> bool: ...
+
+    async def until_trusted(self) -> None: ...
+
+
 class Runners(Part):
     def __init__(self, context: Context, catalog: Catalog, host: LocalHost) -> None:
         super().__init__(context)
         self._catalog = catalog
         self._host = host
+        self.trust: Trust = self.election
         self.wrap: Callable[[Node, Runner], Runner] = lambda node, runner: runner
         self._computing = Computing(host.threads)
         host.service(ArgumentRoom).make = LargeArguments(host).make_room
@@ -74,7 +84,7 @@ class Runners(Part):
 
     def _slot_requests_of(self, operator: BaseOperator) -> SlotRequests:
         slot_requests = self.admission.slot_requests_of(operator)
-        if self._dask is not None and self._is_for_dask(operator):
+        if self._dask is not None and self.is_for_dask(operator):
             return slot_requests.plus(self._dask.limits[operator.queue])
         return slot_requests
 
@@ -95,7 +105,7 @@ class Runners(Part):
     async def until_trusted(self) -> None:
         """Just before users' code begins: a leader that was frozen may wake with attempts that another has finished."""
         try:
-            await self.election.until_trusted()
+            await self.trust.until_trusted()
         except LeadershipLost as lost:
             self.background.fail(lost)
             raise EngineStopped("This process no longer leads, so it starts nothing.") from None
@@ -117,15 +127,23 @@ class Runners(Part):
             await self.until_trusted()
 
     def _drive(self, ti: TaskInstance) -> Outcome | None:
-        return drive(run_attempt(ti)) if self.election.is_trusted() else None
+        if not self.trust.is_trusted():
+            return None
+        if (meter := ti.handle.meter) is None:
+            return drive(run_attempt(ti))
+        began = time.thread_time()
+        try:
+            return drive(run_attempt(ti))
+        finally:
+            meter.seconds += time.thread_time() - began
 
     async def in_process(self, ti: TaskInstance) -> Outcome:
         ti.handle.remote = True
-        return _with_remote_trigger(ti, await self.workers.run(ti, partial(self._begin_in_process, ti)))
+        return with_remote_trigger(ti, await self.workers.run(ti, partial(self._begin_in_process, ti)))
 
     async def _on_dask(self, ti: TaskInstance) -> Outcome:
         assert self._dask is not None
-        return _with_remote_trigger(ti, await self._dask.run(ti))
+        return with_remote_trigger(ti, await self._dask.run(ti))
 
     async def with_code(
         self, ti: TaskInstance, function: Callable[..., Coroutine[Any, Any, T]], *args: Any, after: Any = None
@@ -149,12 +167,12 @@ class Runners(Part):
         await self.until_trusted()
         _start_timeout(ti)
 
-    def _is_for_dask(self, operator: BaseOperator) -> bool:
-        return operator.queue in self.config.queues and operator.runner != "thread" and not _is_sensor(operator)
+    def is_for_dask(self, operator: BaseOperator) -> bool:
+        return operator.queue in self.config.queues and operator.runner != "thread" and not is_sensor(operator)
 
     def _place(self, node: Node) -> str:
         operator = node.operator
-        if self._is_for_dask(operator):
+        if self.is_for_dask(operator):
             return "dask"
         if operator.is_remote or (operator.operator_class.prefers_process and not operator.runner):
             return "process"
@@ -173,7 +191,7 @@ def _start_timeout(ti: TaskInstance) -> None:
         ti.handle.start_timeout()
 
 
-def _with_remote_trigger(ti: TaskInstance, outcome: Outcome) -> Outcome:
+def with_remote_trigger(ti: TaskInstance, outcome: Outcome) -> Outcome:
     """Only a built-in trigger of an Airflow file runs in the engine."""
     wait = outcome.wait
     if wait is None or not isinstance(spec := wait.watch, TriggerSpec) or spec.paths[0].startswith("aioflow."):
@@ -185,7 +203,7 @@ def _with_remote_trigger(ti: TaskInstance, outcome: Outcome) -> Outcome:
     return outcome
 
 
-def _is_sensor(operator: BaseOperator) -> bool:
+def is_sensor(operator: BaseOperator) -> bool:
     from aioflow.model.sensor import BaseSensor
 
     return issubclass(operator.operator_class, BaseSensor)

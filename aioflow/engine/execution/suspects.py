@@ -5,6 +5,7 @@ until the culprit is caught alone.
 """
 
 import json
+from collections.abc import Sequence
 
 from aioflow.core.records import Changes
 from aioflow.engine.execution.execution import Execution
@@ -39,6 +40,13 @@ class Suspects(Part):
         if attempt in self.awake:
             del self.awake[attempt]
             self._changed = True
+
+    def narrow(self, lost: Sequence[Execution]) -> None:
+        """Another process has died with these attempts, which counts as a crash of the leader's does."""
+        if awake := [attempt.task for attempt in lost if attempt in self.awake]:
+            self._room, self._changed = max(1, len(awake) // _NARROWING), True
+            self.admission.resize(self.admission.suspects, self._room)
+        self.core.sole_suspect = (awake[0].run.key, awake[0].task_id, awake[0].index) if len(awake) == 1 else None
 
     def _store(self, changes: Changes) -> None:
         """In the commit that starts them, so that the next leader knows which were running."""

@@ -46,6 +46,7 @@ class VariableCommands(Part):
         while any(name == key for name, *_ in self.commits.batch.statements.get(SET_VARIABLE, ())):
             await self.commits.committed()
         self.commits.drop(VARIABLES, storable(key))
+        self._tell_followers()
         return self._secrets.variables.pop(key, None) is not None
 
     @command("set_connections")
@@ -69,10 +70,11 @@ class VariableCommands(Part):
     @command("delete_connection")
     def delete_connection(self, conn_id: str) -> bool:
         self.commits.drop(CONNECTIONS, storable(conn_id))
+        self._tell_followers()
         return self._secrets.connections.pop(conn_id, None) is not None
 
     def _tell_followers(self) -> None:
-        """They then read the secrets again, so as to mask them too."""
+        """They then read the secrets again, for their own tasks and so as to mask them too."""
         self.commits.put(META, ("secrets", os.urandom(8).hex()))
 
 

@@ -56,9 +56,8 @@ class Follower:
 
     async def submit(self, name: str, arguments: dict[str, Any], actor: Actor | None = None) -> Any:
         request = f"{self._prefix}-{next(self._numbers)}"
-        message = self.store.inbox.message(
-            request, Envelope.of(name, arguments, actor).encode(), name.startswith(_ALWAYS_SECRET)
-        )
+        is_secret = (arguments["command"] if name == "for_attempt" else name).startswith(_ALWAYS_SECRET)
+        message = self.store.inbox.message(request, Envelope.of(name, arguments, actor).encode(), is_secret)
         if not self.pending:
             self._heard_at = time.monotonic()
         reply = self.pending[request] = asyncio.get_running_loop().create_future()
@@ -104,6 +103,18 @@ class Follower:
             while await self._read_once():
                 pass
 
+    async def refresh_secrets(self, stamp: str | None) -> None:
+        """Have the variables and connections be at least as new as they were at this stamp."""
+        async with self._reading:
+            # A leader's own are ahead of the store.
+            if self.reads_events:
+                await self._load_secrets(stamp)
+
+    async def _load_secrets(self, stamp: str | None) -> None:
+        if stamp != self._secrets_stamp:
+            await self.secrets.load(self.store)
+            self._secrets_stamp = stamp
+
     def close(self, reason: EngineStopped) -> None:
         for reply in self.pending.values():
             if not reply.done():
@@ -128,9 +139,7 @@ class Follower:
         if self.reads_events:
             if last_seq < known:
                 hub.rewind(last_seq)
-            if stamp != self._secrets_stamp:
-                await self.secrets.load(self.store)
-                self._secrets_stamp = stamp
+            await self._load_secrets(stamp)
             if not hub.has_listeners:
                 hub.last_seq = max(hub.last_seq, last_seq)
             for commit in events:

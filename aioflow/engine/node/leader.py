@@ -32,6 +32,7 @@ from aioflow.engine.node.delays import Delays
 from aioflow.engine.node.deployment import Deployment
 from aioflow.engine.node.inbox import Inbox
 from aioflow.engine.node.reloader import FolderWatcher, Reloader
+from aioflow.engine.node.sharing import Sharing
 from aioflow.engine.node.shutdown import Shutdown
 from aioflow.engine.node.sources import Source
 from aioflow.engine.node.tokens import Tokens
@@ -81,6 +82,11 @@ P = TypeVar("P", bound=Part)
 # Virtual time stands still for this many real seconds while a task runs. One that takes longer is taken to be blocked.
 BUSY_LIMIT = 2.0
 WORKER_BUSY_LIMIT = 10.0
+
+
+def only_waits(execution: Execution) -> bool:
+    limit = WORKER_BUSY_LIMIT if execution.remote else BUSY_LIMIT
+    return bool(execution.sleeping) or time.monotonic() - execution.began > limit
 
 
 class Leader:
@@ -169,6 +175,10 @@ class Leader:
         self.metadata = add(DagMetadata(context, catalog, source))
         self._inbox = add(Inbox(context, dispatcher, on_reply))
         self._inbox.has_overlap = lambda dag_id: dag_id in catalog.dags and bool(catalog[dag_id].runs.overlap)
+        self.sharing = add(
+            Sharing(context, source, dispatcher, catalog, run_cache, attempts, runners, suspects, limits)
+        )
+        self.explainer.no_process = self.sharing.obstacle
         add(Shutdown(context, attempts, callbacks))
 
     def add(self, part: P) -> P:
@@ -217,10 +227,9 @@ class Leader:
             return True
         if not context.commits.idle or context.background.busy or context.timers.overdue:
             return False
-        now = time.monotonic()
         running: list[Execution] = [*self.attempts.running, *self.callbacks.running]
         return all(each.ti is None or each.ti.stopping is None for each in self.attempts.running) and all(
-            each.sleeping or now - each.began > (WORKER_BUSY_LIMIT if each.remote else BUSY_LIMIT) for each in running
+            map(only_waits, running)
         )
 
 
@@ -232,7 +241,8 @@ class FullLeader(Leader):
         self.add(Deployment(context, source, self.catalog, self.metadata, self.pools))
         self.add(Scheduler(context, self.catalog, self.runs, self.schedules, self.assets, self.slas))
         self.backfills.resumes_at_start = self.run_limits.recovers = True
-        self.named_schedules.makes_runs = True
+        self.named_schedules.makes_runs = self.sharing.is_enabled = True
+        self.stuck_work.other_warnings.append(self.sharing.warnings)
         self.stuck_work.other_warnings.append(self.named_schedules.warnings)
         self.explainer.named_schedules = self.named_schedules.explain
         states = self.add(StateMirrors(context, self.host, self.state_stores))

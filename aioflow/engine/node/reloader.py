@@ -114,8 +114,7 @@ class Reloader(Part):
             await asyncio.sleep(pause)
             with self._logging_trouble():
                 await self.reload()
-                scan = self._source.folder.scan_seconds if self._source.folder else 0
-                pause = max(SHORTEST_PAUSE, min(scan * 200, LONGEST_PAUSE), scan * 10)
+                pause = pause_between_looks(self._source)
 
     async def reread_sound_files(self) -> None:
         """Any Airflow file may read the clock, a file or a server to decide which DAGs and tasks there are."""
@@ -192,6 +191,11 @@ class Reloader(Part):
             log(logging.ERROR, "a DAG did not load", dag_id=dag.dag_id, reason=summarise(error))
         else:
             log(level, "a DAG was loaded", dag_id=dag.dag_id)
+
+
+def pause_between_looks(source: Source) -> float:
+    scan = source.folder.scan_seconds if source.folder else 0
+    return max(SHORTEST_PAUSE, min(scan * 200, LONGEST_PAUSE), scan * 10)
 
 
 def _is_broken(loaded: "DagFile") -> bool:

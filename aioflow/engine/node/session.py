@@ -3,18 +3,20 @@
 import asyncio
 import contextvars
 import logging
+import os
 import time
 from collections.abc import Iterable
 from contextlib import AsyncExitStack, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anyio
+from anyio.abc import TaskGroup
 
 from aioflow.core.graphs import Graph
 from aioflow.engine.events.stream import EventHub
 from aioflow.engine.events.subscriptions import Subscribers, Subscription
 from aioflow.engine.node.follower import Follower
-from aioflow.engine.node.leader import Leader
+from aioflow.engine.node.leader import Leader, only_waits
 from aioflow.engine.node.sources import Source
 from aioflow.engine.runs.catalog import OFFERED, dag_row
 from aioflow.engine.runs.part import Context
@@ -32,6 +34,9 @@ from aioflow.store.home import open_database
 from aioflow.store.home_record import record_store
 from aioflow.store.store import Store
 from aioflow.store.stored_secrets import StoredSecrets
+
+if TYPE_CHECKING:
+    from aioflow.engine.node.worker import Worker
 
 # Seconds between a follower's tries to become the leader.
 ELECTION_POLL = 0.1
@@ -73,6 +78,11 @@ class Session:
         self._own_dags: set[str] = set()
         self._subscriptions = list(subscriptions)
         self._led_at_end = False
+        self.only_works = not config.lead and bool(config.work) and bool(source.path or source.dags)
+        """It runs tasks, and never leads, not even for a moment."""
+        self._worker: Worker | None = None
+        self._worked = asyncio.Event()
+        source.name, source.needs_resources = os.urandom(8).hex(), config.work is None
         self._supervisor = loop.create_task(self._supervise(), context=contextvars.Context())
 
     async def started(self) -> None:
@@ -138,7 +148,9 @@ class Session:
                     async with anyio.create_task_group() as services:
                         services.start_soon(self.follower.read)
                         services.start_soon(self.follower.write)
-                        await self._lead_or_follow()
+                        await self._lead_or_follow(services)
+                        if self._worker is not None:
+                            await self._worked.wait()
                         await self._let_handlers_finish()
                         services.cancel_scope.cancel()
                 except ExceptionGroup as group:
@@ -177,7 +189,7 @@ class Session:
         for subscription in self._subscriptions:
             await self.subscribers.add(subscription).register()
 
-    async def _lead_or_follow(self) -> None:
+    async def _lead_or_follow(self, services: TaskGroup) -> None:
         """Lead when nobody else does, and follow otherwise."""
         config = self.config
         while not self._leave.done():
@@ -185,7 +197,7 @@ class Session:
             if config.lead:
                 with suppress(StoreError):
                     await self.election.locks.take(STANDBY, shared=True)
-            if (config.lead or self.follower.pending) and await self._win_election():
+            if (config.lead or (self.follower.pending and not self.only_works)) and await self._win_election():
                 await self._lead()
                 continue
             if not self._ready.done():
@@ -196,9 +208,25 @@ class Session:
                     )
                 await self._offer_dags()
             self._become_ready()
+            if config.lead or self.only_works:
+                self._work(services)
             with suppress(TimeoutError):
                 async with asyncio.timeout(ELECTION_POLL):
                     await self._wakeup.wait()
+
+    def _work(self, services: TaskGroup) -> None:
+        """Run attempts for the process that leads."""
+        if self._worker is not None:
+            self._worker.follow()
+            return
+        from aioflow.engine.node.worker import Worker
+
+        async def serve() -> None:
+            await worker.serve(self._leave)
+            self._worked.set()
+
+        worker = self._worker = Worker(self.config, self.clock, self.source, self.follower, only_waits)
+        services.start_soon(serve)
 
     def _sent(self) -> None:
         if not self.config.lead:
@@ -223,6 +251,8 @@ class Session:
         context = Context(self.config, self.clock, self.store, self.hub, self.election)
         leader = self._candidate = role(context, source, self.secrets, self.follower.poke)
         try:
+            if self._worker is not None:
+                await self._worker.make_way()
             if self._ready.done() and not briefly and self.source.path is not None:
                 # The files may have changed since this process loaded them. The reloader reports any trouble.
                 with suppress(Exception):

@@ -24,16 +24,19 @@ class Shutdown(Part):
         self._hub = context.hub
 
     async def drain(self) -> None:
-        """Commands are still taken meanwhile, so that other processes' callers do not wait out the grace."""
+        """Commands are still taken meanwhile, so that other processes' callers do not wait out the grace.
+
+        The attempts of other processes go on, and the next leader takes their results.
+        """
         attempts, callbacks, hub = self._attempts, self._callbacks, self._hub
         cause = EngineStopped("The engine was shut down during this try.")
         deadline = time.monotonic() + self.config.grace
 
         def attempts_ended() -> bool:
             # A sensor that only waits has nothing to finish.
-            for attempt in [attempt for attempt in attempts.running if attempt.lent and not attempt.awaited_runs]:
+            for attempt in [attempt for attempt in attempts.here if attempt.lent and not attempt.awaited_runs]:
                 attempts.stop(attempt, cause)
-            return self.background.failure.done() or not attempts.running
+            return self.background.failure.done() or not attempts.here
 
         await until(attempts_ended, deadline)
         await self._commit(deadline - time.monotonic())
@@ -42,12 +45,13 @@ class Shutdown(Part):
             lambda: self.background.failure.done() or (not callbacks.running and hub.is_handled(last_seq)), deadline
         )
 
-        left: list[Execution] = [*attempts.running, *callbacks.running, *attempts.lingering.values()]
-        for attempt in list(attempts.running):
+        stuck = (attempt for attempt in attempts.lingering.values() if attempt.assignment is None)
+        left: list[Execution] = [*attempts.here, *callbacks.running, *stuck]
+        for attempt in attempts.here:
             attempts.stop(attempt, cause)
         callbacks.close()
-        await until(lambda: not attempts.running and not callbacks.running, time.monotonic() + UNWIND)
-        for attempt in list(attempts.running):
+        await until(lambda: not attempts.here and not callbacks.running, time.monotonic() + UNWIND)
+        for attempt in attempts.here:
             attempts.abandon(attempt)
         for execution in dict.fromkeys(left):
             if execution.future is not None and not execution.future.done():

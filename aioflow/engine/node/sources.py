@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from pathlib import Path
@@ -35,6 +36,11 @@ class Source:
         self.on_refresh: Callable[[], None] = lambda: None
         self.unpause = False
         """Whether a folder's DAGs are active until someone pauses them."""
+        self.made_at = time.time()
+        self.name = ""
+        """What the other processes know this one by. Each start of the engine gives it a new one."""
+        self.needs_resources = True
+        """Whether a task that lacks one is an error, as it is unless another process may be meant to run it."""
         self._airflow_version = airflow_version
         self._resources = resources
         self._reader: Reader | None = None
@@ -116,7 +122,7 @@ class Source:
         self.dags = list(seen.values())
 
     def _check_resources(self, dag: DAG) -> None:
-        for task in dag.task_dict.values():
+        for task in dag.task_dict.values() if self.needs_resources else ():
             for name in task.unfilled_parameters():
                 if name not in self._resources:
                     raise DagDefinitionError(

@@ -32,6 +32,8 @@ class RunCache(Part):
         self._alarms = alarms
         self.idle_until: Callable[[LiveRun], float] = lambda run: IN_MEMORY
         """When a running run that nothing pins is next needed. It leaves only where something will bring it back."""
+        self.before_fit: list[Callable[[LiveRun], None]] = []
+        """Called for a run that has been read, while its tasks are still detached."""
         self.on_restore: list[Callable[[LiveRun, list[CallbackRow]], None]] = []
         self.on_queued_alarm: list[Callable[[float], None]] = []
         self.on_evict: list[Callable[[LiveRun], None]] = []
@@ -237,6 +239,8 @@ class RunCache(Part):
                 # That code ended with the last leader, or is no longer this engine's to wait for.
                 task.facts = task.facts._replace(still_running=False)
                 transitions.save(task)
+        for prepare in self.before_fit:
+            prepare(run)
         self._deploys.fit(run)
         if live.dag is not None:
             if not run.facts.held:

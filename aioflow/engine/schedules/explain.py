@@ -51,6 +51,7 @@ class Explainer(Part):
         self._run_limits = run_limits
         self.watcher_failure: Callable[[LiveDag], str] = lambda live: ""
         self.named_schedules: Callable[[LiveDag], str] = lambda live: ""
+        self.no_process: Callable[[Limit], str] = lambda gate: ""
         self.new_files: Callable[[LiveDag], str] = lambda live: ""
 
     @query("explain")
@@ -161,7 +162,8 @@ class Explainer(Part):
             more = f" and {len(calls.unfinished) - 1:,} more" if len(calls.unfinished) > 1 else ""
             return f"{name} waits for its call {_name(step)}{more}. {self._task(step)}"
         if task.attempt is not None and task.wait is None:
-            return f"{name} has been running since {in_words(task.started_at)}."
+            where = f", in the process {task.attempt.assignment.label}" if task.attempt.assignment else ""
+            return f"{name} has been running since {in_words(task.started_at)}{where}."
         if whole := self._run_as_a_whole(run):
             return whole
         if type(task) is Step and task.wanted and (caller := task.calls.caller) is not None:
@@ -245,6 +247,8 @@ class Explainer(Part):
             return self._closed(limit)
         if isinstance(limit, KeySlots):
             return f"the {limit.size} slots of {name_limit(limit)} are held by {self._holders(limit)}"
+        if limit.kind == "processes":
+            return self.no_process(limit)
         if limit.kind == "queue":
             return f"the Dask cluster of its queue {limit.name!r} has no slot for it yet, behind {self._holders(limit)}"
         if limit is admission.suspects:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
@@ -51,6 +51,7 @@ class Config:
     retain: float | None = None
     on_death: Callable[[EngineStopped], object] | None = None
     lead: bool = True
+    work: bool | frozenset[str] | None = None
     echo: Callable[[str, int, str], None] | None = None
 
 
@@ -134,3 +135,13 @@ def flag(value: Any) -> bool:
     if str(value).lower() not in _FLAGS:
         raise ValueError("give true or false")
     return _FLAGS[str(value).lower()]
+
+
+def flag_or_queues(value: Any) -> bool | frozenset[str]:
+    """True, false, or the names of queues, which in text have commas between."""
+    if isinstance(value, str | int) and str(value).lower() in _FLAGS:
+        return flag(value)
+    names = value.split(",") if isinstance(value, str) else list(value) if isinstance(value, Iterable) else []
+    if not names or not all(isinstance(name, str) and name.strip() for name in names):
+        raise ValueError("give true, false, or the names of the queues whose tasks it runs")
+    return frozenset(name.strip() for name in names)

@@ -40,6 +40,8 @@ class RunFacts(NamedTuple):
     partition: Partition | None = None
     asset_events: Sequence[Mapping[str, Any]] = ()
     clears: int = 0
+    clears_under_way: int = 0
+    """How often tasks were cleared while others ran, counted only where those may be in other processes."""
     loop_restarts: Mapping[str, Sequence[int]] = {}
     """For each loop, the iterations at which a cleared gate began a new trajectory."""
     triggered_by: str = ""

@@ -167,6 +167,19 @@ class RunQueries(Queries):
         queries = [(f"{select} ({marks(keys)})", keys) for select in _WHOLE_RUN]
         return _by_run(*await self.database.read(queries, urgent=True))
 
+    async def part(self, key: int, task_id: str | None, map_index: int | None) -> StoredRun | None:
+        """A run with the rows of only one task, in all its iterations, or of one instance. None stands for all."""
+        tasks, values = f"{_WHOLE_RUN[1]} (?)", list[Any]([key])
+        if task_id is not None:
+            declared = task_id.partition("@")[0]
+            tasks += " AND task_id >= ? AND task_id < ? AND (task_id = ? OR task_id > ?)"
+            values += declared, f"{declared}A", declared, f"{declared}@"
+        if map_index is not None:
+            tasks += " AND map_index IN (?,?)"
+            values += -1, map_index
+        runs, rows = await self.database.read([(f"{_WHOLE_RUN[0]} (?)", [key]), (tasks, values)])
+        return next(iter(_by_run(runs, rows, [], [])), None)
+
     async def waiting_on(self, key: str, most_waits: int, most_rows: int) -> tuple[list[StoredRun], bool]:
         """The first runs that wait for a key, and whether they are whole: no more than `most_rows` are read."""
         waiters = f"(SELECT run FROM waits WHERE key = ? AND key > '' ORDER BY run LIMIT {most_waits})"

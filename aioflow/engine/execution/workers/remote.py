@@ -42,7 +42,7 @@ _RUN_FIELDS = (
     *("dag_id", "run_id", "run_type", "logical_date", "interval_start", "interval_end"),
     *("run_after", "started_at", "conf", "schedule", "partition"),
 )
-_TRY_FIELDS = (
+TRY_FIELDS = (
     *("wait", "free_tries", "first_started_at", "held_for", "keyed_by_item"),
     *("pushed", "_state", "ended_at", "shown"),
 )
@@ -124,7 +124,7 @@ class Job(NamedTuple):
 
     @staticmethod
     def of(ti: TaskInstance, errand: Errand | None = None) -> "Job":
-        task, extras = ti.task, [getattr(ti, name) for name in _TRY_FIELDS]
+        task, extras = ti.task, [getattr(ti, name) for name in TRY_FIELDS]
         if ti.wait is not None and ti.wait.watch is not None:
             extras[0] = replace(ti.wait, watch=None)
         return Job(
@@ -145,7 +145,7 @@ class Job(NamedTuple):
         if task.loop_group is not None:
             task = task.in_iteration(self.iteration)
         ti = TaskInstance(task, RemoteRun(self.run, link), host, self.map_index, self.try_number, self.started_at)
-        for name, value in zip(_TRY_FIELDS, pickle.loads(self.extras), strict=True):
+        for name, value in zip(TRY_FIELDS, pickle.loads(self.extras), strict=True):
             setattr(ti, name, value)
         return ti
 

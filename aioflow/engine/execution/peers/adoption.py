@@ -1,0 +1,119 @@
+"""A new leader takes on the attempts that other processes are running, so that those go on."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from math import inf
+
+from aioflow.core.admission import Limit, SlotRequests
+from aioflow.core.plan import Node
+from aioflow.core.records import PARKED, LiveRun, LiveTask
+from aioflow.engine.execution.attempts import Attempt, Attempts
+from aioflow.engine.execution.peers import protocol
+from aioflow.engine.execution.peers.assignments import Assignment, Assignments, Peer
+from aioflow.engine.execution.workers.remote import PackedError
+from aioflow.engine.runs.limits import Limits
+from aioflow.engine.runs.part import Context, Part
+from aioflow.engine.runs.run_cache import RunCache
+from aioflow.exceptions import AirflowException
+from aioflow.model.dag import DAG
+from aioflow.model.operator import BaseOperator
+from aioflow.store.queries.processes import StoredAssignment
+from aioflow.store.retry import read_with_retry
+from aioflow.store.schema import ASSIGNMENTS
+
+_RUNS_AT_ONCE = 128
+_STOPPED = "The task was stopped from outside."
+
+
+class Adoption(Part):
+    def __init__(
+        self,
+        context: Context,
+        run_cache: RunCache,
+        attempts: Attempts,
+        limits: Limits,
+        assignments: Assignments,
+        peer_of: Callable[[str], Peer],
+    ) -> None:
+        super().__init__(context)
+        self._run_cache = run_cache
+        self._attempts = attempts
+        self._limits = limits
+        self._assignments = assignments
+        self._peer_of = peer_of
+        self._rows: defaultdict[int, list[StoredAssignment]] = defaultdict(list)
+        self._arriving: list[Attempt] = []
+
+    def expect(self, rows: Iterable[StoredAssignment]) -> None:
+        """Whatever loads one of their runs from now on finds its attempts running."""
+        for row in rows:
+            self._rows[row.run].append(row)
+        self._run_cache.before_fit.append(self._attach)
+        self._run_cache.on_restore.append(self._take_operators)
+
+    async def adopt(self) -> None:
+        """Once this returns, every slot that another process holds is counted."""
+        keys = list(self._rows)
+        for first in range(0, len(keys), _RUNS_AT_ONCE):
+            await read_with_retry(self._run_cache.load, keys[first : first + _RUNS_AT_ONCE])
+        self._run_cache.before_fit.remove(self._attach)
+        while self._rows:
+            for row in self._rows.popitem()[1]:
+                self._disown(row)
+
+    def _attach(self, run: LiveRun) -> None:
+        """Before the rules see the run, or they would take its running tasks to have died with the last leader."""
+        rows = self._rows.pop(run.key, ())
+        tasks = {(task.task_id, task.index): task for task in run.detached} if rows else {}
+        for row in rows:
+            task = tasks.pop((row.task_id, row.map_index), None)
+            if task is None:
+                self._disown(row)
+                continue
+            task.slot_requests = self._slot_requests(run, row.slots)
+            task.node = Node(self._unknown, task.slot_requests)
+            attempt = self._attempts.adopt(task, row.try_number)
+            assignment = Assignment(self._assignments, row.id, self._peer_of(row.process), attempt)
+            assignment.is_placed = self._is_placed
+            attempt.began, attempt.quiet = -inf, task.state in PARKED
+            self._arriving.append(attempt)
+            if task.try_number != row.try_number or not (task.state == "running" or attempt.quiet):
+                # It was cleared, marked or timed out, and its code may still run.
+                self.core.shell.stop_attempt(task)
+
+    def _take_operators(self, run: LiveRun, callbacks: object) -> None:
+        while self._arriving:
+            if (attempt := self._arriving.pop()).ti is not None:
+                attempt.ti.task = attempt.task.node.operator
+
+    def _is_placed(self, task: LiveTask) -> bool:
+        """A held run, or one whose DAG is not loaded, may have no place for it."""
+        if task.attempt is not None:
+            task.attempt.ti.task = task.node.operator
+        return task.node.operator is not self._unknown
+
+    def _disown(self, row: StoredAssignment) -> None:
+        """Its run is gone, or cannot be read."""
+        self.commits.drop(ASSIGNMENTS, row.run, row.id)
+        stop = protocol.STOP, row.id, PackedError.of(AirflowException(_STOPPED))
+        self._assignments.tell(self._peer_of(row.process), stop)
+
+    def _slot_requests(self, run: LiveRun, stored: str) -> SlotRequests:
+        slots = tuple((self._limit(run, kind, name), count) for kind, name, count in json.loads(stored))
+        return SlotRequests(slots[0][0], slots[1][0], slots)
+
+    def _limit(self, run: LiveRun, kind: str, name: str) -> Limit:
+        if kind == "key":
+            digest, of, name = name.split(" ", 2)
+            return self._limits.named(of, name).stored(digest)
+        if kind == "task in run":
+            run.caps = run.caps or {}
+            return run.caps.setdefault(name, Limit(kind, name, 0))
+        return self.admission.suspects if kind == "suspects" else self.admission.limit(kind, name)
+
+    @cached_property
+    def _unknown(self) -> BaseOperator:
+        """It stands for a task's operator until the run has been fitted to the loaded code."""
+        return BaseOperator(task_id="unknown", dag=DAG("unknown"))

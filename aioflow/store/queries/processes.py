@@ -1,0 +1,166 @@
+"""The processes that work beside the leader: their leases, the attempts that they own, and what the two send."""
+
+import base64
+import hmac
+from collections.abc import Sequence
+from itertools import groupby
+from operator import itemgetter
+from typing import NamedTuple
+
+from aioflow.exceptions import StoreError
+from aioflow.secrets import masking
+from aioflow.store.database import Execute, Query, Row, Step, Upsert, marks
+from aioflow.store.queries.base import Queries
+from aioflow.store.schema import ASSIGNMENTS, IN_MEMORY, PROCESSES
+
+# The name in `meta` of the leader's own profile.
+LEADER_PROFILE = "leader"
+# The recipient of the batches that go to the leader, whichever process that is.
+REPORTS = "reports"
+# A longer batch takes several rows, since both databases limit the size of a value.
+_PART = 2**23
+_SIGNATURE_SIZE = 32
+_LEASES = "SELECT id, beat, edition FROM processes ORDER BY id"
+_BATCHES = "SELECT seq, sender, more, body FROM process_batches WHERE recipient = ? ORDER BY seq"
+_ADD_BATCH = "INSERT INTO process_batches (recipient, sender, more, body) VALUES (?, ?, ?, ?)"
+_DROP_BATCH = "DELETE FROM process_batches WHERE seq = ?"
+_DROP_UNREAD = "DELETE FROM process_batches WHERE recipient = ?"
+_RUNNING = (
+    "SELECT count(*) FROM tasks WHERE state = 'running' AND run IN (SELECT key FROM runs WHERE dag_id IN "
+    f"(SELECT dag_id FROM dags) AND state = 'running' AND wake_at >= 0 AND wake_at = {IN_MEMORY}) AND NOT EXISTS "
+    "(SELECT 1 FROM assignments AS owned WHERE owned.run = tasks.run AND owned.task_id = tasks.task_id "
+    "AND owned.map_index = tasks.map_index)"
+)
+
+
+class Lease(NamedTuple):
+    id: str
+    beat: int
+    """Each renewal raises it."""
+    edition: int
+    """Each change of the process's profile raises it."""
+
+
+class StoredAssignment(NamedTuple):
+    run: int
+    id: int
+    task_id: str
+    map_index: int
+    try_number: int
+    process: str
+    slots: str
+
+
+class Batch(NamedTuple):
+    seqs: list[int]
+    sender: str
+    body: str
+
+
+class Listed(NamedTuple):
+    profile: str
+    seen_at: float
+    running: int
+
+
+class ProcessQueries(Queries):
+    async def assignments(self) -> list[StoredAssignment]:
+        return await self.select(StoredAssignment, ASSIGNMENTS, urgent=True)
+
+    async def leases_and_batches(self, recipient: str) -> tuple[list[Lease], list[Batch]]:
+        """From one snapshot, so that all that a process sent before it went is among the batches."""
+        leases, parts = await self.database.read([(_LEASES, ()), (_BATCHES, (recipient,))], urgent=True)
+        return list(map(Lease._make, leases)), _joined(parts)
+
+    async def batches(self, recipient: str) -> tuple[list[Batch], str | None]:
+        """With the stamp of the variables and connections that were current when the last was sent."""
+        stamp = "SELECT value FROM meta WHERE name = 'secrets'", ()
+        parts, stamps = await self.database.read([(_BATCHES, (recipient,)), stamp], urgent=True)
+        return _joined(parts), stamps[0][0] if stamps else None
+
+    async def has_unread(self, recipient: str) -> bool:
+        return bool(await self.value("SELECT 1 FROM process_batches WHERE recipient = ? LIMIT 1", recipient))
+
+    async def profiles(self, ids: Sequence[str]) -> dict[str, str]:
+        return await self.pairs(f"SELECT id, profile FROM processes WHERE id IN ({marks(ids)})", *ids, urgent=True)
+
+    async def progress(self, process: str) -> Row | None:
+        """The renewals and the batches of a process that the store has counted. None once its lease is revoked."""
+        return next(iter(await self.rows("SELECT beat, sent FROM processes WHERE id = ?", process, urgent=True)), None)
+
+    async def listing(self) -> tuple[Listed | None, list[Listed]]:
+        """The last leader, and the others."""
+        owned = "(SELECT count(*) FROM assignments WHERE process = processes.id)"
+        leader, others = await self.database.read(
+            [
+                (f"SELECT value, ({_RUNNING}) FROM meta WHERE name = ?", (LEADER_PROFILE,)),
+                (f"SELECT profile, seen_at, {owned} FROM processes", ()),
+            ]
+        )
+        return next((Listed(text, 0, count) for text, count in leader), None), list(map(Listed._make, others))
+
+    @staticmethod
+    def join(process: str, profile: str, now: float) -> list[Step]:
+        return [Upsert(PROCESSES, [(process, 0, 0, 0, now, profile)])]
+
+    @staticmethod
+    def renew(process: str, beat: int, now: float) -> list[Step]:
+        return [
+            Execute(
+                "UPDATE processes SET beat = ?, seen_at = ? WHERE id = ? AND beat < ?", [(beat, now, process, beat)]
+            )
+        ]
+
+    @staticmethod
+    def describe(process: str, profile: str) -> Step:
+        return Execute("UPDATE processes SET edition = edition + 1, profile = ? WHERE id = ?", [(profile, process)])
+
+    @staticmethod
+    def count_sent(process: str) -> Step:
+        return Execute("UPDATE processes SET sent = sent + 1 WHERE id = ?", [(process,)])
+
+    @staticmethod
+    def revoke(process: str, beat: int) -> list[Step]:
+        """It does nothing if the lease has been renewed since that beat."""
+        return [Execute("DELETE FROM processes WHERE id = ? AND beat = ?", [(process, beat)])]
+
+    @staticmethod
+    def leave(process: str) -> list[Step]:
+        return [Execute("DELETE FROM processes WHERE id = ?", [(process,)]), Execute(_DROP_UNREAD, [(process,)])]
+
+    def open(self, recipient: str, batch: Batch) -> bytes:
+        signed = base64.b64decode(self.codec.unseal(batch.body))
+        signature, data = signed[:_SIGNATURE_SIZE], signed[_SIGNATURE_SIZE:]
+        if not hmac.compare_digest(signature, self.codec.vault.sign(recipient.encode() + data)):
+            raise StoreError("It was not signed with this process's secret key.")
+        return data
+
+    def send(self, recipient: str, sender: str, data: bytes) -> Execute:
+        """It is signed, so that someone who can write to the database but lacks the key cannot have it unpickled."""
+        body = base64.b64encode(self.codec.vault.sign(recipient.encode() + data) + data).decode()
+        if masking.any_known() and masking.holds_secret(data.decode(errors="replace")):
+            body = self.codec.seal(body, always=True)
+        starts = range(0, len(body), _PART)
+        return Execute(_ADD_BATCH, [(recipient, sender, int(at != starts[-1]), body[at : at + _PART]) for at in starts])
+
+    @staticmethod
+    def drop(seqs: Sequence[int]) -> Execute:
+        return Execute(_DROP_BATCH, [(seq,) for seq in seqs])
+
+    @staticmethod
+    def drop_unread(recipient: str) -> Query:
+        return _DROP_UNREAD, (recipient,)
+
+
+def _joined(parts: list[Row]) -> list[Batch]:
+    """Each sender's batches stay in order. Another's rows may lie between the parts of one."""
+    batches = []
+    for sender, rows in groupby(sorted(parts, key=itemgetter(1)), itemgetter(1)):
+        seqs, texts = [], []
+        for seq, _, more, text in rows:
+            seqs.append(seq)
+            texts.append(text)
+            if not more:
+                batches.append(Batch(seqs, sender, "".join(texts)))
+                seqs, texts = [], []
+    return batches
