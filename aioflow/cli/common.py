@@ -1,6 +1,7 @@
 """What the subcommands take: shared options, JSON arguments and a home."""
 
 import asyncio
+import gc
 import functools
 import json
 from collections.abc import Callable, Coroutine
@@ -134,3 +135,12 @@ def period_or_text(text: str) -> str | float:
         return period(text)
     except ValueError:
         return text
+
+
+def collect_seldom() -> None:
+    """Tune the garbage collector, for a command that has its process to itself and has loaded its DAGs."""
+    # Modules and DAGs stay. Left in the collector's sight, they stall the loop at each of its full passes.
+    gc.freeze()
+    # Most of what the engine makes is freed within a commit or two, and then never meets the collector.
+    young, *older = gc.get_threshold()
+    gc.set_threshold(young and max(young, 20_000), *older)

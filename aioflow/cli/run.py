@@ -97,6 +97,7 @@ async def _run(
 
     loop, dag_id = asyncio.get_running_loop(), dag.dag_id
     async with engine, engine.events() as events:
+        common.collect_seldom()
         # Changes of state are shown as progress.
         engine.stop_logging_changes()
         engine.prepare_run(dag, {each.dag_id: each for each in loaded.dags}, pools, unlimited)

@@ -1,7 +1,6 @@
 """`aioflow serve`: the scheduler, the web UI and the REST API in one process."""
 
 import asyncio
-import gc
 import logging
 import os
 import secrets
@@ -104,8 +103,7 @@ async def _serve(engine: "Engine", app: Any, listener: socket.socket, token_sour
     serving = None
     try:
         async with engine:
-            # Modules and DAGs stay. Left in the collector's sight, they stall the loop at each of its full passes.
-            gc.freeze()
+            common.collect_seldom()
             await _announce(engine)
             _invite(config_of(engine).base_url, app.state.token, token_source)
             serving = asyncio.ensure_future(server.serve([listener]))

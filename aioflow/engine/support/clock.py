@@ -9,6 +9,7 @@ from heapq import heapify, heappop, heappush
 from typing import Any, Protocol
 
 _SLICE = 500
+_SPENT = (None,)
 
 
 class Cancellable(Protocol):
@@ -38,7 +39,7 @@ class Clock:
 
 
 class Timer(list[Any]):
-    """[when, order, callback, arguments, owner]: a list, so that the heap compares it at C speed."""
+    """[when, order, callback, owner, *arguments]: one list, so that the heap compares it at C speed."""
 
     __slots__ = ()
 
@@ -52,8 +53,8 @@ class Timer(list[Any]):
 
     def cancel(self) -> None:
         if self[2] is not None:
-            self[2] = self[3] = None
-            self[4].cancelled()
+            owner, self[2:] = self[3], _SPENT
+            owner.cancelled()
 
 
 class Timers:
@@ -71,7 +72,7 @@ class Timers:
 
     def call_at(self, when: float, callback: Callable[..., object], *arguments: Any) -> Timer:
         self._order += 1
-        timer = Timer((when, self._order, callback, arguments, self))
+        timer = Timer((when, self._order, callback, self, *arguments))
         heappush(self._heap, timer)
         if when < self._alarm_at:
             self._arm(when)
@@ -120,11 +121,11 @@ class Timers:
                 if not heap or (heap[0][0] > now and heap[0][2] is not None):
                     break
                 timer = heappop(heap)
-                callback, arguments = timer[2], timer[3]
+                callback, arguments = timer[2], timer[4:]
                 if callback is None:
                     self._dead -= 1
                 else:
-                    timer[2] = timer[3] = None
+                    timer[2:] = _SPENT
                     callback(*arguments)
         except Exception as error:
             self._on_error(error)

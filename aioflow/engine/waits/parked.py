@@ -13,6 +13,7 @@ from aioflow.engine.execution.host import LocalHost
 from aioflow.engine.runs.catalog import Catalog
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.runs.run_cache import RunCache
+from aioflow.engine.support import collector
 from aioflow.engine.support.clock import resolve
 from aioflow.engine.support.recent_set import RecentSet
 from aioflow.engine.waits.checks_due import ChecksDue
@@ -56,6 +57,7 @@ class Waits(Part):
         self._unlanded: Counter[str] = Counter()
         self._landed = RecentSet()
         self._restarted = (0.0, 0)
+        self._closed = False
         self._checks_due = ChecksDue(self.resume)
         # Bound once, since every timer holds one.
         self._resume, self._poll = self.resume, self._check
@@ -221,6 +223,10 @@ class Waits(Part):
             self._in_slices(self._resuming([(key, owed)]))
 
     async def aclose(self) -> None:
+        self._closed = True
+        for run in self._run_cache.runs.values():
+            for task in run.sleepers or ():
+                collector.reveal(task, task.wait, task.timer, task.wait and task.wait.watch)
         await self.shared_checks.aclose()
 
     def _answered(self, waiter: "LiveTask | asyncio.Future[Any]", answer: Any) -> None:
@@ -298,6 +304,9 @@ class Waits(Part):
             self.shared_checks.add(task, wait)
         elif (due := wait.wake_at) is not None:
             task.timer = self.timers.call_at(due, self._resume if wait.durable else self._poll, task)
+        if not wait.durable and not self._closed:
+            # It cannot leave memory. `_stop_clock` or `aclose` reveals it.
+            collector.hide(task, wait, task.timer, wait.watch)
 
     def _disarm(self, task: LiveTask, wait: Wait) -> None:
         run = task.run
@@ -314,6 +323,7 @@ class Waits(Part):
                 del self._keyed[wait.key]
 
     def _stop_clock(self, task: LiveTask, wait: Wait) -> None:
+        collector.reveal(task, wait, task.timer, wait.watch)
         if task.timer is not None:
             task.timer.cancel()
             task.timer = None

@@ -1,11 +1,13 @@
 """Races, overload and large runs: where a wake could be lost, or one wait could cost all the others."""
 
 import asyncio
+import gc
 import os
 import random
 import signal
 import subprocess
 import sys
+import weakref
 from dataclasses import dataclass
 
 import pytest
@@ -256,3 +258,31 @@ async def test_after_a_kill_every_acknowledged_signal_and_every_arrival_is_found
             run = await engine.get_run("d", str(number))
             assert await ended(run) == "success"
             assert await run.xcom("own") == number
+
+
+async def test_polling_waits_are_out_of_the_collectors_sight_and_are_freed_with_their_engine(home, clock):
+    def tracked():
+        gc.collect()
+        return len(gc.get_objects())
+
+    async def use():
+        checks = []
+
+        @task.sensor(poke_interval=600, mode="reschedule")
+        async def wait(number):
+            checks.append(number)
+            return False
+
+        with DAG("many") as dag:
+            wait.expand(number=list(range(2000)))
+        async with Engine([dag], home=home, clock=clock) as engine:
+            before = tracked()
+            await engine.trigger("many")
+            await clock.advance()
+            await clock.advance(601)
+            assert len(checks) == 4000 and tracked() - before < 2000
+        return weakref.ref(dag)
+
+    dag = await use()
+    tracked()
+    assert dag() is None
