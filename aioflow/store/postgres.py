@@ -38,6 +38,8 @@ if TYPE_CHECKING:
 
 # A server that has gone silent is given up on after this many seconds, and the call is made again.
 CALL_TIMEOUT = 120.0
+_FEWEST_MERGED, _MOST_MERGED_PARAMETERS = 3, 32
+_merged: dict[str, str] = {}
 
 # What only this dialect has: the schema's version, the leader's lease, and the check on it inside each commit.
 # The check has a row of its own, so that a long commit does not hold up the lease's renewal.
@@ -358,9 +360,9 @@ class PostgresDatabase:
 
 
 @lru_cache(2048)
-def numbered(sql: str) -> str:
+def numbered(sql: str, prefix: str = "$") -> str:
     numbers = itertools.count(1)
-    return re.sub(r"'[^']*'|\?", lambda found: f"${next(numbers)}" if found[0] == "?" else found[0], sql)
+    return re.sub(r"'[^']*'|\?", lambda found: f"{prefix}{next(numbers)}" if found[0] == "?" else found[0], sql)
 
 
 async def _fetch_reads(connection: Any, reads: list[Read]) -> list[list[list[Row]]]:
@@ -378,26 +380,45 @@ async def _fetch_reads(connection: Any, reads: list[Read]) -> list[list[list[Row
 
 
 async def _fetch_into(connection: Any, asked: list[tuple[Query, list[Row]]]) -> None:
-    """Queries with the same text share a round trip, in which each row says whose it is."""
+    """Planning a lookup takes far longer than running it, so many with the same text become one statement."""
     alike: dict[str, list[tuple[list[Any], list[Row]]]] = {}
     for (text, values), rows in asked:
-        sql, places = _with_arrays(text)
         # Text that the server would refuse is stored escaped, so that is what can match.
-        given = [storable(value) if type(value) is str else value for value in values]
-        alike.setdefault(sql, []).append(([given[place] for place in places], rows))
+        alike.setdefault(text, []).append(
+            ([storable(value) if type(value) is str else value for value in values], rows)
+        )
     try:
-        for sql, calls in alike.items():
-            if len(calls) == 1 or not sql.startswith("SELECT"):
-                for parameters, rows in calls:
-                    rows += map(tuple, await connection.fetch(sql, *parameters))
+        for text, calls in alike.items():
+            is_lookup = text.startswith("SELECT") and 0 < len(calls[0][0]) <= _MOST_MERGED_PARAMETERS
+            # A limit that the planner cannot see might make it choose another index.
+            if len(calls) >= _FEWEST_MERGED and is_lookup and "LIMIT ?" not in text:
+                columns = zip(*(values for values, _ in calls), strict=True)
+                for row in await connection.fetch(await _for_each(connection, text), *columns):
+                    calls[row[0] - 1][1].append(row[1:])
                 continue
-            labelled = f"SELECT ${len(calls[0][0]) + 1}::int, * FROM ({sql}) AS found"
-            for row in await connection.fetchmany(labelled, [(*call[0], at) for at, call in enumerate(calls)]):
-                calls[row[0]][1].append(row[1:])
+            sql, places = _with_arrays(text)
+            for values, rows in calls:
+                rows += map(tuple, await connection.fetch(sql, *[values[place] for place in places]))
     except asyncpg.DataError as error:
         if isinstance(error.__cause__, OverflowError):
             raise NumberTooLarge from None
         raise
+
+
+async def _for_each(connection: Any, text: str) -> str:
+    """A query that takes an array for each parameter, and begins each row with the number of the call that found it."""
+    if text not in _merged:
+        kinds = [kind.name for kind in (await connection.prepare(numbered(text), name="")).get_parameters()]
+        arrays = ", ".join(f'${number}::"{kind}"[]' for number, kind in enumerate(kinds, 1))
+        names = "".join(f"p{number}, " for number in range(1, len(kinds) + 1))
+        if len(_merged) >= 512:
+            _merged.clear()
+        # The offset keeps the planner from turning the lookups into a join.
+        _merged[text] = (
+            f"SELECT given.call, found.* FROM unnest({arrays}) WITH ORDINALITY AS given ({names}call), "
+            f"LATERAL (SELECT * FROM ({numbered(text, 'given.p')}) AS one OFFSET 0) AS found"
+        )
+    return _merged[text]
 
 
 @lru_cache(512)

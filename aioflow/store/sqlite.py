@@ -7,7 +7,7 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import closing, suppress
 from functools import cache, partial
 from itertools import chain
@@ -121,6 +121,7 @@ class _Thread:
         self._job: _Job | None = None
         self._watch: asyncio.TimerHandle | None = None
         self._was_quick = self._has_held = False
+        self.damage: str | None = None
         self.reads = ReadBatches(self._answer)
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self._end_jobs = weakref.finalize(self, self._jobs.put, None)
@@ -183,7 +184,14 @@ class _Thread:
         self._watch = self._loop.call_later(LONGEST_HOLD, self._make_way, job, context=self._context)
 
     async def _answer(self, reads: list[Read]) -> list[Answer]:
-        return await self.call(partial(_read_all, reads, self._path))
+        answers: list[Answer]
+        try:
+            answers = await self.call(partial(_read_all, reads, self._path))
+        except StoreDamaged as error:
+            answers = [error] * len(reads)
+        if StoreDamaged in map(type, answers):
+            self.damage = str(next(answer for answer in answers if type(answer) is StoreDamaged))
+        return answers
 
     async def read_alone(self, read: Read) -> list[list[Row]]:
         """It is not batched with other reads, which would cost extra iterations of the loop."""
@@ -203,8 +211,6 @@ class SqliteDatabase:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.name = str(path)
-        self.damage: str | None = None
-        """What a read has found wrong with the file. A write could spread that, so none follows."""
         self._threads: list[_Thread] = []
         self._held: list[SqliteLocks] = []
 
@@ -229,6 +235,14 @@ class SqliteDatabase:
             raise
         return database
 
+    @property
+    def damage(self) -> str | None:
+        """What a read has found wrong with the file. A write could spread that, so none follows."""
+        for thread in self._threads:
+            if thread.damage is not None:
+                return thread.damage
+        return None
+
     async def write(self, steps: Sequence[Step]) -> None:
         if self.damage is not None:
             raise StoreDamaged(self.damage)
@@ -237,20 +251,13 @@ class SqliteDatabase:
     async def sift(self, steps: Sequence[Step]) -> list[Refusal]:
         return await self._threads[0].call(partial(_as_writer, _sift, steps))
 
-    async def read(self, queries: Sequence[Query], urgent: bool = False) -> list[list[Row]]:
-        return await self._noting_damage(self._threads[1 if urgent else 2].reads.read(Read(queries)))
+    def read(self, queries: Sequence[Query], urgent: bool = False) -> Coroutine[Any, Any, list[list[Row]]]:
+        return self._threads[1 if urgent else 2].reads.read(Read(queries))
 
-    async def read_to_change(self, queries: Sequence[Query]) -> list[list[Row]]:
+    def read_to_change(self, queries: Sequence[Query]) -> Coroutine[Any, Any, list[list[Row]]]:
         """An idle writer reads them itself: its cache outlives commits, and then holds the pages that it will write."""
         writer, read = self._threads[0], Read(queries, ends_if_empty=True)
-        return await self._noting_damage(writer.read_alone(read) if writer.idle else self._threads[1].reads.read(read))
-
-    async def _noting_damage(self, read: Awaitable[T]) -> T:
-        try:
-            return await read
-        except StoreDamaged as error:
-            self.damage = str(error)
-            raise
+        return writer.read_alone(read) if writer.idle else self._threads[1].reads.read(read)
 
     async def forgo_syncs(self) -> None:
         """For a store that is thrown away, and so need not outlive a power cut."""

@@ -18,7 +18,7 @@ async def test_each_read_of_a_burst_gets_its_own_rows_or_its_own_error(home):
             await engine.set_pool(f"p{size}", size)
         database = database_of(engine)
         asked = [("p1", "p3", 0), ("p4", "p2", 0), ("none", "p1", 1), ("p1", "p2", 2**64), ("p4", "p\0", 0)]
-        for reads in asked, asked[:3]:
+        for reads in asked, asked[:3], asked[:3] * 5:
             found = await asyncio.gather(
                 *(database.read([(POOLS, values)], urgent=True) for values in reads),
                 database.read_to_change([(POOLS, asked[2]), (POOLS, asked[0])]),
