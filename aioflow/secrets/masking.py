@@ -63,6 +63,7 @@ class _Index:
     """Finds any number of strings in one pass, and takes a new one in constant time.
 
     Text is read as 4-byte integers. A string of 7 bytes or more covers one of them whole, wherever it starts.
+    While all the strings are longer than that, only every second or third integer needs a look.
     Threads may search while another adds, since nothing here is changed in place while it is iterated.
     """
 
@@ -70,22 +71,25 @@ class _Index:
         self.forms: set[bytes] = set()
         self._places: dict[int, frozenset[tuple[int, int]]] = {}
         self._shifts = 1
+        self._stride = 3
         self.secrets = 0
 
     def add(self, form: bytes) -> None:
         self.forms.add(form)
         if len(form) < _SHORT:
             self._shifts = _GRAM
-        for offset in range(min(_GRAM, len(form) - _GRAM + 1)):
+        self._stride = max(1, min(self._stride, (len(form) - _GRAM + 1) // _GRAM))
+        for offset in range(min(_GRAM * self._stride, len(form) - _GRAM + 1)):
             gram = int.from_bytes(form[offset : offset + _GRAM], sys.byteorder)
             self._places[gram] = self._places.get(gram, frozenset()) | {(offset, len(form))}
 
     def _candidates(self, grams: memoryview) -> Iterator[int]:
         """In slices, between which other threads can run."""
-        for first in range(0, len(grams), _SLICE):
-            some = grams[first : first + _SLICE]
+        stride = self._stride
+        for first in range(0, len(grams), _SLICE * stride):
+            some = grams[first : first + _SLICE * stride : stride]
             if not self._places.keys().isdisjoint(some):
-                yield from compress(count(first), map(self._places.__contains__, some))
+                yield from compress(count(first, stride), map(self._places.__contains__, some))
 
     def spans(self, data: bytes) -> Iterator[tuple[int, int]]:
         for shift in range(self._shifts):

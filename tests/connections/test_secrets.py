@@ -63,6 +63,18 @@ def test_a_tiny_or_default_password_is_masked_only_in_urls(password):
     assert secrets.mask(f"import {password}; db://u:{password}@host") == f"import {password}; db://u***host"
 
 
+@pytest.mark.parametrize("length", [7, 10, 11, 14, 15, 30])
+def test_a_secret_is_found_wherever_it_lies_however_few_places_are_looked_at(monkeypatch, length):
+    monkeypatch.setattr(secrets, "_known", set())
+    monkeypatch.setattr(secrets, "_index", secrets._Index())
+    earlier, secret = "an-earlier-and-longer-secret", "Zq7Xw2Vk9Jp4Hm6Ft8Dc3Bn5Rg1Ls0"[:length]
+    secrets.register(earlier)
+    secrets.register(secret)
+    for before in (*range(13), *range(3 * 2**16 - 30, 3 * 2**16 + 2)):
+        for each in earlier, secret:
+            assert secrets.mask(" " * before + each) == " " * before + "***"
+
+
 def test_each_line_of_a_private_key_is_masked():
     secrets.register(f"-----BEGIN KEY-----\n{'A1' * 32}\n{'B2' * 32}\n-----END KEY-----\n")
     assert secrets.mask(f"line {'B2' * 32}") == "line ***"
