@@ -22,6 +22,7 @@ from peers import orders
 from peers.orders import SECONDS, Order, do_stage, expect, order_form, sustain
 
 from aioflow import DAG, Engine, task
+from aioflow.cli.common import collect_seldom
 from aioflow.operators import BashOperator
 from aioflow.sensors import HttpSensor, SignalSensor
 
@@ -112,6 +113,12 @@ async def order(n=500, multiple_outputs=False, **settings):
 async def order_annotated(n=500):
     """As when the tasks are annotated `-> dict`, so that each key of a result is an XCom too."""
     return await order(n, multiple_outputs=True)
+
+
+async def order_tuned(n=500):
+    """With the garbage collector set as `aioflow serve` sets it."""
+    collect_seldom()
+    return await order(n)
 
 
 async def order_postgres(n=500):
@@ -313,5 +320,5 @@ async def large_result(n=50):
 if __name__ == "__main__":
     # The failed charges would be printed.
     logging.getLogger("aioflow").addHandler(logging.NullHandler())
-    with_orders = (order, order_annotated, order_postgres, order_floor)
+    with_orders = (order, order_annotated, order_tuned, order_postgres, order_floor)
     main(*with_orders, chain_hold, http_waits, http_bare, bash, bash_bare, polling_stall, large_result)

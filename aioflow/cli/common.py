@@ -1,8 +1,8 @@
 """What the subcommands take: shared options, JSON arguments and a home."""
 
 import asyncio
-import gc
 import functools
+import gc
 import json
 from collections.abc import Callable, Coroutine
 from pathlib import Path

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 _SLICE = 500
 _SPENT = (None,)
+_UNMARKED = nullcontext()
 
 
 class Cancellable(Protocol):
@@ -28,7 +29,7 @@ class Clock:
 
     def busy(self) -> AbstractContextManager[None]:
         """Mark work that takes real time, so that virtual time waits for it."""
-        return nullcontext()
+        return _UNMARKED
 
     def follow(self, is_idle: Callable[[], bool]) -> Callable[[], None]:
         """Let virtual time wait until this says so. Gives the function that undoes it."""

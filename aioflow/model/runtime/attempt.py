@@ -54,11 +54,12 @@ class Outcome:
 async def run_attempt(ti: TaskInstance) -> Outcome:
     """Run the task, and let nothing that it raises escape. Off the loop this never suspends: use `drive`."""
     running.set(ti)
+    is_on_loop = on_loop() is not None
     try:
         if ti.task.inlets:
             await call(ti, load_inlets, ti)
         declared, ti.preparing = ti.task, True
-        if secrets_backend.is_set() and on_loop():
+        if is_on_loop and secrets_backend.is_set():
             secrets_backend.keep_answers()
             task = await without_blocking(ti.host, declared.prepare, ti)
             await fetch_connections(task)
@@ -84,7 +85,7 @@ async def run_attempt(ti: TaskInstance) -> Outcome:
             else:
                 result = task.execute(context)
             if type(result) is CoroutineType:
-                result = await result if on_loop() else ti.host.block_on(result)
+                result = await result if is_on_loop else ti.host.block_on(result)
             if task.outlets and isinstance(result, GeneratorType | AsyncGeneratorType):
                 result = await call(ti, asset_events.take_metadata, ti, result)
         except (AnnouncedPark, BaseExceptionGroup) as raised:
@@ -100,7 +101,7 @@ async def run_attempt(ti: TaskInstance) -> Outcome:
             check_awaited(ti.calls)
         if result is not None or task.feeds_mapping:
             try:
-                _store_result(ti, result, bool(on_loop()))
+                _store_result(ti, result, is_on_loop)
             except codec.TooLargeToHurry:
                 await call(ti, _store_result, ti, result, False)
         if hooked:
