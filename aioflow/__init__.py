@@ -79,6 +79,7 @@ if TYPE_CHECKING:
     from aioflow.store.pages import Page
     from aioflow.store.pruning import Pruned
     from aioflow.store.queries.messages import MessageInfo
+    from aioflow.store.queries.steps import StepInfo
     from aioflow.store.records import Cell, DagInfo, Instance, LoadError, RunBrief, RunInfo, WaitInfo
     from aioflow.store.structure import DagStructure
 else:
@@ -174,6 +175,7 @@ __all__ = [
     "RunType",
     "ScheduleInfo",
     "SchemaTooNew",
+    "StepInfo",
     "StoreDamaged",
     "StoreError",
     "SubscriptionInfo",

@@ -130,6 +130,7 @@ class BlockingRun(_Blocking, Generic[Result]):
     post = _blocking(Run.post)
     results = _blocking(Run.results)
     send = _blocking(Run.send)
+    steps = _blocking(Run.steps)
     tasks = _blocking(Run.tasks)
     tries = _blocking(Run.tries)
     updates = _streaming(Run.updates)

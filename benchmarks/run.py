@@ -30,6 +30,7 @@ OTHER_SUITES = (
     "postgres",
     "dask_runner",
     "tenants",
+    "steps",
     "targets",
 )
 

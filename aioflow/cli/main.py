@@ -27,6 +27,7 @@ COMMANDS = {
     "graph": "aioflow.cli.graph:graph",
     "trigger": "aioflow.cli.sending:trigger",
     "send": "aioflow.cli.sending:send",
+    "steps": "aioflow.cli.steps:steps",
     "post": "aioflow.cli.messages:post",
     "messages": "aioflow.cli.messages:messages",
     "updates": "aioflow.cli.messages:updates",

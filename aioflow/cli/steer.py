@@ -59,6 +59,7 @@ async def unpause(dag_id: str, since: str | None, dry_run: bool, home: Path | No
 @run_argument
 @_task_choice
 @click.option("--only-failed", is_flag=True, help="Only those that are failed or upstream_failed.")
+@click.option("--steps", is_flag=True, help="Drop their recorded steps too, so that each runs again.")
 @common.dry_run_option
 @common.on_home_with_json
 async def clear(

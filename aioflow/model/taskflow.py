@@ -34,13 +34,9 @@ T = TypeVar("T")
 R = TypeVar("R")
 Group = TypeVar("Group", bound=TaskGroup)
 AnyTask = TypeVar("AnyTask", bound="Task[..., Any, Any, ...]")
-R_co = TypeVar("R_co", covariant=True)
 
 if TYPE_CHECKING:
     from aioflow.model.dag import DAG
-
-    class Called(XComArg[R_co], Coroutine[Any, Any, R_co]):
-        """What a call of a task gives: its future result while a DAG is declared, and a coroutine in a running task."""
 
 
 class _Decorated(Generic[P, T, Options]):
@@ -105,7 +101,7 @@ class Task(_Decorated[P, T, Options], Generic[P, T, R, Options]):
         super().__init__(function, settings)
         self._kind = kind
 
-    def __call__(self, *args: Any, **kwargs: Any) -> "Called[R]":
+    def __call__(self, *args: Any, **kwargs: Any) -> XComArg[R]:
         """Add the task to the open DAG. Arguments may be other tasks' results, and injected ones may be left out.
 
         In a running `async def` task, await the call instead. It is then a step: it runs once, with its own retries,
@@ -117,7 +113,7 @@ class Task(_Decorated[P, T, Options], Generic[P, T, R, Options]):
         self._signature.check_call(len(args), kwargs)
         if (ti := running.get()) is not None and scope.current.get() is None and self._is_step_in(ti.task):
             return call_step(ti, self, args, kwargs)  # type: ignore[no-any-return]
-        return PlainXComArg(self._add(args, kwargs))  # type: ignore[return-value]
+        return PlainXComArg(self._add(args, kwargs))
 
     def _is_step_in(self, caller: BaseOperator) -> bool:
         """A task's code may also be declaring a DAG of its own, with no `with` block."""

@@ -1,6 +1,6 @@
 """`XComArg`: a task's result, as a value that other tasks can be given before it exists."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 from aioflow.exceptions import AirflowException, AirflowFailException, DagDefinitionError
@@ -39,7 +39,23 @@ class Reference:
         return any(source.operator.xcom_from_outside for source in self.sources())
 
 
-class XComArg(Reference, TaskNode, Generic[R_co]):
+if TYPE_CHECKING:
+
+    class _Step(Coroutine[Any, Any, R_co]):
+        """Inside a running task, the call of a task gives a coroutine. Type checkers cannot tell the places apart."""
+
+        def __await__(self) -> Generator[Any, None, R_co]: ...
+        def send(self, value: Any, /) -> Any: ...
+        def throw(self, *error: Any) -> Any: ...
+        def close(self) -> None: ...
+
+else:
+
+    class _Step(Generic[R_co]):
+        pass
+
+
+class XComArg(Reference, TaskNode, _Step[R_co]):
     """A task's result, before it exists. Passing one to a task makes that task depend on the producer.
 
     Calling a `@task` gives one, and so does an operator's `.output`. It can be indexed by key, used in an f-string, or

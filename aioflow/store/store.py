@@ -27,6 +27,7 @@ from aioflow.store.queries.schedules import ScheduleQueries
 from aioflow.store.queries.seen_files import SeenFileQueries
 from aioflow.store.queries.settings import SettingQueries
 from aioflow.store.queries.signals import SignalQueries
+from aioflow.store.queries.steps import StepQueries
 from aioflow.store.queries.tasks import TaskQueries
 from aioflow.store.queries.updates import UpdateQueries
 from aioflow.store.queries.wait_searches import WaitQueries
@@ -50,6 +51,7 @@ class Store:
         self.limits = LimitQueries(database, codec)
         self.listings = ListingQueries(database, codec)
         self.waits = WaitQueries(database, codec)
+        self.steps = StepQueries(database, codec)
         self.messages = MessageQueries(database, codec)
         self.meta = MetaQueries(database, codec)
         self.named_schedules = NamedScheduleQueries(database, codec)

@@ -31,6 +31,7 @@ from aioflow.web import (
     schedules,
     settings,
     shapes,
+    steps,
     task_output,
     tasks,
 )
@@ -123,13 +124,14 @@ def build(
     # The guard does the checking. This only tells OpenAPI of it.
     bearer = [] if token is None else [Depends(HTTPBearer(auto_error=False))]
     dependencies = [*bearer, Depends(refuse_unknown_parameters)]
-    # `task_output` goes before `tasks`, whose `{map_index}` would match `xcomEntries`.
+    # `steps` and `task_output` go before `tasks`, whose `{map_index}` would match their last words.
     for part in (
         dags,
         assets,
         backfills,
         schedules,
         runs,
+        steps,
         task_output,
         tasks,
         input_requests,

@@ -81,6 +81,7 @@ class Cancel(Body):
 class RunClear(Body):
     dry_run: bool = True
     only_failed: bool = False
+    steps: bool = Field(False, description="Drop recorded steps too, so that each runs again.")
     only_new: Literal[False] = False
     run_on_latest_version: bool | None = Field(None, description="Runs always follow the code that is loaded.")
 
@@ -202,7 +203,7 @@ async def cancel_dag_run(engine: TheEngine, run: TheRun, asked: Cancel | None = 
 @router.post("/dagRuns/{dag_run_id}/clear", response_model=shapes.Touched | shapes.Run)
 async def clear_dag_run(engine: TheEngine, run: TheRun, asked: RunClear) -> Response:
     """A dry run gives the task instances that it would touch."""
-    touched = await run.clear(only_failed=asked.only_failed, dry_run=asked.dry_run)
+    touched = await run.clear(only_failed=asked.only_failed, steps=asked.steps, dry_run=asked.dry_run)
     if not asked.dry_run:
         return await get_dag_run(engine, run)
     # In brief: a whole instance fits two of the models that Airflow's client has for this reply, and so it is refused.

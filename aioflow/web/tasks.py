@@ -82,6 +82,7 @@ class Clear(Reach):
     task_ids: list[Name | tuple[Name, MapIndex]] | None = Field(None, max_length=10_000)
     dry_run: bool = True
     only_failed: bool = True
+    steps: bool = Field(False, description="Drop their recorded steps too, so that each runs again.")
     only_running: Literal[False] = False
     prevent_running_task: Literal[False] = False
     reset_dag_runs: Literal[True] = True
@@ -200,6 +201,7 @@ async def post_clear_task_instances(engine: TheEngine, dag_id: Id, asked: Clear)
         "downstream": asked.include_downstream,
         "upstream": asked.include_upstream,
         "only_failed": asked.only_failed,
+        "steps": asked.steps,
     }
 
     async def clear(dry_run: bool) -> list[TaskInfo]:

@@ -27,6 +27,7 @@ from typing import Any, assert_type
 
 from aioflow import DAG, LoopContext, LoopDecision, TaskGroup, XComArg, chain, dag, task, task_group
 from aioflow import Client, Context, DagTestResult, Engine, Event, RunState, TaskInfo, TriggerRule
+from aioflow import Message, receive, run_dag, sleep
 from aioflow.client import BlockingRun
 from aioflow.hooks import PostgresHook, S3Hook, blocking
 from aioflow.operators import BashOperator, EmptyOperator, PythonOperator
@@ -110,6 +111,19 @@ async def results(engine: Engine, client: Client) -> None:
     bare = DAG("bare")
     with DAG("entered") as entered:
         Engine([counting(), naming(), plain, bare, entered])
+
+@task
+async def agent() -> None:
+    assert_type(await load("a"), int)
+    assert_type(await name(), str)
+    assert_type((await asyncio.gather(load("a"), name()))[1], str)
+    async with asyncio.TaskGroup() as group:
+        assert_type(group.create_task(load("a")), asyncio.Task[int])
+    assert_type(await run_dag(counting(), {"n": 1}), int)
+    assert_type(await receive("a", "b"), Message)
+    assert_type(await receive("a", timeout=5), Message | None)
+    await sleep(timedelta(days=1))
+    await sleep("long")  # type: ignore[arg-type]
 
 @task(retrys=3)  # type: ignore[call-overload, untyped-decorator]
 def misspelt() -> None: ...

@@ -132,6 +132,13 @@ async def left_memory(engine, but=0):
     await until(lambda: len(_leader(engine).run_cache.runs) == but)
 
 
+def evict_callers(engine, chosen):
+    """Have those tasks that have made durable calls, and for which `chosen()` says so, leave memory at once."""
+    for attempt in list(_leader(engine).attempts.running):
+        if attempt.ti.journal is not None and chosen():
+            attempt.ti.journal.restart()
+
+
 def runs_in_memory(engine):
     return len(_leader(engine).run_cache.runs)
 

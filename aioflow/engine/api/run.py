@@ -22,11 +22,13 @@ from aioflow.model.dag import Result
 from aioflow.model.runtime.messages import MOST_BYTES
 from aioflow.model.runtime.xcoms import RETURN_VALUE
 from aioflow.model.states import FINISHED, TASK_STATES, RunState
+from aioflow.model.support.names import caller_id, root_of
 from aioflow.model.values import codec
 from aioflow.secrets.masking import mask
 from aioflow.store.pages import Page, check_page
 from aioflow.store.queries.history import XComRow
 from aioflow.store.queries.messages import MessageInfo
+from aioflow.store.queries.steps import StepInfo
 from aioflow.store.records import RunInfo, TaskInfo
 from aioflow.store.structure import declared_as, loop_of
 
@@ -272,6 +274,19 @@ class Run(Generic[Result]):
             payload=encode_input("The message's payload", payload, MOST_BYTES),
             message_id=id,
         )
+
+    async def steps(
+        self, task_id: str | None = None, map_index: int = -1, *, limit: int = 100, offset: int = 0
+    ) -> Page[StepInfo]:
+        """The durable calls of one task or step, or of all, in their order. Nested ones follow their caller."""
+        check_page(limit, offset)
+        store, caller = self._engine._store, None
+        if task_id is not None:
+            caller = caller_id(await store.history.latest(self._key, self.dag_id, task_id), map_index)
+        page = await store.steps.page(self._key, caller, limit, offset)
+        if not page.total:
+            await (self._stored_state() if task_id is None else self._declared(root_of(task_id)[0]))
+        return page
 
     async def messages(self, *, limit: int = 100, offset: int = 0) -> Page[MessageInfo]:
         """What has been posted to it, oldest first, with the task that took each."""

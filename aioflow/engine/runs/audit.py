@@ -17,7 +17,7 @@ from aioflow.store.schema import AUDIT
 # Only these arguments are recorded. Any other, such as a conf, a payload or a value, could hold a secret.
 _RECORDED = frozenset(
     {"name", "key", "conn_id", "role", "task_id", "task_ids", "map_index", "state", "reason", "options"}
-    | {"upstream", "downstream", "only_failed", "only_unfinished", "stop_teardowns"}
+    | {"upstream", "downstream", "only_failed", "steps", "only_unfinished", "stop_teardowns"}
     | {"partition_key", "reprocess", "backfill_id", "older_than", "key_id"}
 )
 _TIMES = frozenset({"logical_date", "run_after", "start", "end", "since"})
