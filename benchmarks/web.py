@@ -114,6 +114,7 @@ OVERVIEW_CALLS = [
     "limits",
     "limits/tenant/keys",
     "limits/tenant/keys?search=77",
+    "processes",
     "notes",
     "notes?search=nowhere",
     "eventLogs",

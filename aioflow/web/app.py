@@ -27,6 +27,7 @@ from aioflow.web import (
     messages,
     notes,
     people,
+    processes,
     runs,
     schedules,
     settings,
@@ -142,6 +143,7 @@ def build(
         attention,
         notes,
         limits,
+        processes,
     ):
         app.include_router(part.router, prefix="/api/v2", dependencies=dependencies, responses=_PROBLEMS)
     app.add_route("/", _front_page, include_in_schema=False)

@@ -19,7 +19,7 @@ from support.proxy import Proxy
 from support.servers import PASSWORD, Postgres, find_program
 from support.waiting import until
 
-from aioflow import DAG, Engine, task
+from aioflow import DAG, Engine, NotAllowed, acting_as, task
 from aioflow.exceptions import AirflowNotFoundException, HomeInUse, InvalidRequest, RunConflict, StoreError
 from aioflow.sensors import SignalSensor
 from aioflow.store.copy import copy_store
@@ -266,6 +266,18 @@ async def test_a_committed_trigger_outlasts_a_read_that_fails(host, database, po
                 await admin.execute(f"LOCK {runs}")
             await until(lambda: admin.fetchval(end_reader, runs))
         assert await (await engine.get_run("echo", "order")).wait() == "success"
+
+
+async def test_a_change_in_a_caller_s_transaction_is_authorised_at_once_and_audited_once_it_commits(host, postgres_url):
+    async with host() as engine, connected("asyncpg", postgres_url) as connection:
+        async with connection.transaction():
+            with acting_as("guest", "viewer"), pytest.raises(NotAllowed):
+                await engine.within(connection).send("go")
+            with acting_as("shop", "operator"):
+                await engine.within(connection).trigger("echo", run_id="order")
+            assert (await engine.audit()).total == 0
+        await engine.get_run("echo", "order")
+        assert [(entry.actor, entry.run_id) for entry in (await engine.audit()).items] == [("shop", "order")]
 
 
 async def test_a_committed_trigger_that_is_dropped_is_logged(host, postgres_url, caplog):

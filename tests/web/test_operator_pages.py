@@ -170,6 +170,13 @@ async def test_a_limit_shows_who_waits_and_a_rest_is_ended(engine, opened):
     assert await held.wait() == "success"
 
 
+async def test_the_working_processes_are_listed(opened):
+    async with opened("processes") as page:
+        await expect(page.locator("tbody tr")).to_contain_text(["leader"])
+        await page.get_by_role("searchbox").fill("worker")
+        await expect(page.get_by_text("Nothing matches")).to_be_visible()
+
+
 async def test_notes_are_left_on_a_run_and_a_task_and_found_again(engine, opened):
     await engine.trigger("gate", run_id="r")
     async with opened("dags/gate/runs/r/tasks/opened") as page:

@@ -57,6 +57,12 @@ async def test_airflows_client_lists_triggers_polls_and_reads(engine):
             mark = airflow.PatchTaskInstanceBody(new_state="failed")
             tasks.patch_task_instance(**named, task_id="total", patch_task_instance_body=mark)
             assert tasks.get_task_instance(**named, task_id="total").state == "failed"
+            noted = airflow.PatchTaskInstanceBody(note="Seen.")
+            tasks.patch_task_instance(**named, task_id="total", patch_task_instance_body=noted, update_mask=["note"])
+            assert tasks.get_task_instance(**named, task_id="total").note == "Seen."
+            assert runs.patch_dag_run(**named, dag_run_patch_body=airflow.DAGRunPatchBody(note="Mine.")).note == "Mine."
+            [marked] = airflow.EventLogApi(client).get_event_logs(dag_id="orders", event="mark").event_logs
+            assert (marked.owner, marked.run_id) == ("access token", run.dag_run_id)
             dry = runs.clear_dag_run(**named, dag_run_clear_body=airflow.DAGRunClearBody(only_failed=True))
             assert [one.actual_instance.task_id for one in dry.actual_instance.task_instances] == ["total"]
             again = runs.clear_dag_run(**named, dag_run_clear_body=airflow.DAGRunClearBody(dry_run=False))

@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -85,11 +85,9 @@ class AttentionMethods(MaintenanceMethods):
         since, stored = self._clock.now() - _seconds(period), self._store.attention
         health = await self.health()
         problems = list(health.problems)
-        delays: dict[str, list[list[Any]]] = {}
-        try:
-            async with asyncio.timeout(LEADER_TIMEOUT):
-                delays = await self._submit(Delays.find) if health.ok else {}
-        except TimeoutError:
+        delays: dict[str, list[list[Any]]] | None = await self._ask_leader(Delays.find) if health.ok else {}
+        if delays is None:
+            delays = {}
             problems.append("The leader does not answer, so stuck work cannot be listed.")
         broken = [Finding(problem, "", None, None, 0) for problem in problems] + [
             Finding(f"{error.file} does not load: {_last_line(error.message)}", "", None, None, 0)
@@ -119,10 +117,8 @@ class AttentionMethods(MaintenanceMethods):
         first = (int(now // step) - count + 1) * step
         # Read first, so that a minute which is stored meanwhile is missed for a moment, and never counted twice.
         rows = await self._store.attention.activity(first, step)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(LEADER_TIMEOUT):
-                recent = await self._submit(ActivityMeter.recent)
-                rows += (Activity._make(((at - first) // step, *rest)) for at, *rest in recent if at >= first)
+        recent = await self._ask_leader(ActivityMeter.recent) or ()
+        rows += (Activity._make(((at - first) // step, *rest)) for at, *rest in recent if at >= first)
         by_step: dict[int, list[Activity]] = {}
         for row in rows:
             by_step.setdefault(min(row.step, count - 1), []).append(row)
@@ -135,6 +131,14 @@ class AttentionMethods(MaintenanceMethods):
             ended = {name: sum(getattr(row, name) for row in own) for name in Activity._fields[1:5]}
             steps.append(ActivityStep(moment(start), **ended, queue_age=age))
         return steps[::-1]
+
+    async def _ask_leader(self, query: Callable[[Any], Any]) -> Any:
+        """None if it does not answer. An overview is needed most just then, so it goes on without."""
+        if self._running.follower.unanswered_for < LEADER_TIMEOUT:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(LEADER_TIMEOUT):
+                    return await self._submit(query)
+        return None
 
 
 def _seconds(period: timedelta | str) -> float:

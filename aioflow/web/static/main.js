@@ -13,6 +13,7 @@ import * as backfills from "./pages/backfills.js";
 import * as home from "./pages/home.js";
 import * as limits from "./pages/limits.js";
 import * as notes from "./pages/notes.js";
+import * as processes from "./pages/processes.js";
 import * as schedules from "./pages/schedules.js";
 import { learnWhoIsSignedIn, may, signedIn } from "./pages/session.js";
 import * as tokens from "./pages/tokens.js";
@@ -33,7 +34,7 @@ import { drawingFault, empty, messageOf } from "./widgets.js";
 const SECTIONS = [
   { home, dags, runs, requests, waits },
   { backfills, schedules, assets },
-  { limits, pools, connections, variables },
+  { processes, limits, pools, connections, variables },
   { notes, audit, tokens },
 ];
 const FRONT_PAGE = "home";

@@ -1,5 +1,6 @@
 """What needs a person, and how much work was done when."""
 
+import asyncio
 from dataclasses import astuple
 from datetime import UTC, datetime, timedelta
 
@@ -104,6 +105,25 @@ async def test_late_stuck_and_asking_work_is_seen_from_a_follower_and_after_a_re
         assert await count(engine, "late_runs") == 0
     async with Engine(home=home, lead=False) as client:
         assert (await summary(client))[0] == ("broken", "No engine leads this home, so no task runs.", 1)
+
+
+async def test_the_overview_answers_while_the_leader_does_not(home, monkeypatch):
+    async with Engine([failing("a")], home=home) as engine, Engine(home=home, lead=False) as client:
+        await fail(engine, "a", "down")
+        thaw = asyncio.Event()
+
+        async def frozen(commit, steps):
+            await thaw.wait()
+            await commit()
+
+        around_commits(monkeypatch, engine, frozen)
+        monkeypatch.setattr("aioflow.engine.api.attention.LEADER_TIMEOUT", 0.01)
+        try:
+            broken, failed = await client.attention()
+            assert (broken.kind, failed.kind) == ("broken", "failed") and "leader" in broken.cause
+            assert len(await client.activity()) == 60
+        finally:
+            thaw.set()
 
 
 async def test_a_schedule_that_is_behind_is_late_unless_it_is_paused(home, clock):
