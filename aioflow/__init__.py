@@ -69,12 +69,12 @@ if TYPE_CHECKING:
     from aioflow.engine.api.transaction import Transaction
     from aioflow.engine.api.variables import PoolInfo, VariableInfo
     from aioflow.engine.events.stream import Event, Events, Notice
-    from aioflow.model.access import Role, acting_as
     from aioflow.model.runtime.dag_test import DagTestResult
     from aioflow.model.runtime.input_forms import HITLUser
     from aioflow.model.runtime.task_info import TaskInfo
     from aioflow.model.settings.connection import Connection
     from aioflow.model.settings.variable import Variable
+    from aioflow.model.support.access import Role, acting_as
     from aioflow.operators.assets import asset
     from aioflow.store.pages import Page
     from aioflow.store.pruning import Pruned

@@ -8,13 +8,13 @@ import sys
 import click
 
 from aioflow.exceptions import AirflowException, AirflowNotFoundException, HomeInUse, InvalidRequest, UnusableHome
-from aioflow.model.access import Actor, Role, acting
+from aioflow.model.support.access import Actor, Role, acting
 
 COMMANDS = {
     "run": "aioflow.cli.run:run",
     "serve": "aioflow.cli.serve:serve",
-    "worker": "aioflow.cli.processes:worker",
-    "processes": "aioflow.cli.processes:processes",
+    "worker": "aioflow.cli.admin.processes:worker",
+    "processes": "aioflow.cli.admin.processes:processes",
     "check": "aioflow.cli.check:check",
     "preview": "aioflow.cli.preview:preview",
     "dags": "aioflow.cli.listing:dags",
@@ -49,10 +49,10 @@ COMMANDS = {
     "connections": "aioflow.cli.settings:connections",
     "variables": "aioflow.cli.settings:variables",
     "pools": "aioflow.cli.settings:pools",
-    "tokens": "aioflow.cli.people:tokens",
-    "audit": "aioflow.cli.people:audit",
+    "tokens": "aioflow.cli.admin.people:tokens",
+    "audit": "aioflow.cli.admin.people:audit",
     "providers": "aioflow.cli.providers:providers",
-    "db": "aioflow.cli.db:db",
+    "db": "aioflow.cli.admin.db:db",
     "completion": "aioflow.cli.names:completion",
 }
 

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from aioflow.exceptions import MissingExtra
-from aioflow.model.access import Role, role_named
+from aioflow.model.support.access import Role, role_named
 
 if TYPE_CHECKING:
     from fastapi import FastAPI

@@ -15,7 +15,7 @@ from starlette.responses import FileResponse
 from aioflow import exceptions
 from aioflow.engine.api.engine import Engine
 from aioflow.engine.api.front_ends import config_of
-from aioflow.model.access import Role
+from aioflow.model.support.access import Role
 from aioflow.web import (
     assets,
     attention,

@@ -12,7 +12,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from aioflow.exceptions import EngineStopped, NotAllowed, StoreError
-from aioflow.model.access import acting
+from aioflow.model.support.access import acting
 from aioflow.secrets.masking import mask
 from aioflow.web.roles import OPEN_PATHS, role_for
 from aioflow.web.sign_in import Caller, Login, Token

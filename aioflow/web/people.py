@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 from aioflow.engine.api.access import AuditEntry
 from aioflow.engine.api.front_ends import sign_out
 from aioflow.exceptions import InvalidRequest
-from aioflow.model.access import Role
+from aioflow.model.support.access import Role
 from aioflow.web import shapes
 from aioflow.web.guard import caller_of
 from aioflow.web.shapes import Word

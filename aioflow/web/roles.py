@@ -1,6 +1,6 @@
 """Which role each address needs. The leader checks each command again, whichever route sent it."""
 
-from aioflow.model.access import Role
+from aioflow.model.support.access import Role
 
 API = "/api/v2/"
 OPEN_PATHS = ("/health", "/api/v2/monitor/health", "/auth/token")

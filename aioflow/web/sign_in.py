@@ -19,7 +19,7 @@ from aioflow.engine.api import front_ends
 from aioflow.engine.api.access import TOKEN_PREFIX, digest_of
 from aioflow.engine.api.engine import Engine
 from aioflow.exceptions import EngineStopped, InvalidRequest, StoreError
-from aioflow.model.access import Actor, Role
+from aioflow.model.support.access import Actor, Role
 
 Authenticate = Callable[[Request], Any]
 

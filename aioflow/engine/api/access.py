@@ -13,7 +13,7 @@ from aioflow.engine.node.tokens import Tokens
 from aioflow.engine.support.commands import this_process
 from aioflow.engine.support.config import retention
 from aioflow.exceptions import InvalidRequest
-from aioflow.model.access import ACTOR, Actor, Role, acting, role_named
+from aioflow.model.support.access import ACTOR, Actor, Role, acting, role_named
 from aioflow.secrets.masking import mask, mask_value
 from aioflow.store.database import storable
 from aioflow.store.pages import Page

@@ -7,8 +7,8 @@ from aioflow.engine.node.session import Session
 from aioflow.engine.support.clock import Clock
 from aioflow.engine.support.commands import DECLARED
 from aioflow.exceptions import EngineStopped, InvalidRequest
-from aioflow.model.access import ACTOR
 from aioflow.model.host import on_loop
+from aioflow.model.support.access import ACTOR
 from aioflow.store.store import Store
 
 P = ParamSpec("P")

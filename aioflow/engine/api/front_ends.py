@@ -20,8 +20,8 @@ from aioflow.engine.runs.run_commands import CANCELLED
 from aioflow.engine.schedules.backfills import REPROCESS
 from aioflow.engine.support.config import Config, home_of, period, setting
 from aioflow.engine.support.pacing import paced
-from aioflow.model.access import Actor, Role
 from aioflow.model.settings.connection import Connection
+from aioflow.model.support.access import Actor, Role
 from aioflow.store.pages import Page
 from aioflow.store.queries.wait_searches import Glance
 from aioflow.store.records import WaitInfo, moment

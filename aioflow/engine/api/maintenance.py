@@ -15,7 +15,7 @@ from aioflow.engine.runs.retention import RunDeleter
 from aioflow.engine.runs.run_commands import RunCommands
 from aioflow.engine.support.config import retention, setting
 from aioflow.exceptions import InvalidRequest, StoreError
-from aioflow.model.access import ACTOR
+from aioflow.model.support.access import ACTOR
 from aioflow.secrets.masking import mask
 from aioflow.store.backup import back_up
 from aioflow.store.pruning import Pruned, Pruning

@@ -7,7 +7,7 @@ from aioflow.engine.api.overview import OverviewMethods
 from aioflow.engine.api.run import Run
 from aioflow.engine.runs.notes import Notes
 from aioflow.exceptions import InvalidRequest
-from aioflow.model.access import ACTOR
+from aioflow.model.support.access import ACTOR
 from aioflow.secrets.masking import mask
 from aioflow.store.database import storable
 from aioflow.store.pages import Page

@@ -18,8 +18,8 @@ from aioflow.engine.schedules.named_schedules import NamedSchedules
 from aioflow.engine.support.commands import DECLARED, Envelope
 from aioflow.engine.waits.signals import Signals
 from aioflow.exceptions import InvalidRequest
-from aioflow.model.access import ACTOR, authorise
 from aioflow.model.dag import DAG
+from aioflow.model.support.access import ACTOR, authorise
 from aioflow.store.caller_transaction import CallerTransaction
 from aioflow.store.records import timestamp
 

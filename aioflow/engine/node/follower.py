@@ -16,7 +16,7 @@ from aioflow.engine.support.clock import resolve
 from aioflow.engine.support.commands import Envelope
 from aioflow.engine.support.log import log
 from aioflow.exceptions import EngineStopped, StoreError
-from aioflow.model.access import Actor
+from aioflow.model.support.access import Actor
 from aioflow.store.election import Election
 from aioflow.store.queries.inbox import Message
 from aioflow.store.store import Store

@@ -26,7 +26,7 @@ from aioflow.engine.support.log import log
 from aioflow.engine.support.pacing import paced
 from aioflow.engine.support.stopping import until
 from aioflow.exceptions import EngineStopped, HomeInUse, StoreDamaged, StoreError
-from aioflow.model.access import Actor
+from aioflow.model.support.access import Actor
 from aioflow.model.support.tracebacks import format_error
 from aioflow.secrets.vault import Vault
 from aioflow.store.election import Election, LeadershipLost

@@ -7,7 +7,7 @@ from typing import Any
 
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.support.commands import command
-from aioflow.model.access import Actor
+from aioflow.model.support.access import Actor
 from aioflow.secrets.masking import mask
 from aioflow.store.database import storable
 from aioflow.store.queries.access import AuditRow

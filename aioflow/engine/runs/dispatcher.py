@@ -9,7 +9,7 @@ from aioflow.engine.runs.commits import Receipt
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.support.commands import DECLARED
 from aioflow.exceptions import InvalidRequest
-from aioflow.model.access import Actor, authorise
+from aioflow.model.support.access import Actor, authorise
 
 
 class Dispatcher(Part):

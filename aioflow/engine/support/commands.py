@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from aioflow.exceptions import InvalidRequest
-from aioflow.model.access import Actor, Role
+from aioflow.model.support.access import Actor, Role
 from aioflow.model.values import codec
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
@@ -29,7 +29,7 @@ def command(name: str, *, commits: bool = True) -> Callable[[Handler], Handler]:
     """Mark a part's method as a handler.
 
     It may await reads, but makes all its changes after the last, so that they share one commit.
-    Of the people who have a role, only an admin may send it, unless `model/access.py` names a lower role for it.
+    Of those who have a role, only an admin may send it, unless `model/support/access.py` names a lower one.
     """
 
     def declare(handler: Handler) -> Handler:

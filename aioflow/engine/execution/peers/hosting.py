@@ -29,11 +29,11 @@ from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.support.log import log
 from aioflow.engine.support.stopping import UNWIND, leave_behind, until
 from aioflow.exceptions import EngineStopped
-from aioflow.model.access import Actor
 from aioflow.model.dag import DAG
 from aioflow.model.host import on_loop, running
 from aioflow.model.runtime.attempt import Outcome, outcome_of, run_attempt
 from aioflow.model.runtime.task_instance import TaskInstance
+from aioflow.model.support.access import Actor
 from aioflow.secrets import masking
 from aioflow.store.stored_secrets import StoredSecrets
 

@@ -8,7 +8,7 @@ import click
 
 from aioflow.cli import common, output
 from aioflow.exceptions import AirflowNotFoundException
-from aioflow.model.access import Role
+from aioflow.model.support.access import Role
 
 _TOKEN_COLUMNS = ("name", "role", "created_by", "created_at", "expires_at")
 _AUDIT_COLUMNS = ("at", "actor", "via", "action", "dag_id", "run_id")
