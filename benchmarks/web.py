@@ -1,8 +1,10 @@
 """The pages, the REST API and the list commands, on a store of 1,000 DAGs and N task instances (a million).
 
     python benchmarks/web.py calls|overview|commands|pages|graph|latency|overhead [N]
+    python benchmarks/web.py searches|searches_on_postgres [N]
 
 The engine makes one run of each DAG, and SQL copies those runs and their task instances up to N.
+The searches also have a tenth as many waits. Give them N = 10000000 for the size that the pages are meant to bear.
 Workloads that open pages need Playwright, and chromium on PATH.
 """
 
@@ -15,6 +17,7 @@ import sys
 import tempfile
 import time
 from contextlib import asynccontextmanager, closing
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from statistics import median
 from urllib.parse import quote
@@ -22,10 +25,12 @@ from urllib.parse import quote
 import httpx
 from click.testing import CliRunner
 from harness import main
+from large_store import add_history, add_waits, connected
+from servers import Postgres
 
 from aioflow import Engine
 from aioflow.cli.main import main as aioflow
-from aioflow.store.schema import NEVER, RUNS, TASKS
+from aioflow.store.schema import NEVER
 
 MILLION = 1_000_000
 TOKEN = "a-token-for-the-benchmark"
@@ -150,7 +155,7 @@ PAINTED = """selector => new Promise(done => {
 })"""
 
 
-async def fill(root, stored):
+async def fill(root, stored, waits=0):
     (root / "dags.py").write_text(DAG_FILE)
     async with Engine(root / "dags.py", home=root / "home") as engine:
         # One run in a thousand fails: the one whose log is read.
@@ -158,24 +163,21 @@ async def fill(root, stored):
             *(engine.trigger(f"dag_{n}", {"fail": True} if n == 500 else {}, "run_0") for n in range(1000))
         )
         await asyncio.gather(*(run.wait() for run in runs))
-    with closing(sqlite3.connect(root / "home" / "aioflow.db")) as store, store:
-        (last,) = store.execute("SELECT max(key) FROM runs").fetchone()
-        for number in range(1, stored // 10_000):
-            key = f"+ {number * last}"
-            changed = {"key": f"key {key}", "run": f"run {key}", "run_id": f"'run_{number}'"}
-            changed["logical_date"] = f"logical_date - {number * 3600}"
-            for table in (RUNS, TASKS):
-                values = ", ".join(changed.get(column, column) for column in table.columns)
-                into = f"INSERT INTO {table.name} ({', '.join(table.columns)})"
-                store.execute(f"{into} SELECT {values} FROM {table.name} WHERE {table.columns[0]} <= {last}")
+        async with engine.events("gate", state="up_for_reschedule") as parked:
+            await engine.trigger("gate", run_id="order-0")
+            await anext(parked)
+    with connected(root / "home") as execute:
+        (gate,) = execute("SELECT key FROM runs WHERE dag_id = 'gate'")
+        add_history(execute, gate - 1, stored // 10_000 - 1)
+        add_waits(execute, gate, waits)
 
 
 @asynccontextmanager
-async def service(stored, *dag_ids, prepare=lambda home: None):
+async def service(stored, *dag_ids, waits=0, prepare=lambda home: None):
     """`aioflow serve` as a process of its own, with a run of each DAG named. Gives its URL, a client and its home."""
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
-        await fill(root, stored)
+        await fill(root, stored, waits)
         prepare(root / "home")
         server = await asyncio.create_subprocess_exec(
             *(sys.executable, "-m", "aioflow", "serve", root / "dags.py", "--home", root / "home", "--port", "0"),
@@ -241,6 +243,55 @@ async def calls(stored=MILLION):
             (await api.get(path)).raise_for_status()
 
         return slowest_first(stored, {path: await milliseconds(call, path) for path in CALLS})
+
+
+def page_calls(waits):
+    """What the lists ask for, with words and filters that match many, one or none, early or late in the store."""
+    halfway = datetime.now(UTC) - timedelta(seconds=waits / 2)
+    first, last = (f"{halfway + timedelta(minutes=later):%FT%TZ}" for later in (0, 10))
+    words = [f"search={word}" for word in ("order", f"order-{waits // 2}", waits // 3, "nowhere", "run_7")]
+    labels = ["label=customer=7", "label=region=eu", "label=region=eu&search=nowhere"]
+    of_runs = ["", *words, *labels, *(f"state={state}" for state in ("queued", "running", "failed", "success"))]
+    of_runs += ["held=true", "state=running&search=77", "state=failed&search=77"]
+    dated = ["", f"logical_date_gte={first}&logical_date_lt={last}", f"logical_date_lt={first}"]
+    of_waits = [
+        "",
+        *words,
+        *labels,
+        "kind=file",
+        "kind=signal",
+        "dag_id=gate",
+        "dag_id=dag_5",
+        "kind=file&search=batch",
+    ]
+    of_waits += [f"since_gte={first}", f"since_gte={first}&since_lt={last}", "dag_id=gate&kind=file", "offset=5000"]
+    return [
+        *(f"dags/~/dagRuns?quick=true&order_by=-id&{query}" for query in of_runs),
+        *(f"dags/~/dagRuns?quick=true&order_by=-logical_date&{query}" for query in dated),
+        *(f"dags/gate/dagRuns?quick=true&order_by=-logical_date&{query}" for query in of_runs + dated[1:]),
+        *(f"waits?quick=true&{query}" for query in of_waits),
+        *(f"dags?recent_runs=10&{query}" for query in ("", "search=99", "has_running_runs=true")),
+        *("dags?last_dag_run_state=failed", "dags/gate/details", "dags/gate/grid", "dags/dag_500/grid"),
+        *("dags/dag_500/grid?including=run_3", f"dags/gate/grid?including=order-{waits // 2}"),
+        *("dags/~/dagRuns/~/hitlDetails?search=nowhere", f"{RUN}/taskInstances?search=step_7", "pools"),
+    ]
+
+
+async def searches(stored=MILLION):
+    """The lists' calls, with their searches and filters."""
+    async with service(stored, waits=stored // 10) as (_, api, _):
+
+        async def call(path):
+            (await api.get(path)).raise_for_status()
+
+        times = {path: await milliseconds(call, path) for path in page_calls(stored // 10)}
+        return {"waits": stored // 10, **slowest_first(stored, times)}
+
+
+async def searches_on_postgres(stored=MILLION):
+    with Postgres() as server:
+        os.environ["AIOFLOW_DATABASE"] = server.url
+        return await searches(stored)
 
 
 def add_overview_rows(home, many):
@@ -371,4 +422,4 @@ async def overhead(stored=MILLION):
 
 
 if __name__ == "__main__":
-    main(calls, overview, commands, pages, graph, latency, overhead)
+    main(calls, searches, searches_on_postgres, overview, commands, pages, graph, latency, overhead)

@@ -182,8 +182,8 @@ class Outline(TypedDict):
 class Graph(TypedDict):
     width: int
     height: int
-    boxes: list[tuple[str, str, int, int, int, int]]
-    edges: list[tuple[str, str, str, str, int, int]]
+    boxes: list[Any]
+    edges: list[Any]
 
 
 class Why(TypedDict):
@@ -251,7 +251,7 @@ class Runs(Searched):
 
 
 class GridRun(Run):
-    cells: dict[str, tuple[str, int, float, float, dict[str, int] | None, list[tuple[str, float, float]], float]]
+    cells: dict[str, Any]
     absent: list[Word]
 
 

@@ -3,9 +3,11 @@
 import json
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
+from functools import reduce
 from typing import NamedTuple
 
 from aioflow.core.records import MAPPED
+from aioflow.model.runtime.input_forms import Question
 from aioflow.model.states import FINISHED, TaskState
 from aioflow.store.conditions import Condition, order_sql
 from aioflow.store.database import Query, Row
@@ -36,6 +38,12 @@ _REQUEST_STATE = (
 _REQUEST_COLUMNS = (
     f"dag_id, run_id, asked.task_id, asked.map_index, asked.try_number, number, {_REQUEST_STATE}, "
     "asked_at, deadline, closed_at, question, answer"
+)
+# A question is JSON, whose own words would match every search for them. One that holds a secret is encrypted.
+_QUESTION_TEXT = reduce(
+    lambda sql, word: f"replace({sql}, '{word}', ' ')",
+    [f'"{name}":' for name in (*Question.__dataclass_fields__, "value", "required", "description", "schema")],
+    "CASE WHEN question LIKE '!%' THEN '' ELSE question END",
 )
 
 
@@ -363,10 +371,7 @@ class ListingQueries(Queries):
         where.add(_REQUEST_JOIN)
         where.add("number = ?", number)
         where.among(_REQUEST_STATE, states)
-        # A question that holds a secret is encrypted, so a search cannot be used to guess at it.
-        add_words(
-            where, words, "asked.task_id", "run_id", "dag_id", "CASE WHEN question LIKE '!%' THEN '' ELSE question END"
-        )
+        add_words(where, words, "asked.task_id", "run_id", "dag_id", _QUESTION_TEXT, has_json=True)
         add_labels(where, label_keys(labels))
         for condition in conditions:
             condition.add_to(where, {"created_at": "asked_at"})

@@ -4,6 +4,7 @@ Finding a word anywhere in a million ids means reading them all. A quick search 
 finds the others through indexes, by how an id begins or how the part from its first digit on begins.
 """
 
+import json
 from collections.abc import Iterator, Sequence
 from string import ascii_letters
 
@@ -19,12 +20,14 @@ _BEFORE_NUMBER = f"{ascii_letters}_-./:@#=+~ "
 _LAST_CHARACTER = "\U0010ffff"
 
 
-def add_words(where: Where, words: Sequence[str], *columns: str) -> None:
+def add_words(where: Where, words: Sequence[str], *columns: str, has_json: bool = False) -> None:
     """Each must be somewhere in one of the columns, in any case."""
     text = " || ' ' || ".join(columns)
     for word in words:
         # The stores lower only ASCII letters, so the others are tried in each of their usual cases.
-        where.contains(f"lower({text})", *dict.fromkeys(case.encode().lower().decode() for case in _cases(word)))
+        cases = _cases(word)
+        cases += [json.dumps(case)[1:-1] for case in cases if has_json]
+        where.contains(f"lower({text})", *dict.fromkeys(case.encode().lower().decode() for case in cases))
 
 
 def add_labels(where: Where, keys: Sequence[str], run: str = "runs.key") -> None:

@@ -3,7 +3,7 @@
 import { h } from "./dom.js";
 import { isFinished, mark, now, span, stamp, stateName } from "./format.js";
 import { historyPager } from "./grid.js";
-import { inWords, summary } from "./summary.js";
+import { cellOf, inWords, summary } from "./summary.js";
 import { findBox, foldButton, isFound, rowLabel, summaryOf, visibleMembers } from "./tree.js";
 import { empty, table } from "./widgets.js";
 
@@ -36,11 +36,11 @@ export function gantt({ dag, tree, run, route, link }) {
   /** @param {Member} member @param {Summary} row */
   function bars(member, row) {
     if (member.kind !== "task") return bar("group", inWords(row), row.start, endOf(row));
-    const [, , began, , , earlier] = run?.cells[member.id] ?? [];
+    const [, , began, , , earlier] = cellOf(member.id, run);
     return [
-      earlier?.map(([state, from, to]) => bar(`earlier s-${state}`, `An earlier try: ${stateName(state)}, ${span(to - from)}`, from, to)),
+      earlier.map(([state, from, to]) => bar(`earlier s-${state}`, `An earlier try: ${stateName(state)}, ${span(to - from)}`, from, to)),
       // A task that waits for its next try still has the times of its last.
-      began && began !== earlier?.at(-1)?.[1] ? bar("task", inWords(row), began, Math.max(began, endOf(row))) : null,
+      began && began !== earlier.at(-1)?.[1] ? bar("task", inWords(row), began, Math.max(began, endOf(row))) : null,
     ];
   }
 

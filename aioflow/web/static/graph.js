@@ -85,7 +85,7 @@ export function graph({ dag, tree, run, route, link }, drawing) {
     [camera.task, camera.sought] = [route.declared, route.query.find];
   }
 
-  /** @param {Api.Graph["boxes"][number]} box */
+  /** @param {[id: string, kind: string, x: number, y: number, width: number, height: number]} box */
   function node([id, kind, x, y, width, height]) {
     const member = tree.members.get(id), style = `left:${x}px;top:${y}px;width:${width}px;height:${height}px`;
     if (kind === "block") return h(".block", { style, title: "These do not depend on each other. An edge ends at its task's row." });

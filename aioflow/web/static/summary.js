@@ -3,7 +3,10 @@
 import { isFinished, number, stateName } from "./format.js";
 
 /**
- * @typedef {Api.GridRun["cells"][string]} Cell
+ * @typedef {[
+ *   state: string, tries: number, start: number, end: number, instances: Record<string, number> | null,
+ *   earlier: [state: string, start: number, end: number][], secondsBefore: number,
+ * ]} Cell
  * @typedef {ReturnType<typeof summary>} Summary
  */
 
@@ -15,12 +18,15 @@ const URGENCY = [
 /** @type {Cell} */
 const NOT_BEGUN = ["", 0, 0, 0, null, [], 0];
 
+/** @param {string} id @param {Api.GridRun | null | undefined} run @returns {Cell} */
+export const cellOf = (id, run) => (run && Object.hasOwn(run.cells, id) ? run.cells[id] : NOT_BEGUN);
+
 /**
  * Its state, its instances by state, when its first try began and its last ended, and the seconds that it took.
  * @param {string[]} taskIds @param {Api.GridRun | null | undefined} run
  */
 export function summary(taskIds, run) {
-  const cells = taskIds.map((id) => (run && Object.hasOwn(run.cells, id) ? run.cells[id] : NOT_BEGUN));
+  const cells = taskIds.map((id) => cellOf(id, run));
   const isOver = Boolean(run && isFinished(run.state));
   /** @type {Record<string, number>} */
   const counts = {};

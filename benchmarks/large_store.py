@@ -1,0 +1,80 @@
+"""Fills a store quickly: the engine makes a few real rows, and SQL copies them. It works on both databases."""
+
+import os
+import sqlite3
+from contextlib import closing, contextmanager
+
+from aioflow.store.labels import label_keys
+from aioflow.store.schema import NEVER, RUN_LABELS, RUNS, TASKS, WAITS
+
+CUSTOMERS = 1000
+
+
+@contextmanager
+def connected(home):
+    """Gives a function that runs a statement and returns its first row. All of them are one transaction."""
+    if url := os.environ.get("AIOFLOW_DATABASE"):
+        import psycopg2
+
+        connection, settings = psycopg2.connect(url), ["SET search_path = aioflow, public"]
+    else:
+        connection = sqlite3.connect(home / "aioflow.db")
+        settings = ["PRAGMA journal_mode = OFF", "PRAGMA synchronous = OFF", "PRAGMA cache_size = -1000000"]
+    with closing(connection):
+        cursor = connection.cursor()
+
+        def execute(sql):
+            cursor.execute(sql)
+            return cursor.fetchone() if cursor.description else None
+
+        for setting in settings:
+            execute(setting)
+        yield execute
+        connection.commit()
+        if url:
+            # As autovacuum would have done while a store grew to this size.
+            connection.autocommit = True
+            execute("VACUUM ANALYZE")
+
+
+def copy(execute, table, chosen, copies, **changed):
+    """Adds copies of the chosen rows. `changed` gives columns as SQL, in which `n` counts the copies from 1."""
+    numbers = f"WITH RECURSIVE numbers (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < {copies})"
+    values = ", ".join(changed.get(column, column) for column in table.columns)
+    originals = f"originals AS MATERIALIZED (SELECT * FROM {table.name} WHERE {chosen})"
+    rows = f"{numbers}, {originals} SELECT {values} FROM numbers CROSS JOIN originals"
+    if copies > 0:
+        execute(f"INSERT INTO {table.name} ({', '.join(table.columns)}) {rows}")
+
+
+def add_history(execute, last, copies):
+    """Copies the runs up to the key `last`, each copy an hour earlier."""
+    (base,) = execute("SELECT max(key) FROM runs")
+    shift = f"{base} + (n - 1) * {last}"
+    changed = {"key": f"key + {shift}", "run_id": "'run_' || n", "logical_date": "logical_date - n * 3600"}
+    copy(execute, RUNS, f"key <= {last}", copies, **changed)
+    copy(execute, TASKS, f"run <= {last}", copies, run=f"run + {shift}")
+
+
+def add_waits(execute, parked, copies):
+    """Copies the parked run with this key as `order-1` and so on, a second apart. One in 1,000 waits for a file.
+
+    All have the label region=eu, and each has one of `CUSTOMERS` values of the label customer.
+    """
+    (base,) = execute("SELECT max(key) FROM runs")
+    key, earlier = f"{base} + n", f"- {copies} + n"
+    changed = {"key": key, "run_id": "'order-' || n", "logical_date": f"logical_date {earlier}", "wake_at": str(NEVER)}
+    copy(execute, RUNS, f"key = {parked}", copies, **changed)
+    copy(execute, TASKS, f"run = {parked}", copies, run=key)
+    signal = "'signal order-' || n"
+    what = f"CASE WHEN n % 1000 = 0 THEN 'file /in/batch-' || n || '.csv' ELSE {signal} END"
+    kind = "CASE WHEN n % 1000 = 0 THEN 'file' ELSE kind END"
+    copy(execute, WAITS, f"run = {parked}", copies, run=key, key=signal, what=what, kind=kind, since=f"since {earlier}")
+    into = f"INSERT INTO {RUN_LABELS.name} ({', '.join(RUN_LABELS.columns)})"
+    [region] = label_keys({"region": "eu"})
+    execute(f"{into} SELECT key, '{region}', dag_id, logical_date FROM runs WHERE key > {base}")
+    execute("CREATE TEMPORARY TABLE customers (number BIGINT PRIMARY KEY, label TEXT)")
+    customers = (f"({number}, '{label_keys({'customer': str(number)})[0]}')" for number in range(CUSTOMERS))
+    execute(f"INSERT INTO customers VALUES {', '.join(customers)}")
+    theirs = f"FROM runs CROSS JOIN customers WHERE key > {base} AND number = key % {CUSTOMERS}"
+    execute(f"{into} SELECT key, label, dag_id, logical_date {theirs}")
