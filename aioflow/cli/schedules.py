@@ -20,12 +20,13 @@ def schedules() -> None:
 
 @schedules.command("list")
 @names.argument("dag_id", required=False)
+@click.option("--search", default="", metavar="WORDS", help="Only those with all these words in the name.")
 @common.paging(100)
 @common.on_home_with_json
-async def list_(dag_id: str | None, limit: int, offset: int, home: Path | None, as_json: bool) -> None:
+async def list_(dag_id: str | None, search: str, limit: int, offset: int, home: Path | None, as_json: bool) -> None:
     """Show them, with their next runs."""
     async with common.existing(home) as engine:
-        page = await engine.schedules(dag_id, limit=limit, offset=offset)
+        page = await engine.schedules(dag_id, search=search, limit=limit, offset=offset)
     if as_json:
         records = [asdict(each) for each in page.items]
         for record in records:
@@ -34,7 +35,7 @@ async def list_(dag_id: str | None, limit: int, offset: int, home: Path | None, 
         return output.print_json({"schedules": records, "total": page.total})
     if page.items:
         output.print_table(_COLUMNS, [[getattr(each, name) for name in _COLUMNS] for each in page.items])
-    click.echo(f"{len(page.items):,} of {output.count(page.total, 'schedule')}.", err=True)
+    click.echo(f"{len(page.items):,} of {output.count(page.total, 'schedule')}{' or more' * page.capped}.", err=True)
 
 
 @schedules.command("set")

@@ -178,7 +178,7 @@ async def test_the_working_processes_are_listed(opened):
 
 
 async def test_notes_are_left_on_a_run_and_a_task_and_found_again(engine, opened):
-    await engine.trigger("gate", run_id="r")
+    run = await engine.trigger("gate", run_id="r")
     async with opened("dags/gate/runs/r/tasks/opened") as page:
         for place, text in ((".run-bar", MARKUP), (".panel", "Asked the vendor.")):
             await button(page.locator(place), "Note").click()
@@ -190,6 +190,14 @@ async def test_notes_are_left_on_a_run_and_a_task_and_found_again(engine, opened
         await link(page, "Notes").click()
         await page.get_by_role("searchbox").fill("vendor")
         await expect(page.locator("tbody tr")).to_contain_text(["gate · opened"])
+        await expect(page.locator("tbody tr")).to_have_count(1)
+        await button(page, "Edit").click()
+        await engine.set_note(run, "The vendor has answered.", "opened")
+        await fill(page, note="Still waiting.")
+        await button(page, "Save").click()
+        await expect(page.get_by_role("alert")).to_contain_text('meanwhile written "The vendor has answered."')
+        await submit(page, "Save")
+        assert (await engine.notes()).items[0].text == "Still waiting."
 
 
 async def test_an_admin_makes_a_token_whose_holder_is_audited_and_signs_out(engine, opened):

@@ -2,7 +2,7 @@
 
 import { call, dagLink, get, runPath, taskLink, taskPath } from "../api.js";
 import { h } from "../dom.js";
-import { dialog, field } from "../form.js";
+import { dialog, field, FieldError } from "../form.js";
 import { ago, none, taskName } from "../format.js";
 import { dagFilter, listPage, paging } from "../list.js";
 import { empty } from "../widgets.js";
@@ -39,10 +39,24 @@ export const noteBox = (one, looks = "") => one?.note_written_at &&
   h("p.notice.note", { class: looks, tabindex: 0 }, one.note, h("span.faint", " — ", one.note_author && `${one.note_author}, `, ago(one.note_written_at)));
 
 /** With no task, it is the run's. @param {string} text @param {string} dag @param {string} run */
-export const noteButton = (text, dag, run, task = "", index = -1, label = "Note") => may("operator") && h("button", {
-  onclick: () => dialog({
+export const noteButton = (text, dag, run, task = "", index = -1, label = "Note") =>
+  may("operator") && h("button", { onclick: () => edit(text, dag, run, task, index) }, label);
+
+/** @param {string} seen @param {string} dag @param {string} run @param {string} task @param {number} index */
+function edit(seen, dag, run, task, index) {
+  dialog({
     title: `Note on ${task ? taskName(task, index) : "the run"}`, verb: "Save",
-    body: field("Note", h("textarea", { name: "note", rows: 5, maxlength: 1000, value: text }), "Everyone who can see the run can read it. Leave it empty to remove it."),
-    submit: (inputs) => inputs.note.value !== text && call("PATCH", task ? `${taskPath(dag, run, task)}/${index}` : runPath(dag, run), { note: inputs.note.value }),
-  }),
-}, label);
+    body: field("Note", h("textarea", { name: "note", rows: 5, maxlength: 1000, value: seen }), "Everyone who can see the run can read it. Leave it empty to remove it."),
+    async submit({ note }) {
+      if (note.value === seen) return;
+      /** @type {Api.Notes} */
+      const { notes } = await get("notes", { dag_id: dag, run_id: run, limit: 1000 });
+      const latest = notes.find((one) => (one.task_id ?? "") === task && one.map_index === index);
+      if (latest && latest.text !== seen) {
+        seen = latest.text;
+        throw new FieldError(note, `${latest.author ?? "Someone"} has meanwhile written "${seen}". Save again to replace that.`);
+      }
+      await call("PATCH", task ? `${taskPath(dag, run, task)}/${index}` : runPath(dag, run), { note: note.value });
+    },
+  });
+}
