@@ -29,6 +29,7 @@ nav:
   - Guides:
       - Write workflows:
           - guides/dags.md
+          - guides/durable-steps.md
           - guides/retries.md
           - guides/sensors.md
           - guides/approvals.md
@@ -46,6 +47,7 @@ nav:
           - guides/extending.md
       - Run it:
           - guides/embedding.md
+          - guides/several-processes.md
           - guides/events.md
           - guides/heavy-work.md
           - guides/production.md
