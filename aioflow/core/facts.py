@@ -1,7 +1,7 @@
 """What the rules know of a task instance besides its state and times. Most instances have only the defaults."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class TaskFacts(NamedTuple):
@@ -38,6 +38,10 @@ class TaskFacts(NamedTuple):
     """That run goes on if this task is stopped."""
     stands: bool = False
     """Of a loose step that has not succeeded: it is not run again, and gives its caller this end."""
+    undo_noted: bool = False
+    """Its success has been added to `owed`."""
+    undone: bool = False
+    """Its undo has succeeded. A repair runs it again."""
 
     # About all tries since it was last cleared.
     cleared: bool = False
@@ -59,6 +63,12 @@ class TaskFacts(NamedTuple):
     published: int = 0
     """How many values it has published."""
 
+    # These outlast any clearing.
+    owed: Sequence[Sequence[Any]] = ()
+    """Its successes that are yet to be undone if the run fails, each an `Owed` of `core/undo.py`."""
+    generation: int = 0
+    """How often it has been undone. Its idempotency key changes with this."""
+
     # Of the record that stands for a whole mapped task.
     length: int | None = None
     keyed_by_item: bool = False
@@ -78,6 +88,8 @@ class TaskFacts(NamedTuple):
             reschedules=self.reschedules,
             message=self.message,
             published=self.published,
+            owed=self.owed,
+            generation=self.generation,
             first_request=self.first_request,
         )
 

@@ -49,6 +49,7 @@ class Node:
         "task_id",
         "timed",
         "timeout",
+        "undo",
         "upstream",
     )
 
@@ -64,7 +65,8 @@ class Node:
         self.is_async: bool = operator.runs_async
         # The engine's choice of where it runs, made on first use.
         self.runner: Any = None
-        self.is_noop: bool = operator.is_noop
+        self.undo = operator.undo_with is not None and not operator.is_teardown
+        self.is_noop: bool = operator.is_noop and not self.undo
         # It waits for the previous run. This has nothing to do with a loop's gate.
         self.gated = bool(operator.depends_on_past or operator.wait_for_downstream)
         self.skips_in_turn: bool = operator.wait_for_past_depends_before_skipping
@@ -129,6 +131,7 @@ class Plan:
         )
         self.fail_fast = dag is not None and dag.fail_fast
         self.has_params = dag is not None and bool(dag.params or any(operator.params for operator in operators))
+        self.has_undos = any(node.undo for node in self.nodes.values())
         self.pipelined = dag is not None and dag.pipelined
         self._windows = [] if dag is None or without else date_windows(dag)
         self._variants: dict[frozenset[str], Plan] = {frozenset(): self}

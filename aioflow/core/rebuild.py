@@ -13,6 +13,7 @@ from aioflow.core.records import MAPPED, LiveRun, LiveTask, MappedTask, MapProgr
 from aioflow.core.repair import reset
 from aioflow.core.transitions import Transitions
 from aioflow.core.trigger_rules import FAILED, RUN, SUCCESS, UPSTREAM_FAILED
+from aioflow.core.undo import gather_undos
 from aioflow.core.unrolled import Unrolled
 from aioflow.core.verdicts import count, is_done, judge
 from aioflow.model.states import FINISHED
@@ -27,15 +28,23 @@ def rebuild(transitions: Transitions, run: LiveRun, plan: Plan, added: Container
     """
     live = run.state == "running" and plan.dag is not None and not run.facts.held
     records = run.instances()
+    if plan.has_undos or run.facts.undoable:
+        gather_undos(run)
+    undos = run.undos
     # These were queued, or would have been but for their upstream.
-    due = {task for task in records if task.ticket or (task.started_at and not task.decided)}
+    due = {task for task in (*records, *run.undo_under_way()) if task.ticket or (task.started_at and not task.decided)}
     for task in due:
         if task.ticket:
             transitions.admission.withdraw(task)
     _attach(transitions, run, plan, records, live)
     if live:
         settle_added(transitions, run, added)
+    if undos is not None:
+        undos.refresh(transitions, live)
     tasks = _count(transitions, run)
+    if undos is not None:
+        undos.line_up(transitions)
+        tasks += run.undo_under_way()
     if live:
         _set_going(transitions, run, tasks, due)
     if run.calls is not None:

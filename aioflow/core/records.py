@@ -19,6 +19,7 @@ from aioflow.model.values import codec
 
 if TYPE_CHECKING:
     from aioflow.core.admission import Limit, SlotRequests
+    from aioflow.core.undo import Undos
 
 # The state of the row that stands for an expanded mapping and holds its length. Users never see it.
 MAPPED = "mapped"
@@ -288,6 +289,7 @@ class LiveRun:
         "stay_until",
         "tasks",
         "timer",
+        "undos",
         "unfinished",
         "version",
         "wake_at",
@@ -322,6 +324,7 @@ class LiveRun:
         self.stale = False
         self.map_progress: dict[Mapping, MapProgress] | None = None
         self.detached: DetachedTasks | tuple[()] = ()
+        self.undos: Undos | None = None
         self.caps: dict[str, Limit] | None = None
         # By the id of each instance that has made durable calls.
         self.calls: dict[str, Calls] | None = None
@@ -393,6 +396,8 @@ class LiveRun:
     def find(self, task_id: str, index: int = -1) -> LiveTask | None:
         task = self.tasks.get(task_id)
         if index < 0:
+            if task is None and self.undos is not None:
+                task = self.undos.records.get(task_id)
             return task if task is not None or self.calls is None else self.step(task_id)
         return task.instance(index) if isinstance(task, MappedTask) and task.record(index) else None
 
@@ -419,6 +424,9 @@ class LiveRun:
     def records(self) -> list[LiveTask]:
         """With those that have no place in its plan."""
         return [*self.instances(), *self.detached]
+
+    def undo_under_way(self) -> list[LiveTask]:
+        return [self.undos.current] if self.undos and self.undos.current else []
 
     def drop_records(self, task_ids: Iterable[str]) -> None:
         for task_id in task_ids:

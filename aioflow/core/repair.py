@@ -81,7 +81,10 @@ def skipped_by_abort(task: LiveTask) -> bool:
 
 
 def _aborted_work(run: LiveRun) -> list[LiveTask]:
-    return list(filter(skipped_by_abort, run.instances())) if run.facts.reason else []
+    """What an abort skipped, and what was undone after it."""
+    if not run.facts.reason:
+        return []
+    return [*filter(skipped_by_abort, run.instances()), *(run.undos.undone_work() if run.undos else ())]
 
 
 def _brackets(run: LiveRun, tasks: list[LiveTask], only_closed: bool = False) -> list[LiveTask]:
@@ -157,12 +160,14 @@ def mark(transitions: Transitions, run: LiveRun, tasks: list[LiveTask], state: s
             before = task.facts
             after = before._replace(
                 error=error, marked_at=transitions.now, stopped=False, passed_over=False, item="", outdated=False
-            )
+            )._replace(undone=False)
         task.facts = after
         transitions.record(task, state, reason)
         if was_live:
             transitions.call_back(task, state, error)
     if state == SUCCESS:
+        if run.undos is not None:
+            run.undos.let_stand(transitions, tasks)
         below = select(run, [node.task_id for node in reachable(nodes, run.plan.below)], None)
         revived = [*_aborted_work(run), *(task for task in below if task.state == UPSTREAM_FAILED)]
         _resume(transitions, run)
@@ -178,11 +183,15 @@ def mark(transitions: Transitions, run: LiveRun, tasks: list[LiveTask], state: s
 
 def is_marked_already(task: LiveTask, state: str) -> bool:
     """Marking a task that an abort skipped or stopped says that it is to stay so."""
+    if task.run.undos is not None and task.run.undos.is_undone(task):
+        return False
     return task.state == state and not skipped_by_abort(task) and not task.facts.stopped and not task.facts.outdated
 
 
 def _resume(transitions: Transitions, run: LiveRun) -> None:
     if run.facts.reason:
+        if run.undos is not None:
+            run.undos.retry(transitions)
         # So that they run if their code comes back.
         for task in filter(skipped_by_abort, run.detached):
             transitions.record(task, "removed")
@@ -232,6 +241,8 @@ def reset(transitions: Transitions, task: LiveTask, state: str = "", reason: str
     task.facts = _fresh_facts(task.try_number, task.facts.still_running)
     if task.state != SUCCESS and (old.message or old.published):
         task.facts = task.facts._replace(message=old.message, published=old.published)
+    if old.owed or old.generation:
+        task.facts = task.facts._replace(owed=old.owed, generation=old.generation)
     task.started_at = task.ended_at = 0.0
     transitions.record(task, state, reason)
 

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from aioflow.core.admission import Admission
 from aioflow.core.changed_items import fail_if_outdated
@@ -49,6 +50,8 @@ class Shell:
     step_ended: Callable[[Step], None] = _nothing
     abandon_child: Callable[[LiveTask], None] = _nothing
     """The task is being stopped while it waits for a child run."""
+    undo_node: Callable[..., Any] = _nothing
+    """Gives the node for an undo, its owner and what that owes."""
 
 
 class Transitions:
@@ -357,6 +360,10 @@ class Transitions:
                 self._tell_dependants(task, node)
         if run.state != "running" or run.facts.held:
             return
+        if run.undos is not None and not run.stale and run.plan.dag is not None:
+            run.undos.advance(self)
+            if ended:
+                return self.spread(run)
         if run.stale:
             self.shell.rebuild(run)
         elif not run.unfinished:

@@ -42,7 +42,9 @@ def judge(task: LiveTask) -> str | None:
     if node.awaited and verdict == RUN and not all(is_done(task.run, other) for other in node.awaited):
         return None
     if verdict == SKIPPED and task.started_at:
-        return RUN if any(each.passed_over for each in _facts_of(task, (*node.upstream, *node.setups))) else verdict
+        verdict = RUN if any(each.passed_over for each in _facts_of(task, (*node.upstream, *node.setups))) else verdict
+    if (undos := task.run.undos) is not None and verdict == RUN and undos.holds_back(task):
+        return None
     return verdict
 
 

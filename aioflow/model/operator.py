@@ -9,6 +9,7 @@ from aioflow.exceptions import AirflowException, DagDefinitionError, TaskHasNoDa
 from aioflow.model.arguments import OLD_TASK_ARGUMENTS, TASK_ARGUMENTS, TaskArguments, function
 from aioflow.model.dag_run import has_conf
 from aioflow.model.defaults import defaults_for, unknown_argument, unmapping, with_defaults
+from aioflow.model.dialect import NATIVE
 from aioflow.model.graph import scope
 from aioflow.model.graph import walks as graph
 from aioflow.model.graph.edges import add_edge
@@ -116,6 +117,10 @@ class BaseOperator(TaskSettings, TaskNode):
     """Of one call of a task as a step: what its idempotency key is made from."""
     task_group: "TaskGroup | None" = None
     subdag: "DAG | None" = None
+    undo_with: Any = None
+    """Its `undo`, as a task."""
+    undoes = ""
+    """Of an undo: the idempotency key of the work that it reverses."""
     is_remote = False
     """This is the engine's stand-in for a task whose code is only in its Airflow file's own processes."""
 
@@ -161,6 +166,7 @@ class BaseOperator(TaskSettings, TaskNode):
         params: Mapping[str, Any] | None = None,
         pre_execute: Callable[..., Any] | None = None,
         post_execute: Callable[..., Any] | None = None,
+        undo: Callable[..., Any] | None = None,
         **arguments: Unpack[TaskArguments],
     ) -> None:
         mapped = unmapping.get()
@@ -189,6 +195,10 @@ class BaseOperator(TaskSettings, TaskNode):
             self._pre_execute_hook = function("pre_execute", pre_execute)
         if post_execute is not None:
             self._post_execute_hook = function("post_execute", post_execute)
+        if undo is not None and mapped is None:
+            from aioflow.model.undo import checked_undo
+
+            self.undo_with = checked_undo(self.task_id, undo)
         if group is not None:
             (dag or group.dag).add_task(self, group)
 
@@ -218,6 +228,8 @@ class BaseOperator(TaskSettings, TaskNode):
         for name in vars(self).keys() & TASK_ARGUMENTS.keys():
             if name not in self.template_fields:
                 self._set_argument(name, getattr(self, name), self.task_group)
+        if self.undo_with is not None and self.dag.dialect is not NATIVE:
+            raise DagDefinitionError(f"Task {self.task_id!r}: undo= needs a native DAG. Import DAG from aioflow.")
         if self.wait_for_downstream:
             self.depends_on_past = True
         self._depend_on_arguments()

@@ -22,6 +22,7 @@ class OperatorOptions(TaskArguments, total=False):
     params: Mapping[str, Any] | None
     pre_execute: Callable[..., Any] | None
     post_execute: Callable[..., Any] | None
+    undo: Callable[..., Any] | None
 
 
 class SensorOptions(OperatorOptions, total=False):

@@ -13,7 +13,7 @@ from aioflow.model.runtime.waits import run_key
 from aioflow.store.database import Execute, Row, Table, delete, marks
 from aioflow.store.queries.base import Queries
 from aioflow.store.queries.events import as_commits
-from aioflow.store.schema import ACTIVITY, ASSET_EVENTS, AUDIT, BY_RUN, META, SIGNAL_CLAIMS, SIGNALS
+from aioflow.store.schema import ACTIVITY, ASSET_EVENTS, AUDIT, BY_RUN, FAILED_UNDO, META, SIGNAL_CLAIMS, SIGNALS
 from aioflow.store.still_read import unread_runs
 from aioflow.store.store import Store
 
@@ -225,10 +225,10 @@ def leftovers_row(keys: list[int]) -> Row:
 
 
 async def prunable(sql: Queries, keys: list[int], before: float) -> list[int]:
-    """A run that another waits on stays."""
+    """A run stays while another waits on it, or while it has a failed undo."""
     runs = await sql.rows(
         f"SELECT key, dag_id, run_id, logical_date FROM runs WHERE key IN ({marks(keys)}) "
-        "AND wake_at < 0 AND ended_at <= ?",
+        f"AND wake_at < 0 AND ended_at <= ? AND NOT EXISTS (SELECT 1 FROM tasks WHERE run = runs.key AND {FAILED_UNDO})",
         *keys,
         before,
     )

@@ -255,6 +255,7 @@ MIGRATIONS: list[str] = [
     );
     CREATE INDEX messages_unread ON messages (run, name_digest, seq) WHERE task_id = '';
     CREATE INDEX messages_by_id ON messages (id_digest, run) WHERE id_digest > '';
+    CREATE INDEX undos_failed ON tasks (run, task_id) WHERE state = 'failed' AND task_id LIKE '%:undo%';
     CREATE TABLE updates (
         run BIGINT NOT NULL, seq BIGINT NOT NULL, task_id TEXT NOT NULL, map_index BIGINT NOT NULL,
         try_number BIGINT NOT NULL, number BIGINT NOT NULL, at DOUBLE PRECISION NOT NULL, value TEXT NOT NULL,
@@ -324,6 +325,8 @@ XCOM_COLUMNS = ", ".join(
         f"CASE WHEN '{LARGE_MARK}' IN (tasks.result, tasks.xcom) THEN {_OF_LARGE.format('data')} END",
     ]
 )
+# The rows of undos that have failed. Its first two terms let the database use the index `undos_failed`.
+FAILED_UNDO = "tasks.state = 'failed' AND task_id LIKE '%:undo%' AND rtrim(task_id, '0123456789') LIKE '%:undo'"
 TRIES = Table("tries", (*_INSTANCE, "try_number"), ("state", "started_at", "ended_at", "error"))
 WAITS = Table(
     "waits", _INSTANCE, ("key", "kind", "what", "since", "due", "deadline", "answer", "data"), sensitive=("data",)

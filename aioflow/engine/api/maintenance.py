@@ -18,6 +18,7 @@ from aioflow.exceptions import InvalidRequest, StoreError
 from aioflow.model.support.access import ACTOR
 from aioflow.secrets.masking import mask
 from aioflow.store.backup import back_up
+from aioflow.store.database import Row
 from aioflow.store.pruning import Pruned, Pruning
 from aioflow.store.sqlite import SqliteDatabase
 
@@ -25,6 +26,7 @@ from aioflow.store.sqlite import SqliteDatabase
 STORE_TIMEOUT = 2.0
 LEADER_TIMEOUT = 5.0
 _ADOPTED_AT_ONCE = 200
+_UNDOS_NAMED = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,9 +36,9 @@ class Health:
     - `ok`: a trigger would be accepted and run. If not, `problems` says why.
     - `store_ok`: the store answers reads, and in the leader also commits.
     - `role`: `leader`, `follower`, `worker`, `client` or `stopped`.
-    - `warnings`: failing handlers in this process, and held runs. The leader adds runs whose DAG is missing, stopped
-      tasks that still run, work that has waited ten minutes for a slot or a limit, broken schedules, and callbacks that
-      ran out of time. It also names tasks that no process can take.
+    - `warnings`: failing handlers in this process, held runs and failed undos. The leader adds runs whose DAG is
+      missing, stopped tasks that still run, work that has waited ten minutes for a slot or a limit, broken schedules,
+      and callbacks that ran out of time. It also names tasks that no process can take.
     """
 
     ok: bool
@@ -59,9 +61,11 @@ class MaintenanceMethods(EngineBase):
             return Health(False, False, "stopped", (why,))
         leader, problems, held = session.leader, [], {}
         waiting: list[str] = []
+        undos: list[Row] = []
         try:
             async with asyncio.timeout(STORE_TIMEOUT):
                 held = await session.store.runs.held_counts()
+                undos = await session.store.runs.failed_undos(_UNDOS_NAMED + 1)
                 waiting = await leader.stuck_work.waiting_runs() if leader else []
                 # A process that may lead is about to, if nobody does.
                 led = session.config.lead or (not session.leads_briefly and await session.election.is_taken())
@@ -92,6 +96,12 @@ class MaintenanceMethods(EngineBase):
                 f"{runs:,} {noun} of DAG {dag_id!r} {verb} held, since the new code could repeat or bypass {whose} "
                 f"work. `aioflow why {dag_id} RUN_ID` gives the reason, and `aioflow adopt {dag_id}` releases {whom}."
             )
+        warnings += (
+            f"The undo {undo!r} of run {run_id!r} of DAG {dag_id!r} has failed, so its work still stands. "
+            "Clear it to try again, or mark it once you have dealt with that work."
+            for dag_id, run_id, undo in undos[:_UNDOS_NAMED]
+        )
+        warnings += ["More undos have failed, besides these."] if undos[_UNDOS_NAMED:] else []
         if leader and (stuck := [attempt for attempt in leader.attempts.lingering.values() if attempt.released]):
             first = f"{stuck[0].task.task_id!r} of DAG {stuck[0].run.dag_id!r}"
             warnings.append(
@@ -132,7 +142,7 @@ class MaintenanceMethods(EngineBase):
         - For each DAG's next run and each live one, the runs that it may read: the latest, the latest success, the
           latest failure, the latest scheduled one, and the latest to have each XCom key. So keep dates and ids out of
           XCom keys.
-        - A run that another waits on, or that has a callback due.
+        - A run that another waits on, or that has a callback due or a failed undo.
         - Events that a named subscription has not passed.
         - Signals and asset updates that a live run may still wait for, and each asset's latest 1,000 updates.
 

@@ -13,6 +13,7 @@ from aioflow.core.earlier_results import EarlierResults, snapshot
 from aioflow.core.facts import NO_FACTS
 from aioflow.core.interrupts import worker_lost
 from aioflow.core.records import LiveRun, LiveTask, Step
+from aioflow.core.undo import note_success
 from aioflow.engine.execution.callbacks import Callbacks
 from aioflow.engine.execution.execution import Execution
 from aioflow.engine.execution.host import LocalHost
@@ -174,6 +175,7 @@ class Attempts(Part):
                     facts.first_started_at,
                     facts.held_for,
                 )
+                ti.generation = facts.generation
                 self._suspects.enter(attempt)
             run.attempts += 1
             self.running[attempt] = None
@@ -429,6 +431,8 @@ class Attempts(Part):
             self.on_asset_updates(list(effects.asset_updates), task)
         if task.node.callback_states:
             self._callbacks.remember(task, attempt.ti, outcome.exception)
+        if task.node.undo and state == "success":
+            note_success(transitions, task, attempt.ti)
         if state != "failed":
             transitions.finish(task, state)
             return
@@ -451,7 +455,19 @@ class Attempts(Part):
     def _linger(self, attempt: Attempt) -> None:
         self._count_as_stuck(attempt)
         self._show_still_running(attempt.task, True)
+        self._let_undos_go_on(attempt.run)
         log(logging.WARNING, "a stopped task is still running, and keeps its slots until it ends", **attempt.names())
+
+    def _let_undos_go_on(self, run: LiveRun) -> None:
+        """Later, since an attempt can end in the midst of a change to its run."""
+
+        def look() -> None:
+            self.transitions().spread(run)
+            self.unpin(run)
+
+        if run.undos is not None and run.undos.awaits_attempts:
+            run.pin()
+            self.commits.then(look)
 
     def _show_still_running(self, task: LiveTask, still_running: bool) -> None:
         if task.facts.still_running != still_running:
@@ -471,6 +487,8 @@ class Attempts(Part):
                 transitions.requeue(task)
             if not run.attempts and run.finished:
                 self._runs.retire(run)
+        if run.undos is not None:
+            self._let_undos_go_on(run)
         self.unpin(run)
         # The two refer to each other, and would otherwise wait for the collector.
         attempt.future = attempt.ti = None  # type: ignore[assignment]

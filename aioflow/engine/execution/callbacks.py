@@ -24,6 +24,7 @@ from aioflow.engine.support.stopping import leave_behind
 from aioflow.loading.dag_file import is_isolated
 from aioflow.model.host import running
 from aioflow.model.runtime.task_instance import TaskInstance
+from aioflow.model.support.names import is_undo
 from aioflow.model.support.tracebacks import format_error
 from aioflow.secrets.masking import mask
 from aioflow.store.database import Row, storable
@@ -117,6 +118,8 @@ class Callbacks(Part):
                 if not run.facts.held:
                     self.commits.drop(CALLBACKS, run.key, task_id, index, try_number, state)
                 continue
+            if task is not None and is_undo(task_id) and task not in run.undo_under_way():
+                task.node = self.core.shell.undo_node(task)
             callback = Callback(run, task, state, try_number, error)
             callback.key = (run.key, task_id, index, try_number, state)
             self._hold(callback)
@@ -230,7 +233,7 @@ class Callbacks(Part):
         if callback.source is not None and task.try_number != try_number:
             # The retry has begun, and has wiped the XComs.
             ti.pushed = dict(callback.source.pushed)
-        ti.keyed_by_item = (task.mapped_task or task).facts.keyed_by_item
+        ti.keyed_by_item, ti.generation = (task.mapped_task or task).facts.keyed_by_item, task.facts.generation
         running.set(ti)
         return ti
 

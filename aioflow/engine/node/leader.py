@@ -58,6 +58,7 @@ from aioflow.engine.runs.run_commands import RunCommands
 from aioflow.engine.runs.run_limits import RunLimits
 from aioflow.engine.runs.run_loader import RunLoader
 from aioflow.engine.runs.schedule_states import Schedules
+from aioflow.engine.runs.undos import UndoCode
 from aioflow.engine.schedules.backfills import Backfills
 from aioflow.engine.schedules.explain import Explainer
 from aioflow.engine.schedules.file_runs import FileRuns
@@ -108,6 +109,7 @@ class Leader:
 
         catalog = self.catalog = add(Catalog(context, source.unpause))
         limits = self.limits = add(Limits(context, catalog))
+        add(UndoCode(context))
         alarms = self.alarms = add(Alarms(context))
         deploys = self.deploys = add(Deploys(context, catalog, alarms))
         run_cache = self.run_cache = add(RunCache(context, catalog, deploys, alarms))

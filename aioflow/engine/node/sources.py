@@ -17,6 +17,7 @@ from aioflow.exceptions import DagDefinitionError, InvalidRequest
 from aioflow.model.dag import DAG
 from aioflow.model.host import Secrets, ambient
 from aioflow.model.runtime.context import CONTEXT_KEYS
+from aioflow.model.undo import undo_operator
 
 if TYPE_CHECKING:
     from aioflow.engine.execution.workers.reader import Reader
@@ -123,7 +124,8 @@ class Source:
 
     def _check_resources(self, dag: DAG) -> None:
         for task in dag.task_dict.values() if self.needs_resources else ():
-            for name in task.unfilled_parameters():
+            undo = task.undo_with and undo_operator(task.undo_with, dag)
+            for name in (*task.unfilled_parameters(), *(undo.unfilled_parameters() if undo else ())):
                 if name not in self._resources:
                     raise DagDefinitionError(
                         f"Nothing fills the parameter {name!r} of task {task.task_id!r} in DAG {dag.dag_id!r}. "

@@ -213,7 +213,7 @@ class Deploys(Part):
 def _renamed_copy(run: LiveRun, renames: Mapping[str, str]) -> LiveRun:
     """Its records are detached, and share nothing that a rebuild changes."""
     other = copy(run)
-    other.tasks, other.detached, other.calls = {}, (), None
+    other.tasks, other.detached, other.calls, other.undos = {}, (), None, None
     other.plan = run.plan.declared if isinstance(run.plan, Unrolled) else run.plan
     for task in map(copy, run.records()):
         if split_iteration(task.task_id)[0] not in renames.values():

@@ -293,7 +293,10 @@ class Runs(Part):
         if run.state == "success":
             transitions = self.transitions()
             transitions.set_facts(run, run.facts._replace(reason=reason, aborted_at=transitions.now))
-            transitions.end_run(run, "failed")
+            if run.undos is not None and run.undos.owing:
+                self.repaired(run)
+            else:
+                transitions.end_run(run, "failed")
         self.cancel(run, reason)
 
     def _abort(self, run: LiveRun, reason: str, teardowns_too: bool) -> None:
@@ -305,7 +308,7 @@ class Runs(Part):
             transitions.record_run(run, "running")
         if run.plan.dag is not None:
             self._deploys.fit(run)
-        elif teardowns_too or not self._owes_teardown(run):
+        elif teardowns_too or not (self._owes_teardown(run) or (run.undos and run.undos.owing)):
             self._fail_without_code(run, reason)
         if queued and not run.finished:
             live.runs.activate(run)
@@ -354,6 +357,8 @@ class Runs(Part):
                     commits.put(
                         CALLBACKS, (run.key, task.task_id, task.index, task.try_number, "failed", storable(reason))
                     )
+        if run.undos is not None:
+            run.undos.stop(transitions)
         self._deploys.release(run)
         transitions.end_run(run, "failed")
 

@@ -13,6 +13,7 @@ from aioflow.engine.runs.markers import Markers
 from aioflow.engine.runs.names import suggest
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.runs.run_cache import RunCache
+from aioflow.engine.runs.undos import named_undos, repair_undos
 from aioflow.engine.support.commands import command
 from aioflow.engine.support.pacing import LONG_STEP, give_way
 from aioflow.exceptions import AirflowNotFoundException, InvalidRequest
@@ -42,6 +43,8 @@ class Repairs(Part):
         steps: bool = False,
     ) -> list[list[Any]]:
         real = await self._find(dag_id, run_id)
+        if undos := named_undos(real, task_ids):
+            return self._repair_undos(real, undos, "", dry_run)
         if task_ids and any(":" in task_id for task_id in task_ids):
             named = [step for step in self._steps(real, task_ids, dry_run) if not only_failed or step.state == "failed"]
             return self._repair_steps(real, named, None, dry_run, downstream, steps)
@@ -92,6 +95,9 @@ class Repairs(Part):
         if state not in ("success", "failed", "skipped"):
             raise InvalidRequest(f"A task can be marked success, failed or skipped, not {state!r}.")
         run = await self._find(dag_id, run_id)
+        if undos := named_undos(run, task_ids):
+            undos = [undo for undo in undos if undo.state != state and not (only_unfinished and undo.state in FINISHED)]
+            return self._repair_undos(run, undos, str(state), dry_run)
         if task_ids and any(":" in task_id for task_id in task_ids):
             named = [
                 step
@@ -165,6 +171,13 @@ class Repairs(Part):
         """The repair may have mended what a replay was held for. If not, the next one holds the run again."""
         if run.facts.held_by.startswith(LOAD):
             self.transitions().set_facts(run, run.facts._replace(held_by=""))
+
+    def _repair_undos(self, run: LiveRun, undos: list[LiveTask], state: str, dry_run: bool) -> list[list[Any]]:
+        touched = [_touched(undos)]
+        repair_undos(self.transitions(), run, undos, state, dry_run)
+        if not dry_run:
+            self._runs.repaired(run)
+        return touched
 
     async def _find(self, dag_id: str, run_id: str) -> LiveRun:
         was_loaded = (dag_id, run_id) in self._run_cache.by_id

@@ -183,7 +183,7 @@ class RunCache(Part):
             if run.sleepers:
                 self.core.shell.disarm_waits(run)
             # Its tasks point back at it. Without this, only a full collection would free them.
-            run.tasks, run.map_progress, run.detached = {}, None, ()
+            run.tasks, run.map_progress, run.detached, run.undos = {}, None, (), None
             while run.calls:
                 run.calls.popitem()[1].forget()
             if run.wake_at != DONE:

@@ -24,6 +24,7 @@ from aioflow.engine.support.commands import query
 from aioflow.exceptions import AirflowNotFoundException
 from aioflow.model.assets.partition import checked_key
 from aioflow.model.states import FINISHED
+from aioflow.model.support.names import is_undo
 from aioflow.model.support.tracebacks import on_one_line
 from aioflow.secrets.masking import mask
 from aioflow.store.records import in_words
@@ -75,6 +76,8 @@ class Explainer(Part):
             return mask(self._run(run))
         if (step := run.step(task_id)) is not None:
             return mask(self._task(step))
+        if is_undo(task_id) and (undo := run.find(task_id)) is not None:
+            return mask(self._undo(undo))
         if not (nodes := run.plan.named(task_id)):
             raise AirflowNotFoundException(
                 f"Run {run_id!r} has no task {task_id!r}. {suggest(task_id, [*run.plan.nodes])}"
@@ -139,10 +142,24 @@ class Explainer(Part):
     def _run(self, run: LiveRun) -> str:
         if whole := self._run_as_a_whole(run):
             return whole
+        if run.undos is not None and run.undos.under_way:
+            return self._undoing(run)
         unfinished = [task for task in run.instances() if task.state not in FINISHED and task.state != MAPPED]
         # A task that is ready says more than one that waits for it.
         task = min(unfinished, key=lambda task: (not task.decided, task.attempt is not None), default=None)
         return f"Run {run.run_id!r} is running." if task is None else self._task(task)
+
+    def _undo(self, undo: LiveTask) -> str:
+        if undo.state in FINISHED:
+            return f"The undo {_name(undo)} has ended as {undo.state}{_cause(undo)}"
+        return self._run_as_a_whole(undo.run) or self._undoing(undo.run)
+
+    def _undoing(self, run: LiveRun) -> str:
+        for undo in run.undo_under_way():
+            return f"Run {run.run_id!r} is undoing its work. {self._task(undo)}"
+        attempts = (*self._attempts.running, *self._attempts.lingering.values())
+        running = _some(dict.fromkeys(_name(attempt.task) for attempt in attempts if attempt.run is run))
+        return f"Run {run.run_id!r} undoes its work once the code of {running} has stopped."
 
     def _task(self, task: LiveTask) -> str:
         run, node = task.run, task.node
@@ -154,7 +171,8 @@ class Explainer(Part):
         name = f"{'Step' if type(task) is Step else 'Task'} {_name(task)}"
         if task.state in FINISHED:
             still = " Its code is still running, and keeps its slots." if task.facts.still_running else ""
-            return f"{name} has ended as {task.state}{_cause(task)}{still}"
+            undone = " It has been undone, and a repair runs it again." if task.facts.undone else ""
+            return f"{name} has ended as {task.state}{_cause(task)}{still}{undone}"
         calls = calls_of(task)
         if calls is not None and calls.unfinished and not task.ticket and task.state in ("running", "deferred"):
             # One that is held up says more than one that runs.
@@ -181,6 +199,10 @@ class Explainer(Part):
             return f"{name} failed try {task.try_number}, and is tried again at {in_words(task.facts.retry_at)}."
         if task.decided:
             return f"{name} has depends_on_past, and the previous run is being looked at."
+        if (undos := run.undos) is not None and undos.under_way and (task in undos.held or not run.facts.reason):
+            return f"{name} waits for the run's undos. {self._undoing(run)}"
+        if undos is not None and task in undos.held:
+            return f"{name} is a teardown, and waits for the run's other tasks, since a failure would need undos first."
         above = [
             parent.task_id
             for parent in dict.fromkeys((*node.upstream, *node.setups))
@@ -290,7 +312,7 @@ def _cause(task: LiveTask) -> str:
         return f", and runs if the run is resumed. {task.run.facts.reason}"
     if error := task.facts.error:
         return f": {on_one_line(error)}"
-    if task.started_at or task.state == "success":
+    if task.started_at or task.state == "success" or is_undo(task.task_id):
         return "."
     for other in task.run.instances():
         if any(task.node in task.run.plan.named(name, other.node) for name in other.facts.skip):

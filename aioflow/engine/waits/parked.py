@@ -255,7 +255,7 @@ class Waits(Part):
 
     def _rearming(self, run: LiveRun, unfired_at: float) -> Iterator[None]:
         run.pin()
-        for task in (*run.instances(), *run.unfinished_steps()):
+        for task in (*run.instances(), *run.unfinished_steps(), *run.undo_under_way()):
             wait = task.wait
             if wait is None or task.state not in PARKED or (run.sleepers and task in run.sleepers):
                 continue

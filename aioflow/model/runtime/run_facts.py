@@ -60,6 +60,8 @@ class RunFacts(NamedTuple):
     """One of them has."""
     opens_backfill: bool = False
     """It is the first run of a backfill, and so depends on no earlier one."""
+    undoable: bool = False
+    """Work that has an undo has succeeded in it."""
     messages: int = 0
     """How many have been posted to it."""
     unread: int = 0

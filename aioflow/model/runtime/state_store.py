@@ -20,7 +20,7 @@ class StateStore:
     def __init__(self, ti: "TaskInstance") -> None:
         # Not `ti` itself, which holds this in its context.
         self._host = ti.host
-        self._instance = type(ti), ti.task, ti.run, ti.map_index, ti.keyed_by_item
+        self._instance = type(ti), ti.task, ti.run, ti.map_index, ti.keyed_by_item, ti.generation
         self._owner: dict[str, Any] | None = None
 
     async def aget(self, key: str, default: Any = None) -> Any:
@@ -43,9 +43,9 @@ class StateStore:
     def _whose(self) -> dict[str, Any]:
         if self._owner is None:
             # Only now, since every function with `**context` gets a store, and this may have to ask the engine.
-            kind, task, run, index, keyed_by_item = self._instance
+            kind, task, run, index, keyed_by_item, generation = self._instance
             ti = kind(task, run, self._host, index, 0, 0)
-            ti.keyed_by_item = keyed_by_item
+            ti.keyed_by_item, ti.generation = keyed_by_item, generation
             self._owner = {"dag_id": run.dag_id, "run_id": run.run_id, "owner": " ".join(map(str, ti.identity))}
         return self._owner
 

@@ -55,6 +55,8 @@ class TaskInstance:
     held_for = 0.0
     """Seconds for which a deploy has held the run during this try."""
     keyed_by_item = True
+    generation = 0
+    """How often its work has been undone."""
     preparing = False
     """Its arguments are being filled in, and its own code has not begun."""
     effects: Effects = NO_EFFECTS
@@ -158,7 +160,12 @@ class TaskInstance:
 
     @property
     def identity(self) -> tuple[Any, ...]:
-        """What names this instance's work in its run. It survives a rename, and changes with a mapped item."""
+        """What names this instance's work in its run. It survives a rename, and changes with a mapped item or an undo."""
+        if self.task.undoes:
+            return "undo of", self.task.undoes
+        return (*self._identity(), f"again {self.generation}") if self.generation else self._identity()
+
+    def _identity(self) -> tuple[Any, ...]:
         task = self.task
         if task.step_identity is not None:
             return task.step_identity

@@ -43,6 +43,15 @@ def split_iteration(stored_id: str) -> tuple[str, int]:
     return (task_id, int(index)) if index.isdecimal() and len(index) < 10 else (stored_id, 0)
 
 
+def undo_id(task_id: str, map_index: int, number: int = 1) -> str:
+    """`charge:undo`, or `charge:7:undo` for a mapped instance. One that ran on two items also has `undo2`."""
+    return f"{task_id}{f':{map_index}' * (map_index >= 0)}:undo{number if number > 1 else ''}"
+
+
+def is_undo(stored_id: str) -> bool:
+    return stored_id.rstrip("0123456789").endswith(":undo")
+
+
 def is_named(stored_id: str, task_ids: Container[str]) -> bool:
     """The declared id of a task in a loop names all its iterations."""
     return stored_id in task_ids or split_iteration(stored_id)[0] in task_ids

@@ -14,6 +14,7 @@ from aioflow.store.schema import (
     BY_RUN,
     CALLBACKS,
     DELAYED,
+    FAILED_UNDO,
     IN_MEMORY,
     LARGE_XCOMS,
     LAST_LINE,
@@ -102,6 +103,14 @@ class RunQueries(Queries):
 
     async def held_counts(self) -> dict[str, int]:
         return await self.pairs(HELD_COUNTS, urgent=True)
+
+    async def failed_undos(self, limit: int) -> list[Row]:
+        """The ids of the DAG, the run and the undo."""
+        first = f"SELECT run, task_id FROM tasks WHERE {FAILED_UNDO} ORDER BY run, task_id LIMIT ?"
+        sql = (
+            f"SELECT dag_id, run_id, task_id FROM ({first}) AS undos JOIN runs ON runs.key = run ORDER BY run, task_id"
+        )
+        return await self.rows(sql, limit, urgent=True)
 
     async def on_old_code(self, dag_id: str) -> list[int]:
         """The keys of the running runs whose graph is not the one that was last loaded, or that are held."""

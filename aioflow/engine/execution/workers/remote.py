@@ -43,7 +43,7 @@ _RUN_FIELDS = (
     *("run_after", "started_at", "conf", "schedule", "partition"),
 )
 TRY_FIELDS = (
-    *("wait", "free_tries", "first_started_at", "held_for", "keyed_by_item"),
+    *("wait", "free_tries", "first_started_at", "held_for", "keyed_by_item", "generation"),
     *("pushed", "_state", "ended_at", "shown"),
 )
 _RUN_READS = frozenset({"xcom", "mapped_xcoms", "lacks_result", "latest_xcom", "input_length", "task_states"})

@@ -1,0 +1,73 @@
+"""Finds the code of each undo, and repairs undos by their own ids. `core/undo.py` says when they run."""
+
+from aioflow.core.plan import Node
+from aioflow.core.records import LiveRun, LiveTask
+from aioflow.core.transitions import Transitions
+from aioflow.core.undo import Owed
+from aioflow.engine.runs.names import suggest
+from aioflow.engine.runs.part import Context, Part
+from aioflow.exceptions import AirflowNotFoundException, InvalidRequest
+from aioflow.model.support.names import is_undo, split_iteration
+from aioflow.model.support.tracebacks import summarise
+from aioflow.model.undo import failing_undo, undo_operator
+
+
+class UndoCode(Part):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.core.shell.undo_node = self._node
+
+    def _node(self, undo: LiveTask, owner: LiveTask | None = None, owed: Owed | None = None) -> Node:
+        """Without an owner the undo has ended, and only its callbacks are wanted."""
+        dag = undo.run.plan.dag
+        assert dag is not None
+        task_id = split_iteration((owner or undo).task_id.partition(":")[0])[0]
+        declared = dag.task_dict.get(task_id)
+        code = (declared and declared.undo_with) or failing_undo(
+            f"The code no longer has an undo for {task_id!r}. Restore it and clear this task, or undo the work "
+            "yourself and mark this task as success."
+        )
+        try:
+            operator = undo_operator(
+                code, dag, owed.result if owed else "", bool(declared and declared.xcom_from_outside)
+            )
+        except Exception as error:
+            operator = undo_operator(failing_undo(f"The undo cannot be made: {summarise(error)}"), dag)
+        # All the undos of one task share its max_active_tis_per_dag.
+        operator.task_id = f"{task_id}:undo"
+        slot_requests = self.admission.slot_requests_of(operator)
+        operator.task_id, operator.undoes = undo.task_id, owed.key if owed else ""
+        return Node(operator, slot_requests)
+
+
+def named_undos(run: LiveRun, task_ids: list[str] | None) -> list[LiveTask]:
+    """The undos that a repair names, if it names any."""
+    if not any(map(is_undo, task_ids or ())):
+        return []
+    records = run.undos.records if run.undos else {}
+    for task_id in task_ids or ():
+        if not is_undo(task_id):
+            raise InvalidRequest("A repair names either undos or other tasks. Make a call for each.")
+        if task_id not in records:
+            raise AirflowNotFoundException(
+                f"Run {run.run_id!r} has no undo {task_id!r}. {suggest(task_id, list(records))}"
+            )
+    return [records[task_id] for task_id in dict.fromkeys(task_ids or ())]
+
+
+def repair_undos(transitions: Transitions, run: LiveRun, undos: list[LiveTask], state: str, dry_run: bool) -> None:
+    """Mark them, or with no state, clear them. An aborted run stays so, and runs no other work again."""
+    assert run.undos is not None
+    for undo in undos:
+        if not run.undos.can_retry(undo):
+            raise InvalidRequest(
+                f"The undo {undo.task_id!r} has ended as {undo.state}, so nothing is left for it to undo. "
+                "To do the work again, clear the task itself."
+            )
+    if dry_run:
+        return
+    if state:
+        run.undos.mark(transitions, undos, state, f"Marked as {state} by hand.")
+    else:
+        transitions.set_facts(run, run.facts._replace(stops_teardowns=False))
+        run.undos.retry(transitions, undos)

@@ -1,0 +1,74 @@
+"""`@task(undo=refund)`: checking the argument, and making the operator that runs it on one result."""
+
+from contextvars import Context
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from aioflow.exceptions import AirflowFailException, DagDefinitionError
+from aioflow.model.arguments import function
+from aioflow.model.runtime.task_instance import TaskInstance
+from aioflow.model.support.signature import signature_of
+from aioflow.model.taskflow import Task, task
+from aioflow.model.templates.rendering import literal
+from aioflow.model.values import codec
+
+if TYPE_CHECKING:
+    from aioflow.model.dag import DAG
+    from aioflow.model.operator import BaseOperator
+
+# An undo has no place in the graph, no undo of its own, and runs in the engine, since no other process could find it.
+_FIXED = {"task_id": "undo", "dag": None, "task_group": None, "undo": None, "queue": None}
+
+
+class _Result:
+    """The undo's argument. It is decoded within the attempt, so that a fault in that fails only the undo."""
+
+    def __init__(self, text: str, untrusted: bool) -> None:
+        self._text = text
+        self._untrusted = untrusted
+
+    def resolve_for(self, ti: TaskInstance) -> Any:
+        if self._untrusted:
+            ti.note_untrusted(self._text)
+        return codec.decode_with_classes(self._text) if self._text else None
+
+
+def checked_undo(task_id: str, undo: Any) -> "Task[..., Any, Any, ...]":
+    """As a task. It is built once now, so that a bad setting does not wait for a failure to show."""
+    where = f"Task {task_id!r}: undo"
+    declared: Task[..., Any, Any, ...] = undo if isinstance(undo, Task) else task(function(where, undo))
+    if declared.kwargs.get("runner") == "process" or declared.kwargs.get("queue") not in (None, "default"):
+        raise DagDefinitionError(f"{where} runs in the engine's own process. Remove its runner= and queue=.")
+    if declared.is_setup or declared.is_teardown:
+        raise DagDefinitionError(f"{where} cannot be a setup or a teardown. Give a plain task or a function.")
+    try:
+        _build(declared, _Result("", False), {})
+    except DagDefinitionError as error:
+        raise DagDefinitionError(f"{where}: {error}") from None
+    return declared
+
+
+def undo_operator(
+    undo: "Task[..., Any, Any, ...]", dag: "DAG", result: str = "", untrusted: bool = False
+) -> "BaseOperator":
+    operator = _build(undo, _Result(result, untrusted), dag.default_args)
+    operator._dag = dag
+    return operator
+
+
+def failing_undo(reason: str) -> "Task[..., Any, Any, ...]":
+    """Stands in for an undo that cannot run, so that it shows as a failed one."""
+
+    async def missing() -> NoReturn:
+        raise AirflowFailException(reason)
+
+    return task(missing)
+
+
+def _build(undo: "Task[..., Any, Any, ...]", result: _Result, default_args: Any) -> "BaseOperator":
+    settings: dict[str, Any] = {"runner": None, **undo.kwargs, **_FIXED, "weight_rule": "absolute"}
+    settings["default_args"] = {**default_args, **(undo.kwargs.get("default_args") or {})}
+    signature = signature_of(undo.function)
+    takes_it = signature.takes_any_positional or (signature.positional and signature.positional[0] not in undo._shared)
+    shared = {name: literal(value) for name, value in undo._shared.items()}
+    # In a context of its own no DAG is open, so it joins none.
+    return Context().run(undo.override(**settings)._add, (result,) if takes_it else (), shared)
