@@ -44,7 +44,6 @@ def rebuild(transitions: Transitions, run: LiveRun, plan: Plan, added: Container
     tasks = _count(transitions, run)
     if undos is not None:
         undos.line_up(transitions)
-        tasks += run.undo_under_way()
     if live:
         _set_going(transitions, run, tasks, due)
     if run.calls is not None:
@@ -109,7 +108,7 @@ def _set_going(transitions: Transitions, run: LiveRun, tasks: list[LiveTask], du
         if task.state == SUCCESS and task.facts.skip:
             transitions.apply_skips(task)
     cut_off = []
-    for task in tasks:
+    for task in (*tasks, *run.undo_under_way()):
         if task.attempt is None and task.state not in _SETTLED and not task.ticket:
             if task.state == "running":
                 cut_off.append(task)

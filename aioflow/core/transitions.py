@@ -402,7 +402,7 @@ class Transitions:
         self.shell.run_ended(run)
 
     def note_failure(self, run: LiveRun) -> None:
-        failure = _a_failure(run) if run.leaf_failed and not run.facts.reason else ""
+        failure = a_failure(run) if run.leaf_failed and not run.facts.reason else ""
         if failure != run.facts.failure:
             self.set_facts(run, run.facts._replace(failure=failure))
 
@@ -435,7 +435,7 @@ def _with_reason(event: EventRow, reason: str) -> EventRow:
     return (*event, reason.encode(errors="backslashreplace").decode())
 
 
-def _a_failure(run: LiveRun) -> str:
+def a_failure(run: LiveRun) -> str:
     """For whoever hears only of the run's end."""
     for first in run.tasks.values():
         for task in first.records.values() if isinstance(first, MappedTask) and first.records else (first,):

@@ -6,22 +6,21 @@ record of its own, outside the plan, and its success strikes off what was owed. 
 """
 
 from collections.abc import Collection, Iterable, Iterator
-from itertools import count
+from itertools import chain, count
 from math import inf, nextafter
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from aioflow.core.plan import Node, reachable
 from aioflow.core.records import LiveRun, LiveTask, MappedTask
 from aioflow.core.repair import reset
+from aioflow.core.transitions import Transitions, a_failure
 from aioflow.core.trigger_rules import FAILED, SKIPPED, SUCCESS
+from aioflow.core.unrolled import Unrolled
 from aioflow.core.verdicts import is_done
 from aioflow.model.runtime.task_instance import TaskInstance
 from aioflow.model.runtime.xcoms import RETURN_VALUE
 from aioflow.model.states import FINISHED
 from aioflow.model.support.names import is_undo, split_iteration, undo_id
-
-if TYPE_CHECKING:
-    from aioflow.core.transitions import Transitions
 
 
 class Owed(NamedTuple):
@@ -40,7 +39,7 @@ def owed_by(task: LiveTask) -> list[Owed]:
     return [Owed(*each) for each in task.facts.owed]
 
 
-def note_success(transitions: "Transitions", task: LiveTask, ti: TaskInstance) -> None:
+def note_success(transitions: Transitions, task: LiveTask, ti: TaskInstance) -> None:
     """Just before the task ends."""
     run = task.run
     # Only teardowns and undos succeed in an aborted run, and nothing undoes those.
@@ -94,14 +93,14 @@ class Undos:
         task.facts = task.facts._replace(owed=(*earlier, owed), undo_noted=True)
         self.owing[task] = None
 
-    def remember(self, transitions: "Transitions") -> None:
+    def remember(self, transitions: Transitions) -> None:
         """So that the run is looked at for undos even under code that has none."""
         if not self.run.facts.undoable:
             transitions.set_facts(self.run, self.run.facts._replace(undoable=True))
 
     # A rebuild calls these two, before and after it counts the run's tasks.
 
-    def refresh(self, transitions: "Transitions", live: bool) -> None:
+    def refresh(self, transitions: Transitions, live: bool) -> None:
         run, tasks = self.run, self.run.instances()
         # Those that succeeded before a deploy gave them an undo.
         unnoted = [task for task in tasks if task.state == SUCCESS and task.node.undo and _ran_unnoted(task)]
@@ -110,7 +109,10 @@ class Undos:
             self.note(task, _instance_of(task), task.ended_at)
             if live:
                 transitions.save(task)
-        self.owing = {task: None for task in (*tasks, *run.detached) if task.facts.owed and self._may_owe(task)}
+        shelved = chain(*run.plan.shelved.values()) if isinstance(run.plan, Unrolled) else ()
+        self.owing = {
+            task: None for task in (*tasks, *run.detached, *shelved) if task.facts.owed and self._may_owe(task)
+        }
         for task in list(self.owing):
             self._settle(transitions, task)
         self._last_at = max((owed.at for _, owed in self._all_owed()), default=0.0)
@@ -123,7 +125,7 @@ class Undos:
             for task in [task for task in tasks if task.facts.undone]:
                 reset(transitions, task)
 
-    def line_up(self, transitions: "Transitions") -> None:
+    def line_up(self, transitions: Transitions) -> None:
         run = self.run
         self.current = self._failure = None
         self.held, self._unexamined, self._released, self._work_left, self._due = {}, [], set(), [], []
@@ -161,7 +163,7 @@ class Undos:
             self._unexamined.append(task)
         return True
 
-    def advance(self, transitions: "Transitions") -> None:
+    def advance(self, transitions: Transitions) -> None:
         """After each change has spread."""
         run, ended = self.run, self.current
         if ended is not None and ended.state in FINISHED:
@@ -181,12 +183,11 @@ class Undos:
         self._release(transitions, [task for task in unexamined if task in self.held and self._is_needed(task)])
         if run.facts.reason or ((self.held or not run.unfinished) and self._work_has_ended()):
             if run.leaf_failed and self.owing and not run.facts.reason:
-                transitions.note_failure(run)
-                self._abort(transitions, run.facts.failure or "Some of its tasks could not run.")
+                self._abort(transitions, a_failure(run) or "Some of its tasks could not run.")
             else:
                 self._release(transitions, list(self.held))
 
-    def stop(self, transitions: "Transitions") -> None:
+    def stop(self, transitions: Transitions) -> None:
         """Fail those that have begun. The others stay owed."""
         reason = self.run.facts.reason
         for undo in [undo for undo in self.records.values() if undo.state not in FINISHED]:
@@ -206,11 +207,11 @@ class Undos:
     def can_retry(self, undo: LiveTask) -> bool:
         return undo.state not in (SUCCESS, SKIPPED)
 
-    def retry(self, transitions: "Transitions", undos: Iterable[LiveTask] | None = None) -> None:
+    def retry(self, transitions: Transitions, undos: Iterable[LiveTask] | None = None) -> None:
         for undo in [undo for undo in self.records.values() if undo.state == FAILED] if undos is None else undos:
             reset(transitions, undo)
 
-    def mark(self, transitions: "Transitions", undos: Iterable[LiveTask], state: str, reason: str) -> None:
+    def mark(self, transitions: Transitions, undos: Iterable[LiveTask], state: str, reason: str) -> None:
         """With `success` the work counts as undone. With `skipped` it stands, and nothing more is owed for it."""
         for undo in undos:
             transitions.recall(undo)
@@ -219,7 +220,7 @@ class Undos:
             undo.facts = undo.facts._replace(error=reason if state == FAILED else "", marked_at=transitions.now)
             transitions.record(undo, state, reason)
 
-    def let_stand(self, transitions: "Transitions", tasks: Collection[LiveTask]) -> None:
+    def let_stand(self, transitions: Transitions, tasks: Collection[LiveTask]) -> None:
         """These are marked as successes, so their undos are called off. They are owed again if the run fails."""
         for task in [task for task in tasks if task.facts.owed]:
             begun = [self.records[owed.undo_id] for owed in owed_by(task) if owed.undo_id]
@@ -235,7 +236,7 @@ class Undos:
         declared = dag and dag.task_dict.get(split_iteration(task.task_id)[0])
         return not declared or declared.undo_with is not None or any(owed.undo_id for owed in owed_by(task))
 
-    def _settle(self, transitions: "Transitions", owner: LiveTask) -> None:
+    def _settle(self, transitions: Transitions, owner: LiveTask) -> None:
         for owed in owed_by(owner):
             if (undo := self.records.get(owed.undo_id)) is None or self.can_retry(undo):
                 continue
@@ -247,7 +248,7 @@ class Undos:
         if not owner.facts.owed:
             self.owing.pop(owner, None)
 
-    def _start_next(self, transitions: "Transitions") -> None:
+    def _start_next(self, transitions: Transitions) -> None:
         run = self.run
         # A run that has timed out must end, so it does not wait for code that has been given up on.
         given_up = (
@@ -272,11 +273,11 @@ class Undos:
         transitions.save(undo)
         transitions.ready(undo)
 
-    def _abort(self, transitions: "Transitions", reason: str) -> None:
+    def _abort(self, transitions: Transitions, reason: str) -> None:
         transitions.abort(self.run, reason)
         self.run.stale = True
 
-    def _release(self, transitions: "Transitions", teardowns: list[LiveTask]) -> None:
+    def _release(self, transitions: Transitions, teardowns: list[LiveTask]) -> None:
         for teardown in teardowns:
             del self.held[teardown]
             self._released.add(teardown)

@@ -228,7 +228,8 @@ async def prunable(sql: Queries, keys: list[int], before: float) -> list[int]:
     """A run stays while another waits on it, or while it has a failed undo."""
     runs = await sql.rows(
         f"SELECT key, dag_id, run_id, logical_date FROM runs WHERE key IN ({marks(keys)}) "
-        f"AND wake_at < 0 AND ended_at <= ? AND NOT EXISTS (SELECT 1 FROM tasks WHERE run = runs.key AND {FAILED_UNDO})",
+        "AND wake_at < 0 AND ended_at <= ? "
+        f"AND NOT EXISTS (SELECT 1 FROM tasks WHERE run = runs.key AND {FAILED_UNDO})",
         *keys,
         before,
     )

@@ -5,6 +5,7 @@ import gc
 import logging
 import os
 import random
+import re
 import shutil
 from contextlib import suppress
 from dataclasses import replace
@@ -14,8 +15,10 @@ import pytest
 from support.faults import PowerCut, on_commit
 from support.model import insides
 from support.model.checks import CANCELLED, Checks
-from support.model.dags import DAG_ID, SIGNALS, Graph, Version, name_of
+from support.model.dags import DAG_ID, MESSAGES, SIGNALS, Graph, Version, name_of
 from support.model.ledger import FINISHED
+from support.model.mail import Mail
+from support.model.undos import is_undo
 from support.model.world import World
 
 from aioflow import Engine
@@ -24,16 +27,19 @@ from aioflow.exceptions import AirflowNotFoundException, EngineStopped, InvalidR
 # For a longer search, give the first seed and the end, as in MODEL_SEEDS="0 2000".
 SEEDS = range(*map(int, os.environ.get("MODEL_SEEDS", "0 150").split()))
 # Every other seed is played again with declared limits on its tasks and runs.
-CASES = [pytest.param(seed, False, id=str(seed)) for seed in SEEDS]
-CASES += [pytest.param(seed, True, id=f"{seed}-limited") for seed in SEEDS if not seed % 2]
+CASES = [pytest.param(seed, False, False, id=str(seed)) for seed in SEEDS]
+CASES += [pytest.param(seed, True, False, id=f"{seed}-limited") for seed in SEEDS if not seed % 2]
+# The others are played again with undos and messages.
+CASES += [pytest.param(seed, False, True, id=f"{seed}-saga") for seed in SEEDS if seed % 2]
 ACTIONS = ["clear"] * 5 + ["mark"] * 3 + ["trigger", "cancel", "deploy"] * 2 + ["pause", "send", "answer", "adopt"]
 
 
 class Scenario:
-    def __init__(self, seed, limited, home, clock, monkeypatch):
+    def __init__(self, seed, limited, saga, home, clock, monkeypatch):
         self.seed, self.home, self.clock = seed, home, clock
         self.rng = random.Random(f"{seed} scenario")
-        self.world = World(seed, clock, limited)
+        self.world = World(seed, clock, limited, saga)
+        self.mail = Mail()
         self.checks = Checks(self.world)
         self.graphs = {}
         self.graph = self.version(Version())
@@ -163,6 +169,8 @@ class Scenario:
         checks.calls(self.power_cut)
         for run_id in sorted(read):
             checks.shown(*self.shown[run_id], engine_lives=self.commits_left != 0)
+        for run_id in sorted(read & self.runs.keys()) if self.world.saga and self.commits_left else ():
+            await self.mail.check(self.runs[run_id], self.graph, may_wait=self.may_be_paused)
         checks.at_rest()
         checks.paused, self.power_cut = self.paused, False
         stall = checks.stall(self.shown.values(), insides.a_limit_waits_for_time(engine))
@@ -239,6 +247,10 @@ class Scenario:
         self.paused, self.may_be_paused, self.pausing = paused, paused, False
 
     async def send(self):
+        if self.world.saga:
+            run = self.some_run()
+            self.tell(f"post {run.run_id}")
+            return await self.mail.post(run, self.rng.choices(MESSAGES, k=3))
         name = self.rng.choice(SIGNALS)
         self.tell(f"send {name}")
         await self.engine.send(name)
@@ -276,6 +288,7 @@ class Scenario:
         for run_id in self.shown.keys() - self.runs.keys():
             assert self.shown.pop(run_id)[0].ended_at, f"prune: the live run {run_id} is gone"
             self.checks.forget(run_id)
+            self.mail.forget(run_id)
         self.unread.update(self.runs)
 
     async def drain(self):
@@ -289,6 +302,8 @@ class Scenario:
                 await self.adopt()
             if any(step.kind == "signal" for step in self.graph.steps.values()):
                 await asyncio.gather(*map(self.engine.send, SIGNALS))
+            for run_id in live if self.world.saga else ():
+                await self.mail.post(self.runs[run_id], MESSAGES * 2)
             await self.advance(2000)
         assert not live, f"ends: {[await self.engine.explain(DAG_ID, run_id) for run_id in live]}"
         assert not (left := insides.leftovers(self.engine, DAG_ID)), f"leftovers: {left}"
@@ -311,6 +326,11 @@ class Scenario:
         await self.deploy(self.version(Version(timeout=self.graph.timeout is None)))
         self.world.healed = True
         for run in self.runs.values():
+            failed = [each.task_id for each in await run.tasks() if is_undo(each.task_id) and each.state == "failed"]
+            # These could never succeed, since their code is gone.
+            if lost := [name for name in failed if re.split("[:@]", name_of(name))[0] not in self.graph.steps]:
+                self.tell(f"mark {run.run_id} {lost}")
+                await run.mark(lost, "success")
             await self.repair(run, "clear", task_ids=None, map_index=None, downstream=False, only_failed=False)
         await self.trigger("new")
         await self.drain()
@@ -318,7 +338,8 @@ class Scenario:
             run_id: {
                 (name_of(each.task_id), each.map_index): each.state
                 for each in tasks
-                if each.state != "removed" and name_of(each.task_id).partition("@")[0] in self.graph.steps
+                if each.state != "removed" and not is_undo(each.task_id)
+                if name_of(each.task_id).partition("@")[0] in self.graph.steps
             }
             for run_id, (_, tasks) in self.shown.items()
         }
@@ -347,9 +368,9 @@ def cheap_seeds():
     gc.unfreeze()
 
 
-@pytest.mark.parametrize(("seed", "limited"), CASES)
-async def test_every_promise_holds_whatever_is_done_to_a_run(seed, limited, home, tmp_path, clock, monkeypatch):
-    scenario = Scenario(seed, limited, home, clock, monkeypatch)
+@pytest.mark.parametrize(("seed", "limited", "saga"), CASES)
+async def test_every_promise_holds_whatever_is_done_to_a_run(seed, limited, saga, home, tmp_path, clock, monkeypatch):
+    scenario = Scenario(seed, limited, saga, home, clock, monkeypatch)
     try:
         async with asyncio.timeout(30):
             await scenario.play()

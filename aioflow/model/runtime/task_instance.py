@@ -160,7 +160,7 @@ class TaskInstance:
 
     @property
     def identity(self) -> tuple[Any, ...]:
-        """What names this instance's work in its run. It survives a rename, and changes with a mapped item or an undo."""
+        """What names this instance's work in its run. It survives a rename, but not another item or an undo."""
         if self.task.undoes:
             return "undo of", self.task.undoes
         return (*self._identity(), f"again {self.generation}") if self.generation else self._identity()

@@ -107,9 +107,7 @@ class RunQueries(Queries):
     async def failed_undos(self, limit: int) -> list[Row]:
         """The ids of the DAG, the run and the undo."""
         first = f"SELECT run, task_id FROM tasks WHERE {FAILED_UNDO} ORDER BY run, task_id LIMIT ?"
-        sql = (
-            f"SELECT dag_id, run_id, task_id FROM ({first}) AS undos JOIN runs ON runs.key = run ORDER BY run, task_id"
-        )
+        sql = f"SELECT dag_id, run_id, task_id FROM ({first}) AS undos JOIN runs ON runs.key = run ORDER BY 1, 2, 3"
         return await self.rows(sql, limit, urgent=True)
 
     async def on_old_code(self, dag_id: str) -> list[int]:

@@ -20,12 +20,13 @@ from support.model.ledger import (
     lets_run,
     lets_skip,
 )
+from support.model.undos import is_undo
 from support.model.world import Try, flat
 
 from aioflow.exceptions import AirflowNotFoundException, InvalidRequest
 
 CANCELLED = "Enough."
-ABORTS = (CANCELLED, "fail_fast", "dagrun_timeout")
+ABORTS = (CANCELLED, "fail_fast", "dagrun_timeout", "has failed again")
 OTHER_ITEM, NO_RESULT = "gives this instance another item", "never got the result"
 OTHER_CAUSES = ("planned", "execution_timeout", "max_iterations", "no longer has the XCom")
 
@@ -98,6 +99,7 @@ class Checks:
     def forget(self, run_id):
         """The run has been pruned, and its id may be used again."""
         del self.runs[run_id]
+        self.world.undos.forget(run_id)
         for notes in (self._expected, self._keys, self.world.results):
             for of in [of for of in notes if of.run_id == run_id]:
                 del notes[of]
@@ -107,7 +109,14 @@ class Checks:
 
     def event(self, event):
         run, state = self.run(event.run_id), event.state and event.state.value
+        undos = self.world.undos
+        if state == "posted":
+            return
+        if is_undo(event.task_id):
+            undos.undo_event(event, state)
+            return
         if event.task_id is None:
+            undos.run_event(event.run_id, state, run.stops_teardowns)
             run.state = state
             if state == "running" and run.began is None:
                 run.began = event.at.timestamp()
@@ -170,6 +179,7 @@ class Checks:
         elif state == BLOCKED:
             assert self._has_cause(run, of, state), f"verdicts: {of} is upstream_failed, and nothing above it failed"
         instances[of.index] = new
+        undos.work_event(of, state, event.reason, new.earned and old.state == "running")
 
     @staticmethod
     def _in_some_version(run, complain, *arguments):
@@ -205,7 +215,7 @@ class Checks:
             )
             return
         assert state is None, f"finished: {of} was {old.state}, and is {state} without having been cleared"
-        if old.state == SUCCESS:
+        if old.state == SUCCESS and not self.world.undos.was_begun(of):
             asked = any(
                 self._may_clear(repair, of, step) for repair in run.repairs for _, step in self._versions(run, of)
             )
@@ -356,6 +366,7 @@ class Checks:
         """Check the calls so far. The events up to them have been read."""
         world = self.world
         assert not world.complaints, world.complaints[0]
+        world.undos.check_calls(lambda run_id, at: self._past_timeout(self.run(run_id), at))
         calls, world.calls = world.calls, []
         # A pipelined task may have begun on what a power cut then lost.
         lost = power_cut and self.graphs[-1].settings["pipelined"]
@@ -401,6 +412,7 @@ class Checks:
         earlier, self._keys[instance] = self._keys.get(instance, call), call
         # A task of a mapped group that does not take the item cannot tell whether it has changed.
         same_work = earlier.item == call.item and (call.item or not call.step.source)
+        same_work = same_work and not self.world.undos.is_reversed(earlier.key)
         assert earlier.key == call.key or not same_work, f"keys: {call.of} has another key than {earlier.of}"
 
     def _past_timeout(self, run, now):
@@ -465,7 +477,7 @@ class Checks:
         run.passed_over = set()
         self.note_passed_over(info.run_id, tasks)
         with_state = {name_of(each.task_id): each.task_id for each in tasks if each.state}
-        for each in tasks:
+        for each in [each for each in tasks if not is_undo(each.task_id)]:
             of = Try.of(info.run_id, each.task_id, each.map_index, each.try_number)
             told = run.at(of.name, of.iteration, of.index).outcome
             if not each.state and run.graphs != [graph] and with_state.get(of.name, each.task_id) != each.task_id:
@@ -478,6 +490,10 @@ class Checks:
         run.repairs = []
         # An engine that died may not have written the release that its new code will give again.
         run.held = info.held if engine_lives else run.held and info.held
+        left = [each.task_id for each in tasks if is_undo(each.task_id) and each.state not in FINISHED]
+        assert not (info.ended_at and left), f"ends: {left} have not ended, and their run has"
+        undone = [each.task_id for each in tasks if each.notes.get("undone") and name_of(each.task_id) in graph.steps]
+        assert info.state != SUCCESS or run.deployed or not undone, f"undo: the run succeeded with {undone} undone"
         if info.ended_at:
             run.ended_without_teardowns |= run.stops_teardowns
             run.cancels, run.stops_teardowns = 0, False

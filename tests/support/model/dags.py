@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 
 from aioflow import DAG, Limit, TriggerRule, task, task_group
 from aioflow.operators import EmptyOperator, HITLEntryOperator
-from aioflow.sensors import SignalSensor
+from aioflow.sensors import MessageSensor, SignalSensor
 
 DAG_ID = "random"
 SIGNALS = ("go0", "go1")
+MESSAGES = ("m0", "m1")
 RULES = ["all_success"] * 14 + [rule.value for rule in TriggerRule if rule not in ("all_done_setup_success", "always")]
 KINDS = ["plain"] * 4 + ["literal", "fed", "fed", "group", "group", "loop", "loop", "bracket", "bracket"]
 KINDS += ["branch", "signal", "poke", "empty", "input"]
@@ -59,6 +60,9 @@ class Step:
     seconds: int = 0
     dying_turns: int = 0
     dying_seconds: int = 0
+    has_undo: bool = False
+    awaits: list[str] = field(default_factory=list)
+    """The names of the messages that it takes."""
 
 
 def name_of(task_id):
@@ -87,6 +91,8 @@ class Graph:
             self.settings["limits"] = self._rng("run limits").sample(RUN_LIMITS, seed % 3)
         self.timeout = self.settings["dagrun_timeout"]
         kinds = {f"t{number}": rng.choice(KINDS) for number in range(rng.randint(2, 5))}
+        if world.saga:
+            kinds = {name: "message" if kind in ("signal", "poke") else kind for name, kind in kinds.items()}
         self.blocks = list(kinds)
         self.renamable = [name for name, kind in kinds.items() if kind not in ("group", "loop", "bracket", "empty")]
         with DAG(DAG_ID, **self.settings | ({} if version.timeout else {"dagrun_timeout": None})) as self.dag:
@@ -182,6 +188,8 @@ class Graph:
             step.options["limits"] = draw.sample(list(TASK_LIMITS), draw.choice([0, 1, 1, 2, 3]))
             step.backs_off = draw.random() < 0.15
         options = dict(step.options)
+        if self.world.saga and kind in ("plain", "work", "setup") and self._rng(f"{name} undo").random() < 0.7:
+            step.has_undo, options["undo"] = True, self.world.undos.task_for(self._rng(f"{name} undo task"))
         if name in self.renamable:
             carries, renamed = rng.random() < 0.5, name == self.version.renamed
             step.task_id += (CARRIED if carries else UNRELATED) * renamed
@@ -198,6 +206,9 @@ class Graph:
             above += [other.name for other in ranked[: rng.choice([0, 1, 1, 1, 2])]]
         if kind == "signal":
             made = SignalSensor(name=rng.choice(SIGNALS), **options)
+        elif kind == "message":
+            step.awaits = rng.sample(MESSAGES, rng.choice([1, 2]))
+            made = MessageSensor(names=step.awaits, **options)
         elif kind == "input":
             made = HITLEntryOperator(subject="Go on?", response_timeout=400, **options)
         elif kind == "empty":
@@ -223,7 +234,7 @@ class Graph:
         rule = rng.choice(RULES)
         if step.kind in ("plain", "empty") and not self.settings["fail_fast"]:
             step.rule = rule
-        if step.kind in ("signal", "empty"):
+        if step.kind in ("signal", "message", "empty"):
             return
         if step.kind == "input":
             step.options = {"pool": "small"}

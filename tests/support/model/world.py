@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from support.model import insides
 from support.model.dags import Step, name_of
+from support.model.undos import Undos
 
 from aioflow import RetryAfter
 from aioflow.exceptions import AirflowSkipException
@@ -57,8 +58,9 @@ def flat(value):
 
 
 class World:
-    def __init__(self, seed, clock, limited):
-        self.seed, self.clock, self.limited = seed, clock, limited
+    def __init__(self, seed, clock, limited, saga):
+        self.seed, self.clock, self.limited, self.saga = seed, clock, limited, saga
+        self.undos = Undos(self)
         self._rng = random.Random(seed)
         self.healed = False
         """From then on nothing fails, and nothing depends on the try."""
@@ -82,6 +84,9 @@ class World:
     def stopped_code_runs(self):
         return any(call.stopped for call in self._running)
 
+    def running_in(self, run_id):
+        return [call for call in self._running if call.of.run_id == run_id]
+
     async def until(self, ti, loop):
         done = self.results[self._try(ti)] = loop.index >= (2 if self.healed or self.seed % 2 else 3)
         return done
@@ -94,6 +99,7 @@ class World:
             call.beside, call.beside_stopped = list(running), [other for other in running if other.stopped]
             call.repeated = call.of in self.results
             self.calls.append(call)
+            self.undos.note_work(call)
             if step.kind == "poke":
                 return self.clock.now() >= ti.start_date.timestamp() + 60
             if step.asks:
