@@ -191,7 +191,7 @@ def is_marked_already(task: LiveTask, state: str) -> bool:
 def _resume(transitions: Transitions, run: LiveRun) -> None:
     if run.facts.reason:
         if run.undos is not None:
-            run.undos.retry(transitions)
+            run.undos.resume(transitions)
         # So that they run if their code comes back.
         for task in filter(skipped_by_abort, run.detached):
             transitions.record(task, "removed")

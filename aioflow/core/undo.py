@@ -10,9 +10,11 @@ from itertools import chain, count
 from math import inf, nextafter
 from typing import NamedTuple
 
+from aioflow.core import step_repairs
 from aioflow.core.plan import Node, reachable
-from aioflow.core.records import LiveRun, LiveTask, MappedTask
+from aioflow.core.records import LiveRun, LiveTask, MappedTask, Step
 from aioflow.core.repair import reset
+from aioflow.core.steps import calls_of
 from aioflow.core.transitions import Transitions, a_failure
 from aioflow.core.trigger_rules import FAILED, SKIPPED, SUCCESS
 from aioflow.core.unrolled import Unrolled
@@ -31,8 +33,10 @@ class Owed(NamedTuple):
     key: str
     """The work's idempotency key. A later success under the same key is the same work."""
     result: str
-    undo_id: str = ""
-    """Set once its undo has begun."""
+    code: str = ""
+    """For a step, the name by which its undo is found."""
+    number: int = 0
+    """Set once its undo has begun, to tell that from others of the same task."""
 
 
 def owed_by(task: LiveTask) -> list[Owed]:
@@ -42,9 +46,9 @@ def owed_by(task: LiveTask) -> list[Owed]:
 def note_success(transitions: Transitions, task: LiveTask, ti: TaskInstance) -> None:
     """Just before the task ends."""
     run = task.run
-    # Only teardowns and undos succeed in an aborted run, and nothing undoes those.
-    if not run.facts.reason:
-        undos = run.undos = run.undos or Undos(run)
+    undos = run.undos = run.undos or Undos(run)
+    # Otherwise it is a step of a teardown or of an undo, and nothing undoes those.
+    if not run.facts.reason and not undos.under_way:
         undos.note(task, ti, transitions.now)
         undos.remember(transitions)
 
@@ -52,6 +56,8 @@ def note_success(transitions: Transitions, task: LiveTask, ti: TaskInstance) -> 
 def gather_undos(run: LiveRun) -> None:
     """Before a rebuild, which would take the rows of undos for those of tasks that the code has dropped."""
     undos = run.undos = run.undos or Undos(run)
+    # A rename may have changed their ids.
+    undos.records = {undo.task_id: undo for undo in undos.records.values()}
     for task_id in [task_id for task_id in run.detached.by_id if is_undo(task_id)] if run.detached else ():
         [undos.records[task_id]] = run.take_detached(task_id)
 
@@ -88,7 +94,7 @@ class Undos:
             # The item that it ran on can no longer be read.
             key = f"{self.run.dag_id} {self.run.run_id} {task.task_id} {task.index} {at}"
         at = self._last_at = max(at, nextafter(self._last_at, inf))
-        owed = Owed(at, key, (task.xcom or {}).get(RETURN_VALUE, ""))
+        owed = Owed(at, key, (task.xcom or {}).get(RETURN_VALUE, ""), task.node.operator.undo_name)
         earlier = [each for each in owed_by(task) if each.key != key]
         task.facts = task.facts._replace(owed=(*earlier, owed), undo_noted=True)
         self.owing[task] = None
@@ -110,9 +116,8 @@ class Undos:
             if live:
                 transitions.save(task)
         shelved = chain(*run.plan.shelved.values()) if isinstance(run.plan, Unrolled) else ()
-        self.owing = {
-            task: None for task in (*tasks, *run.detached, *shelved) if task.facts.owed and self._may_owe(task)
-        }
+        records = chain(tasks, run.detached, shelved, run.steps())
+        self.owing = {task: None for task in records if task.facts.owed and self._may_owe(task)}
         for task in list(self.owing):
             self._settle(transitions, task)
         self._last_at = max((owed.at for _, owed in self._all_owed()), default=0.0)
@@ -132,7 +137,7 @@ class Undos:
         self.awaits_attempts = False
         undoing = run.facts.reason and not run.facts.stops_teardowns and not run.finished
         for owner, owed in sorted(self._all_owed(), key=lambda pair: pair[1].at):
-            undo = self.records.get(owed.undo_id)
+            undo = self._undo_of(owner, owed)
             if undo is None:
                 self._due += [(owner, owed)] if undoing else []
             elif undo.state == FAILED:
@@ -150,7 +155,7 @@ class Undos:
     def holds_back(self, task: LiveTask) -> bool:
         """Asked of a task that its trigger rule lets run."""
         aborted = self.run.facts.reason
-        if is_undo(task.task_id):
+        if task is self.current or type(task) is Step:
             return False
         if self.under_way and not aborted:
             return True
@@ -198,17 +203,25 @@ class Undos:
     # Repairs. The caller rebuilds the run afterwards.
 
     def is_undone(self, task: LiveTask) -> bool:
-        """Whether a task that shows as a success has been undone, or is being."""
-        return task.state == SUCCESS and (task.facts.undone or any(owed.undo_id for owed in owed_by(task)))
+        """Whether a task that shows as a success has been undone or is being, in whole or in one of its steps."""
+        return task.state == SUCCESS and any(map(_is_undone, _with_steps(task)))
 
     def undone_work(self) -> list[LiveTask]:
         return list(filter(self.is_undone, self.run.instances()))
 
+    def resume(self, transitions: Transitions) -> None:
+        """Failed undos and undone steps run again. The caller clears the `undone_work` that it has found before."""
+        self.retry(transitions, [undo for undo in self.records.values() if undo.state == FAILED])
+        # The earliest first, which spares the others a search for the calls that followed them.
+        for step in sorted(self.run.steps(), key=lambda step: step.order):
+            if _is_undone(step):
+                step_repairs.clear(transitions, step)
+
     def can_retry(self, undo: LiveTask) -> bool:
         return undo.state not in (SUCCESS, SKIPPED)
 
-    def retry(self, transitions: Transitions, undos: Iterable[LiveTask] | None = None) -> None:
-        for undo in [undo for undo in self.records.values() if undo.state == FAILED] if undos is None else undos:
+    def retry(self, transitions: Transitions, undos: Iterable[LiveTask]) -> None:
+        for undo in undos:
             reset(transitions, undo)
 
     def mark(self, transitions: Transitions, undos: Iterable[LiveTask], state: str, reason: str) -> None:
@@ -222,23 +235,27 @@ class Undos:
 
     def let_stand(self, transitions: Transitions, tasks: Collection[LiveTask]) -> None:
         """These are marked as successes, so their undos are called off. They are owed again if the run fails."""
-        for task in [task for task in tasks if task.facts.owed]:
-            begun = [self.records[owed.undo_id] for owed in owed_by(task) if owed.undo_id]
+        for task in [each for marked in tasks for each in _with_steps(marked) if each.facts.owed or each.facts.undone]:
+            begun = filter(None, (self._undo_of(task, owed) for owed in owed_by(task)))
             self.mark(transitions, begun, SKIPPED, "Its task was marked as success by hand.")
-            task.facts = task.facts._replace(owed=[owed._replace(undo_id="") for owed in owed_by(task)])
+            task.facts = task.facts._replace(owed=[owed._replace(number=0) for owed in owed_by(task)], undone=False)
+            transitions.save(task)
+
+    def _undo_of(self, owner: LiveTask, owed: Owed) -> LiveTask | None:
+        return self.records.get(undo_id(owner.task_id, owner.index, owed.number)) if owed.number else None
 
     def _all_owed(self) -> Iterator[tuple[LiveTask, Owed]]:
         return ((task, owed) for task in self.owing for owed in owed_by(task))
 
     def _may_owe(self, task: LiveTask) -> bool:
         """Code that has the task and no undo for it has withdrawn that, unless it has begun."""
-        dag = self.run.plan.dag
+        dag = self.run.plan.dag if type(task) is not Step else None
         declared = dag and dag.task_dict.get(split_iteration(task.task_id)[0])
-        return not declared or declared.undo_with is not None or any(owed.undo_id for owed in owed_by(task))
+        return not declared or declared.undo_with is not None or any(owed.number for owed in owed_by(task))
 
     def _settle(self, transitions: Transitions, owner: LiveTask) -> None:
         for owed in owed_by(owner):
-            if (undo := self.records.get(owed.undo_id)) is None or self.can_retry(undo):
+            if (undo := self._undo_of(owner, owed)) is None or self.can_retry(undo):
                 continue
             facts = owner.facts._replace(owed=[each for each in owed_by(owner) if each != owed])
             if undo.state == SUCCESS:
@@ -251,23 +268,24 @@ class Undos:
     def _start_next(self, transitions: Transitions) -> None:
         run = self.run
         # A run that has timed out must end, so it does not wait for code that has been given up on.
-        given_up = (
-            sum(task.facts.still_running for task in run.records()) if run.attempts and run.facts.timed_out else 0
-        )
+        tasks = (*run.records(), *run.steps()) if run.attempts and run.facts.timed_out else ()
+        given_up = sum(task.facts.still_running for task in tasks)
         self.awaits_attempts = run.attempts > given_up
         if self.awaits_attempts:
             return
         owner, owed = self._due.pop()
-        name, self._current_owner = owed.undo_id, owner
-        if not name:
-            taken = {each.undo_id for each in owed_by(owner)}
-            name = next(name for n in count(1) if (name := undo_id(owner.task_id, owner.index, n)) not in taken)
-            begun = [each._replace(undo_id=name) if each == owed else each for each in owed_by(owner)]
+        number, self._current_owner = owed.number, owner
+        if not number:
+            taken = {each.number for each in owed_by(owner)}
+            number = next(number for number in count(1) if number not in taken)
+            begun = [each._replace(number=number) if each == owed else each for each in owed_by(owner)]
             owner.facts = owner.facts._replace(owed=begun)
             transitions.save(owner)
+        name = undo_id(owner.task_id, owner.index, number)
         undo = self.current = self.records.setdefault(name, LiveTask(run, name))
         if undo.state:
             # It has undone an earlier run of the same task.
+            transitions.steps.cleared(undo, drop=True)
             reset(transitions, undo)
         undo.node, undo.decided = transitions.shell.undo_node(undo, owner, owed), True
         transitions.save(undo)
@@ -302,6 +320,18 @@ class Undos:
             # A loop may have added tasks since the last look.
             left += [n for n in run.plan.nodes.values() if not n.operator.is_teardown and not is_done(run, n)]
         return not left
+
+
+def _is_undone(task: LiveTask) -> bool:
+    return task.state == SUCCESS and (task.facts.undone or any(owed.number for owed in owed_by(task)))
+
+
+def _with_steps(task: LiveTask) -> list[LiveTask]:
+    found = [task]
+    for each in found:
+        if (calls := calls_of(each)) is not None:
+            found += calls.steps.values()
+    return found
 
 
 def _ran_unnoted(task: LiveTask) -> bool:

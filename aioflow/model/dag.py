@@ -194,6 +194,7 @@ class DAG(Generic[Result]):
         self.jinja_environments: dict[object, Any] = {}
         self._last_numbers: dict[str, int] = {}
         self._weights: dict[str, int] | None = None
+        self.known_undos: Mapping[str, Any] = {}
         self.timetable = make_timetable(self)
         if (dags := scope.collected.get()) is not None:
             dags.append(self)

@@ -52,6 +52,8 @@ class BaseOperator(TaskSettings, TaskNode):
     - `retry_on`: an exception class, several, or a function of the error. Other errors get no retry.
     - `retry_policy`: an `ExceptionRetryPolicy` or another `RetryPolicy`.
     - `execution_timeout`: stops a try that takes longer.
+    - `undo`: a task or a function, which gets this task's result as its first argument if the run then fails or is
+      cancelled. It runs in the engine, as the task `ID:undo`. See docs/guides/saga.md.
     - `on_interrupt`: whether a try that a crash cut off runs again at no cost ("rerun"), or has failed ("fail").
     - `trigger_rule`: the `TriggerRule` that its upstream tasks must meet.
     - `depends_on_past`: wait until it has succeeded or been skipped in the previous run by logical date. With a
@@ -119,6 +121,8 @@ class BaseOperator(TaskSettings, TaskNode):
     subdag: "DAG | None" = None
     undo_with: Any = None
     """Its `undo`, as a task."""
+    undo_name = ""
+    """Of a step: the name by which that is found once its caller has gone."""
     undoes = ""
     """Of an undo: the idempotency key of the work that it reverses."""
     is_remote = False

@@ -7,7 +7,7 @@ from copy import copy
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, Self, TypeVar, Unpack, overload
 
 from aioflow.exceptions import AirflowSkipException, DagDefinitionError
-from aioflow.model import options, providers
+from aioflow.model import options, providers, undo_names
 from aioflow.model.durable.calls import call_step
 from aioflow.model.graph import scope
 from aioflow.model.graph.task_group import TaskGroup
@@ -63,6 +63,7 @@ class _Decorated(Generic[P, T, Options]):
             raise TypeError("override takes settings by name, as in override(task_id='load').")
         changed = copy(self)
         changed.kwargs = {**self.kwargs, **settings}
+        undo_names.declare(changed)
         return changed
 
     def partial(self, **arguments: Any) -> Self:
@@ -100,6 +101,7 @@ class Task(_Decorated[P, T, Options], Generic[P, T, R, Options]):
     def __init__(self, function: Callable[P, T], kind: "TaskDecorator[Options]", settings: dict[str, Any]) -> None:
         super().__init__(function, settings)
         self._kind = kind
+        undo_names.declare(self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> XComArg[R]:
         """Add the task to the open DAG. Arguments may be other tasks' results, and injected ones may be left out.
@@ -128,6 +130,8 @@ class Task(_Decorated[P, T, Options], Generic[P, T, R, Options]):
         loose = copy(self)
         loose.kwargs = {"multiple_outputs": False, **settings, "default_args": defaults}
         operator = loose._add((), {})
+        if operator.undo_with is not None:
+            operator.undo_name = undo_names.checked_name(self, dag)
         operator._dag = dag
         return operator
 
@@ -176,6 +180,8 @@ class Task(_Decorated[P, T, Options], Generic[P, T, R, Options]):
             **settings,
         )
         operator.custom_operator_name = self._kind.name
+        if group is not None:
+            group.dag.known_undos = undo_names.declared
         if inspect.isroutine(self.function) and self.function.__doc__ and not (operator.doc_md or operator.doc):
             operator.doc_md = inspect.cleandoc(self.function.__doc__)
         if self.returns_dag_result:

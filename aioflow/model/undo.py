@@ -32,10 +32,14 @@ class _Result:
         return codec.decode_with_classes(self._text) if self._text else None
 
 
+def as_task(undo: Any) -> "Task[..., Any, Any, ...]":
+    return undo if isinstance(undo, Task) else task(undo)
+
+
 def checked_undo(task_id: str, undo: Any) -> "Task[..., Any, Any, ...]":
     """As a task. It is built once now, so that a bad setting does not wait for a failure to show."""
     where = f"Task {task_id!r}: undo"
-    declared: Task[..., Any, Any, ...] = undo if isinstance(undo, Task) else task(function(where, undo))
+    declared = as_task(function(where, undo))
     if declared.kwargs.get("runner") == "process" or declared.kwargs.get("queue") not in (None, "default"):
         raise DagDefinitionError(f"{where} runs in the engine's own process. Remove its runner= and queue=.")
     if declared.is_setup or declared.is_teardown:

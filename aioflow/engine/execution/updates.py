@@ -66,6 +66,7 @@ def _running_as(run: LiveRun, task_id: str, map_index: int, try_number: int) -> 
     """A try knows its task by the id that it began with, which a deploy may have changed since."""
     task = run.find(task_id, map_index)
     if task is None or task.attempt is None:
-        running = (each for each in run.instances() if each.attempt is not None and each.index == map_index)
+        tasks = *run.instances(), *run.unfinished_steps(), *run.undo_under_way()
+        running = (each for each in tasks if each.attempt is not None and each.index == map_index)
         task = next((each for each in running if each.attempt.ti.task.stored_id == task_id), None)
     return task if task is not None and task.try_number == try_number else None

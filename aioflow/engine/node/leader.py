@@ -109,7 +109,7 @@ class Leader:
 
         catalog = self.catalog = add(Catalog(context, source.unpause))
         limits = self.limits = add(Limits(context, catalog))
-        add(UndoCode(context))
+        add(UndoCode(context, limits))
         alarms = self.alarms = add(Alarms(context))
         deploys = self.deploys = add(Deploys(context, catalog, alarms))
         run_cache = self.run_cache = add(RunCache(context, catalog, deploys, alarms))

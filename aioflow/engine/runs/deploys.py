@@ -137,7 +137,7 @@ class Deploys(Part):
         commits.drop(HELD_RUNS, run.key)
         self._reported.discard((run.dag_id, facts.held))
         self.core.shell.disarm_waits(run)
-        for task in (*run.records(), *run.unfinished_steps()):
+        for task in (*run.records(), *run.unfinished_steps(), *run.undo_under_way()):
             if task.started_at and task.state not in FINISHED:
                 task.facts = task.facts._replace(held_for=task.facts.held_for + lost)
                 transitions.save(task)
@@ -181,7 +181,7 @@ class Deploys(Part):
         if not (renames := change.renames_in(records, run.facts.former_ids)):
             return
         transitions, commits = self.transitions(), self.commits
-        records += run.steps()
+        records += (*run.steps(), *(run.undos.records.values() if run.undos else ()))
         moves = {old: new for old in {task.task_id for task in records} if (new := renamed(old, renames)) != old}
         taken = set(moves.values())
         # Under a new id the run can have only placeholders, or the rows that an abort or an earlier deploy left.

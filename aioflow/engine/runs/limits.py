@@ -15,7 +15,6 @@ from aioflow.model.limits import limit as declared
 from aioflow.model.limits.keys import NoKey, RunKey, key_of
 from aioflow.model.operator import BaseOperator
 from aioflow.model.runtime.task_instance import TaskInstance
-from aioflow.model.undo import undo_operator
 from aioflow.store.queries.limits import PENDING, REST, START, Mark
 from aioflow.store.schema import LIMIT_MARKS
 
@@ -160,8 +159,7 @@ class Limits(Part):
     def _declare(self, live: LiveDag) -> None:
         found: defaultdict[tuple[str, str], list[declared.Limit]] = defaultdict(list)
         for operator in live.dag.task_dict.values() if live.dag else ():
-            undo = operator.undo_with and undo_operator(operator.undo_with, operator.dag)
-            for limit in (*operator.limits, *(undo.limits if undo else ())):
+            for limit in operator.limits:
                 found[TASKS, limit.name].append(limit)
         for limit in live.dag.limits if live.dag else ():
             found[RUNS, limit.name].append(limit)

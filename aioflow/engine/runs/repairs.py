@@ -70,8 +70,10 @@ class Repairs(Part):
             if tasks and not dry_run:
                 if each.finished:
                     self.transitions().set_facts(each, each.facts._replace(clears=each.facts.clears + 1))
-                for task in selected if steps and each.calls else ():
-                    self.transitions().steps.cleared(task, drop=True)
+                for task in selected if each.calls else ():
+                    # Ahead of the clearing, which keeps the record of a task whose steps were undone.
+                    if steps or (each.undos is not None and task.state == "success"):
+                        self.transitions().steps.cleared(task, drop=True)
                 repair.clear(self.transitions(), each, tasks)
                 if not whole:
                     self._replay_again(each)

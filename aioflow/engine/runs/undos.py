@@ -1,41 +1,47 @@
 """Finds the code of each undo, and repairs undos by their own ids. `core/undo.py` says when they run."""
 
 from aioflow.core.plan import Node
-from aioflow.core.records import LiveRun, LiveTask
+from aioflow.core.records import LiveRun, LiveTask, Step
 from aioflow.core.transitions import Transitions
 from aioflow.core.undo import Owed
+from aioflow.engine.runs.limits import Limits
 from aioflow.engine.runs.names import suggest
 from aioflow.engine.runs.part import Context, Part
 from aioflow.exceptions import AirflowNotFoundException, InvalidRequest
-from aioflow.model.support.names import is_undo, split_iteration
+from aioflow.model import undo_names
+from aioflow.model.support.names import is_undo, split_caller, split_iteration
 from aioflow.model.support.tracebacks import summarise
-from aioflow.model.undo import failing_undo, undo_operator
+from aioflow.model.undo import as_task, failing_undo, undo_operator
 
 
 class UndoCode(Part):
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, limits: Limits) -> None:
         super().__init__(context)
+        self._limits = limits
         self.core.shell.undo_node = self._node
 
     def _node(self, undo: LiveTask, owner: LiveTask | None = None, owed: Owed | None = None) -> Node:
         """Without an owner the undo has ended, and only its callbacks are wanted."""
         dag = undo.run.plan.dag
         assert dag is not None
-        task_id = split_iteration((owner or undo).task_id.partition(":")[0])[0]
-        declared = dag.task_dict.get(task_id)
-        code = (declared and declared.undo_with) or failing_undo(
-            f"The code no longer has an undo for {task_id!r}. Restore it and clear this task, or undo the work "
+        if type(owner) is Step and owed is not None:
+            name, code, untrusted = owner.name, undo_names.find(dag, owed.code), True
+        else:
+            name = split_iteration(split_caller(undo.task_id.rpartition(":")[0])[0])[0]
+            declared = dag.task_dict.get(name)
+            code, untrusted = declared and declared.undo_with, bool(declared and declared.xcom_from_outside)
+        code = code or failing_undo(
+            f"The code no longer has an undo for {name!r}. Restore it and clear this task, or undo the work "
             "yourself and mark this task as success."
         )
         try:
-            operator = undo_operator(
-                code, dag, owed.result if owed else "", bool(declared and declared.xcom_from_outside)
-            )
+            operator = undo_operator(as_task(code), dag, owed.result if owed else "", untrusted)
         except Exception as error:
             operator = undo_operator(failing_undo(f"The undo cannot be made: {summarise(error)}"), dag)
-        # All the undos of one task share its max_active_tis_per_dag.
-        operator.task_id = f"{task_id}:undo"
+        # All the undos of one task share its caps, and declare its limits once.
+        operator.task_id = f"{name}:undo"
         slot_requests = self.admission.slot_requests_of(operator)
+        self._limits.declare_step(operator)
         operator.task_id, operator.undoes = undo.task_id, owed.key if owed else ""
         return Node(operator, slot_requests)
 

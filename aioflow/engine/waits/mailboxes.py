@@ -28,12 +28,12 @@ PAGE = 16
 
 
 class _Mailbox:
-    __slots__ = ("given_back", "held", "queues", "unlanded", "unlanded_ids", "whole")
+    __slots__ = ("held", "queues", "unlanded", "unlanded_ids", "whole")
 
     def __init__(self) -> None:
         self.queues: dict[str, deque[Posted]] = {}
         """By name, the oldest unread messages. None of these is empty."""
-        self.held = self.given_back = 0
+        self.held = 0
         self.whole: set[str] = set()
         """Names that have no unread message besides those in their queues."""
         self.unlanded = 0
@@ -119,24 +119,6 @@ class Mailboxes(Part):
         self._await_landing(box)
         return message
 
-    def give_back(self, run: LiveRun, message: Posted) -> None:
-        """Undo a `take` whose message no code has seen. It is offered again, and keeps its place in the order."""
-        box, name = self._box(run), message.name
-        queue = box.queues.get(name)
-        box.given_back += 1
-        # Otherwise the store may have an older one.
-        if box.has_all(run, name) or (queue and message.seq < queue[-1].seq):
-            box.add(message)
-            box.queues[name] = deque(sorted(box.queues[name]))
-        self.transitions().set_facts(run, run.facts._replace(unread=run.facts.unread + 1))
-        self.commits.execute(self.store.messages.give_back(run.key, message.seq))
-        self._await_landing(box)
-        if name in box.queues:
-            self._offer(run, name)
-        else:
-            run.pin()
-            self.background.spawn(self._offer_later(run, name))
-
     async def read(self, run: LiveRun, seq: int) -> Posted:
         """A message that has been taken, again."""
         if (box := self._boxes.get(run)) is not None and box.unlanded:
@@ -163,19 +145,11 @@ class Mailboxes(Part):
         transitions = self.transitions()
         transitions.set_facts(run, facts._replace(messages=message.seq, unread=facts.unread + 1))
         transitions.changes.events.append((run.dag_id, run.run_id, None, -1, 0, Notice.POSTED.value, mask(name)))
-        self._offer(run, name)
+        for offer in self.on_post:
+            offer(run, name)
         if is_next and box.held > PAGE and name in box.queues:
             box.remove(name, oldest=False)
             box.whole.discard(name)
-
-    def _offer(self, run: LiveRun, name: str) -> None:
-        for offer in self.on_post:
-            offer(run, name)
-
-    async def _offer_later(self, run: LiveRun, name: str) -> None:
-        await self.prepare(run, [name])
-        self._offer(run, name)
-        self.unpin(run)
 
     async def _has_id(self, run: LiveRun, message_id: str) -> bool:
         if not run.facts.messages:
@@ -183,15 +157,11 @@ class Mailboxes(Part):
         return message_id in self._box(run).unlanded_ids or await self.store.messages.has_id(run.key, message_id)
 
     async def _fill(self, run: LiveRun, name: str, most: int) -> None:
-        """The name's queue is empty, so none of its messages is taken meanwhile. One may be given back, though."""
-        box, given_back = self._box(run), -1
-        while given_back != box.given_back:
-            given_back = box.given_back
-            if box.unlanded:
-                await self.commits.committed()
-            found = await read_with_retry(self.store.messages.unread, run.key, name, most)
-        if box.knows_next(run, name):
-            return
+        """The name's queue is empty, so none of its messages is taken meanwhile."""
+        box = self._box(run)
+        if box.unlanded:
+            await self.commits.committed()
+        found = await read_with_retry(self.store.messages.unread, run.key, name, most)
         for message in found:
             box.add(message)
         if len(found) < most:

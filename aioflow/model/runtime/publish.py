@@ -5,6 +5,7 @@ from typing import Any
 from aioflow.exceptions import AirflowException, UnstorableValue
 from aioflow.model.host import dual, running
 from aioflow.model.runtime.messages import MOST_BYTES
+from aioflow.model.runtime.waits import Park
 from aioflow.model.values import codec
 
 
@@ -22,6 +23,10 @@ async def publish(value: Any) -> None:
         text = codec.encode(value, limit=MOST_BYTES)
     except UnstorableValue as error:
         raise UnstorableValue(f"The value for publish(): {error}") from None
+    if ti.leaving is not None or isinstance(ti.stopping, Park):
+        # It is leaving memory, and the `finally` block that calls this runs again at its real end.
+        return
     ti.published += 1
     instance = ti.key._replace(task_id=ti.task.stored_id)._asdict()
-    await ti.host.request("publish", number=ti.published, value=text, **instance)
+    replaying = ti.journal is not None and ti.journal.replaying
+    await ti.host.request("publish", number=ti.published, value=text, replaying=replaying, **instance)

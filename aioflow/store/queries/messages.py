@@ -13,9 +13,6 @@ from aioflow.store.pages import Page
 from aioflow.store.queries.base import Queries
 from aioflow.store.records import moment, moment_if
 
-# One statement serves both ways, since a commit keeps the order only among the uses of one.
-_SET_TAKER = "UPDATE messages SET task_id = ?, map_index = ?, taken_at = ? WHERE run = ? AND seq = ?"
-
 
 class Posted(NamedTuple):
     seq: int
@@ -48,11 +45,8 @@ class MessageQueries(Queries):
 
     @staticmethod
     def take(task: LiveTask, seq: int, at: float) -> Query:
-        return _SET_TAKER, (task.task_id, task.index, at, task.run.key, seq)
-
-    @staticmethod
-    def give_back(run: int, seq: int) -> Query:
-        return _SET_TAKER, ("", -1, 0.0, run, seq)
+        sql = "UPDATE messages SET task_id = ?, map_index = ?, taken_at = ? WHERE run = ? AND seq = ?"
+        return sql, (task.task_id, task.index, at, task.run.key, seq)
 
     async def has_id(self, run: int, message_id: str) -> bool:
         sql = "SELECT 1 FROM messages WHERE id_digest > '' AND id_digest = ? AND run = ?"
