@@ -6,6 +6,7 @@ import sqlite3
 import aiosqlite
 
 from aioflow.exceptions import EngineStopped
+from aioflow.store import sqlite
 
 # These bring what happens only to large runs, such as paging out, within reach of small ones.
 SMALL_LIMITS = {
@@ -35,25 +36,42 @@ def take_sqlite_off_its_threads(monkeypatch, rng):
 
     class Connection:
         def __init__(self, connection):
-            self._connection, self._turn = connection, asyncio.Lock()
+            self._connection, self._turn, self._pending = connection, asyncio.Lock(), set()
 
-        async def execute_fetchall(self, job):
+        async def execute_fetchall(self, serving):
+            """In place of the loop that takes jobs in a thread."""
+            await asyncio.sleep(0)
+
+        def put(self, job):
+            self._pending.add(turn := asyncio.create_task(self._run(job)))
+            turn.add_done_callback(self._pending.discard)
+
+        async def _run(self, job):
             async with self._turn:
                 for _ in range(rng.choice([0, 0, 0, 1, 6])):
                     await asyncio.sleep(0)
-                rows = self._connection.execute(job).fetchall()
+                woken, job.woken = job.woken, asyncio.Future()
+                job.run(self._connection)
                 for _ in range(rng.choice([1, 1, 1, 2, 6])):
                     await asyncio.sleep(0)
-                return rows
+                sqlite._wake(woken)
 
         async def close(self):
-            async with self._turn:
-                self._connection.close()
+            await asyncio.gather(*self._pending)
+            self._connection.close()
 
     async def connect(path, **options):
         return Connection(sqlite3.connect(path, **options))
 
+    class Thread(sqlite._Thread):
+        def __init__(self, connection, path):
+            super().__init__(connection, path)
+            self._jobs = connection
+
     monkeypatch.setattr(aiosqlite, "connect", connect)
+    monkeypatch.setattr(sqlite, "_Thread", Thread)
+    # No thread could end a job while the loop blocks for it.
+    monkeypatch.setattr(sqlite._Job, "wait", lambda job: None)
 
 
 async def deploy(engine, dag):
