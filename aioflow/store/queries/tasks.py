@@ -78,7 +78,7 @@ class TaskQueries(Queries):
             for task_id, state, try_number, started_at, ended_at, extra in rows:
                 cells[task_id] = Cell(state, try_number, started_at or 0, ended_at or 0)
                 if task_id in earlier:
-                    first = (self.codec.notes(extra) or {}).get("first_started_at")
+                    first = (self.codec.notes(extra or "") or {}).get("first_started_at")
                     cells[task_id] = _with_tries(cells[task_id], earlier[task_id], first)
                 if state == MAPPED:
                     mappings.append((cells, task_id, self.codec.mapped_length(extra)))
