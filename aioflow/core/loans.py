@@ -33,6 +33,8 @@ class Loans:
         return [*(name for name in _callers(step) if name in self._loans), *step.run.facts.lenders]
 
     def borrow(self, task: LiveTask, requests: SlotRequests) -> SlotRequests:
+        if not self._loans and not task.run.facts.lenders:
+            return requests
         names = self.lenders(task) if type(task) is Step else task.run.facts.lenders
         for name in names:
             self._asked.setdefault(name, {})[task] = None

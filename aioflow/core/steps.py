@@ -79,7 +79,9 @@ class Steps:
         """Hold replays to a call that is new or loose. One that has an answer gives that again."""
         step.seen = seen
         _enter(step)
-        self._transitions.save(step)
+        # A new one has a row once it starts, or really has to wait.
+        if step.try_number or step.state:
+            self._transitions.save(step)
         if step.state in FINISHED:
             self._answer(step)
 

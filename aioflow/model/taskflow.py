@@ -119,8 +119,8 @@ class Task(_Decorated[P, T, Options], Generic[P, T, R, Options]):
 
     def _is_step_in(self, caller: BaseOperator) -> bool:
         """A task's code may also be declaring a DAG of its own, with no `with` block."""
-        dag = caller.get_dag()
-        group = self._group()
+        dag = caller._dag
+        group = self._group() if "dag" in self.kwargs or "task_group" in self.kwargs else None
         return dag is not None and dag.dialect.has_steps and (group is None or group.dag is dag)
 
     def as_step(self, dag: "DAG") -> BaseOperator:

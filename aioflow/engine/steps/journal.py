@@ -60,6 +60,7 @@ class Journal:
         """The one whose turn it is to look."""
         self._held: dict[Step, tuple[Request, int]] = {}
         """Calls that start only after the replay, which may yet cancel them, or show that they are not to be made."""
+        self._last_called: tuple[Any, Any] = None, None
         self._timer: Timer | None = None
         self._stall_check: asyncio.TimerHandle | None = None
 
@@ -89,7 +90,9 @@ class Journal:
         return self._owed[0] if self._owed else None
 
     def node_for(self, decorated: Any) -> Any:
-        return self._part.nodes.of(decorated, self.ti.task.dag)
+        if decorated is not self._last_called[0]:
+            self._last_called = decorated, self._part.nodes.of(decorated, self.ti.task.dag)
+        return self._last_called[1]
 
     async def call(self, request: Request) -> Any:
         if self._is_leaving():
@@ -104,7 +107,12 @@ class Journal:
             self._branches[branch] = None
         try:
             self._waiters[step] = future = self._loop.create_future()
-            if step.seen == LOOSE:
+            if step.seen == LOOSE and not (self._holding or self._held or step.state):
+                # An answer that is there at once waits for `_go_on` below.
+                self._turns_left += 1
+                self._part.begin(self, step, request, self.delivered)
+                self._turns_left -= 1
+            elif step.seen == LOOSE:
                 self._held[step] = request, self.delivered
             elif step.state not in FINISHED:
                 self._part.carry_on(self, step, request)

@@ -1,4 +1,4 @@
-"""What a `@task` runs as when it is a step. That is worked out once, and each call gets a copy with its arguments."""
+"""What a `@task` runs as when it is a step. That is worked out once, and each call adds its arguments."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,13 +20,13 @@ class StepNodes:
         self._catalog = catalog
         self._runners = runners
         self._limits = limits
-        self._known: WeakKeyDictionary[Any, dict[str, Node]] = WeakKeyDictionary()
+        self._known: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
 
-    def of(self, decorated: Any, dag: DAG) -> Node:
+    def of(self, decorated: Any, dag: DAG) -> Any:
         by_dag = self._known.get(decorated)
         node = by_dag.get(dag.dag_id) if by_dag else None
-        if node is None or node.operator._dag is not dag:
-            node = self._known.setdefault(decorated, {})[dag.dag_id] = self._make(decorated, dag)
+        if node is None or node.declared._dag is not dag:
+            node = self._known.setdefault(decorated, {})[dag.dag_id] = _class_of(self._make(decorated, dag))
         return node
 
     def _make(self, decorated: Any, dag: DAG) -> Node:
@@ -44,19 +44,22 @@ class StepNodes:
         return node
 
 
+def _class_of(template: Node) -> type[Node]:
+    """Each call needs a node of its own, for its operator. As attributes of a class, the rest need no copying."""
+    shared = {name: getattr(template, name) for name in Node.__slots__ if name != "operator"}
+    shared |= {name: staticmethod(value) for name, value in shared.items() if callable(value)}
+    return type("StepNode", (Node,), {**shared, "__slots__": (), "declared": template.operator})
+
+
 def give_code(step: Step, details: Any, caller: Sequence[Any], untrusted: bool) -> None:
     """`caller` is the identity of the instance that calls it."""
-    template, texts, names = details
-    node = step.node = object.__new__(Node)
-    for name in Node.__slots__:
-        setattr(node, name, getattr(template, name))
-    arguments = [Argument(text, untrusted) for text in texts]
-    positional = len(arguments) - len(names)
-    operator = node.operator = object.__new__(type(template.operator))
-    operator.__dict__ = {
-        **template.operator.__dict__,
-        "task_id": step.task_id,
-        "op_args": arguments[:positional],
-        "op_kwargs": dict(zip(names, arguments[positional:], strict=True)),
-        "step_identity": (*caller, step.name, step.number, step.digest),
-    }
+    kind, texts, names = details
+    node = step.node = object.__new__(kind)
+    operator = node.operator = object.__new__(type(kind.declared))
+    attributes = operator.__dict__ = kind.declared.__dict__.copy()
+    arguments = [Argument(text, untrusted) if isinstance(text, str) else text for text in texts]
+    if names:
+        attributes["op_kwargs"] = dict(zip(names, arguments[-len(names) :], strict=True))
+        del arguments[-len(names) :]
+    attributes["task_id"], attributes["op_args"] = step.task_id, arguments
+    attributes["step_identity"] = (*caller, step.name, step.number, step.digest)

@@ -1,8 +1,10 @@
 """The calls that a running task can make durably. Each is recorded, so that a replay of the task gets its answer."""
 
 from collections.abc import Callable, Coroutine, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, overload
+from hashlib import blake2b
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
 
 from aioflow.exceptions import AirflowFailException, DagDefinitionError, UnstorableValue
 from aioflow.model import arguments as check
@@ -19,9 +21,11 @@ if TYPE_CHECKING:
 
 R = TypeVar("R")
 STEP = "step"
+_NUMBERS = frozenset({int, float, bool, type(None)})
 
 
-class Request(NamedTuple):
+@dataclass(slots=True)
+class Request:
     kind: str
     name: str
     digest: str
@@ -60,17 +64,25 @@ class Argument:
 def call_step(ti: "TaskInstance", decorated: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     journal = _journal(ti, decorated.function)
     node = journal.node_for(decorated)
-    name, names = node.task_id, sorted(kwargs)
-    values = [*args, *map(kwargs.get, names)] if names else args
+    name, names = node.task_id, sorted(kwargs) if kwargs else ()
+    values = (*args, *map(kwargs.get, names)) if names else args
+    if _NUMBERS.issuperset(map(type, values)):
+        # These cannot change, and are written alike in every process.
+        digest = blake2b(f"{name} {names} {values}".encode(), digest_size=8).hexdigest()
+    else:
+        kept = [value if type(value) in _NUMBERS else _encode(name, value) for value in values]
+        digest, values = fingerprint([STEP, name, names, values]), kept
+    return to_await(decorated.function, journal.call(Request(STEP, name, digest, (node, values, names))))
+
+
+def _encode(name: str, value: Any) -> str:
     try:
-        texts = [codec.encode(value, note_classes=True, limit=codec.MAX_BYTES) for value in values]
+        return codec.encode(value, note_classes=True, limit=codec.MAX_BYTES)
     except UnstorableValue as error:
         raise UnstorableValue(
             f"An argument of the step {name!r}: {error} A replay knows a step by its arguments, so await another "
             "step's result first, and give a client or a connection to the engine as a resource."
         ) from None
-    request = Request(STEP, name, fingerprint([STEP, name, names, values]), (node, texts, names))
-    return to_await(decorated.function, journal.call(request))
 
 
 def sleep(duration: timedelta | float | datetime) -> Coroutine[Any, Any, None]:

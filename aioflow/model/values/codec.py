@@ -162,6 +162,8 @@ async def decode_in_turn(texts: Sequence[str], decode: Callable[[str], Any] = de
 
 def decode_with_classes(text: str) -> Any:
     """As `decode`, and what was stored with `note_classes` gets its class back."""
+    if len(text) < CHUNK and "{" not in text:
+        return decode(text)
     token = _with_classes.set(True)
     try:
         return decode(text)
