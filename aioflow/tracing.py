@@ -10,6 +10,7 @@ from typing import Any
 from aioflow.engine.api.engine import Engine
 from aioflow.engine.events.stream import Event
 from aioflow.exceptions import AirflowNotFoundException, MissingExtra
+from aioflow.model.support.names import caller_id, split_step
 from aioflow.store.records import TaskInfo
 
 try:
@@ -26,6 +27,7 @@ def export_spans(engine: Engine, provider: trace.TracerProvider | None = None, *
     """The spans are made from the store when a run ends, so a trace is whole across restarts and takeovers.
 
     The run is the root span and each try is a child, with attributes such as `aioflow.dag_id` and `aioflow.state`.
+    A step's tries lie under the last try of its caller.
     Spans that task code opens are not part of it. The provider, by default the global one, is flushed every 256 spans,
     so keep `OTEL_BSP_MAX_QUEUE_SIZE` above that. It needs the `opentelemetry` extra.
     """
@@ -59,6 +61,7 @@ async def _trace_run(engine: Engine, tracer: trace.Tracer, pace: Callable[[], Aw
     about = {"aioflow.run_type": str(info.run_type), "aioflow.state": str(info.state)}
     root = tracer.start_span(run.dag_id, Context(), attributes=names | about, start_time=_nanoseconds(began))
     parent = trace.set_span_in_context(root)
+    callers: dict[str, Context] = {}
     for each in tries:
         if each.started_at is not None and each.started_at >= began:
             details: dict[str, Any] = {
@@ -67,9 +70,11 @@ async def _trace_run(engine: Engine, tracer: trace.Tracer, pace: Callable[[], Aw
                 "aioflow.try_number": each.try_number,
                 "aioflow.state": str(each.state),
             }
+            above = callers.get(split_step(each.task_id)[0], parent)
             span = tracer.start_span(
-                each.task_id, parent, attributes=names | details, start_time=_nanoseconds(each.started_at)
+                each.task_id, above, attributes=names | details, start_time=_nanoseconds(each.started_at)
             )
+            callers[caller_id(each.task_id, each.map_index)] = trace.set_span_in_context(span)
             _end(span, each.ended_at or info.ended_at, each.state in ("failed", "up_for_retry"), each.error)
             await pace()
     _end(root, info.ended_at, info.state == "failed", info.reason)

@@ -9,7 +9,7 @@ from urllib.parse import quote
 from aioflow.exceptions import AirflowFailException, DagDefinitionError, HITLRejectException
 from aioflow.model.arguments import as_list, duration, function
 from aioflow.model.dag_run import moment, task_url
-from aioflow.model.durable.calls import refuse_open_resources
+from aioflow.model.durable.calls import leave, refuse_open_resources
 from aioflow.model.host import running
 from aioflow.model.loop import LoopGateOperator
 from aioflow.model.operator import BaseOperator
@@ -306,6 +306,9 @@ def request_input(
 
     The arguments and the answer are those of `HITLOperator`, and the answer also has `timedout`. A `timeout` with no
     `defaults` fails the try without running the function, so it cannot be caught.
+
+    Steps that came before it are not repeated, and none starts from a `finally` block as the task parks. To race the
+    answer against a message, or to keep it when the task is retried, ask in a step of its own.
     """
     ti = running.get()
     if ti is None or ti.state != "running" or not isinstance(ti.task, PythonOperator | LoopGateOperator):
@@ -327,7 +330,7 @@ def request_input(
     answer = None if ti.replay is None else ti.replay.take(question.key)
     if answer is None:
         needed = InputNeeded(question, _limit("timeout", timeout), _notifiers(notifiers))
-        ti.leaving = ti.leaving or needed
+        leave(ti, needed)
         raise needed
     # The code may have changed since the request was made.
     question.choices(answer["chosen_options"])

@@ -29,8 +29,9 @@ class SubDagOperator(BaseOperator, SkipMixin):
     """Runs a DAG whose id is `parent.task` as one task. It holds no slot while it waits, and cannot be mapped.
 
     The inner run has the outer run's dates. A retry runs the inner tasks that failed, and clearing runs them all.
-    `propagate_skipped_state` skips this task's children if any, or all, of the inner leaves were skipped. Pausing or
-    cancelling the parent does not stop an inner run that has begun. `mode` and `poke_interval` change nothing.
+    `propagate_skipped_state` skips this task's children if any, or all, of the inner leaves were skipped. Cancelling
+    the parent cancels the inner run, and pausing it does not stop one that has begun. `mode` and `poke_interval`
+    change nothing.
     """
 
     ui_color = "#555"

@@ -52,7 +52,11 @@ if TYPE_CHECKING:
 else:
 
     class _Step(Generic[R_co]):
-        pass
+        def __await__(self):
+            raise AirflowFailException(
+                "A task can be awaited as a step only inside a running `async def` task of a native DAG. "
+                "In a test, run the DAG with dag.test(), or call the task's `.function`."
+            )
 
 
 class XComArg(Reference, TaskNode, _Step[R_co]):

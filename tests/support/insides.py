@@ -23,6 +23,7 @@ _LIMITS = {
     "callbacks_at_once": ["engine.execution.callbacks.MAX_CONCURRENT"],
     "computing_period": ["engine.support.computing.PERIOD"],
     "count_limit": ["store.queries.listings.COUNT_LIMIT"],
+    "durable_calls": ["engine.steps.journal.MOST_CALLS"],
     "expiry_period": ["engine.waits.shared_checks.EXPIRY_PERIOD"],
     "forecast_runs": ["engine.oneshot.forecast._RUNS_AT_ONCE"],
     "inlet_history": ["store.pruning.INLET_HISTORY"],

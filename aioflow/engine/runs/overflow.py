@@ -166,7 +166,8 @@ class Overflow(Part):
         line.keyed = _is_keyed(queued)
         deadlines = [task.wait.deadline for task in queued if task.wait is not None and task.wait.deadline is not None]
         ahead = [deadline for deadline in deadlines if deadline > self.now()]
-        if watched.line or run.pins != len(queued) or line.has_room(overdue=ahead != deadlines):
+        # A run that borrows slots must not wait in the store behind runs that need those very slots.
+        if watched.line or run.facts.lenders or run.pins != len(queued) or line.has_room(overdue=ahead != deadlines):
             self._place(watched, line, len(queued))
             return
         self._run_cache.overflowing[run] = line.wake_at

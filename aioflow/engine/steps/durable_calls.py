@@ -80,6 +80,8 @@ class DurableCalls(Part):
     def begin(self, journal: Journal, step: Step, request: Request, seen: int) -> None:
         """Carry out a call that is new, or that the record does not hold the code to."""
         transitions = self.transitions()
+        if journal.attempt.task.facts.crashes and not step.state:
+            self.acquit(journal.attempt.task)
         if step.state in FINISHED and step.state != "success" and not step.facts.stands:
             repair.reset(transitions, step)
         elif step.facts.stands and not step.facts.marked_at:
@@ -166,6 +168,11 @@ class DurableCalls(Part):
 
     # Callers.
 
+    def acquit(self, task: LiveTask) -> None:
+        """It has got further, or has come to rest, since the engine's crashes. So it was not their cause."""
+        task.facts = task.facts._replace(crashes=0)
+        self.transitions().save(task)
+
     def leave(self, journal: Journal) -> None:
         self.attempts.stop(journal.attempt, Park(Wait("", CALLS)))
 
@@ -217,7 +224,7 @@ class DurableCalls(Part):
 
     def _describe(self, journal: Journal, wait: Wait) -> None:
         """Fill in the wait of a caller that leaves memory."""
-        task, waiting = journal.attempt.task, journal.calls.unfinished
+        waiting = journal.calls.unfinished
         first = next(iter(waiting), None)
         what = "its replay" if first is None else first.wait.what if first.wait else f"its step {first.task_id!r}"
         wait.what = f"{what}, and {len(waiting) - 1} more" if len(waiting) > 1 else what
@@ -226,9 +233,6 @@ class DurableCalls(Part):
             wait.due = self.now()
         if journal.ti.replay is not None:
             wait.data = RERUN
-        if task.facts.crashes:
-            # It has come to rest since, so it was not their cause.
-            task.facts = task.facts._replace(crashes=0)
 
     def _wake(self, calls: Calls) -> None:
         caller = calls.caller

@@ -128,6 +128,11 @@ class Journal:
             raise
         return self._part.value_of(self, step)
 
+    def interrupt(self, park: BaseException) -> None:
+        for future in self._waiters.values():
+            if not future.done():
+                future.set_exception(park)
+
     def _is_leaving(self) -> bool:
         return self.closed or self.ti.stopping is not None or self.ti.leaving is not None
 
@@ -293,7 +298,7 @@ class Journal:
             self._asleep = True
             self.attempt.sleeping += 1
             self._part.clock.nudge()
-        if self._timer is None and not self.holds_slots:
+        if self._timer is None and (not self.holds_slots or self.attempt.task.facts.crashes):
             self._linger(LINGER)
 
     def _linger(self, seconds: float) -> None:
@@ -307,7 +312,10 @@ class Journal:
         if (made, delivered) != (self._made, self.delivered):
             self._linger(LINGER)
         elif self._asleep and all(map(self._is_far_off, self._waiters)) and self._only_waits():
-            self._part.leave(self)
+            if self.attempt.task.facts.crashes:
+                self._part.acquit(self.attempt.task)
+            if not self.holds_slots:
+                self._part.leave(self)
         else:
             self._linger(waited * 2)
 

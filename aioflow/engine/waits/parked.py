@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any
 
 from aioflow.core.records import PARKED, Changes, LiveRun, LiveTask
+from aioflow.core.steps import NO_CODE
 from aioflow.engine.execution.host import LocalHost
 from aioflow.engine.runs.catalog import Catalog
 from aioflow.engine.runs.part import Context, Part
@@ -259,11 +260,13 @@ class Waits(Part):
             wait = task.wait
             if wait is None or task.state not in PARKED or (run.sleepers and task in run.sleepers):
                 continue
-            if not wait.durable:
+            # A step that polls gets its code, and with that its pace, from its caller's replay.
+            needs_caller = not wait.durable and task.node is NO_CODE
+            if not wait.durable and not needs_caller:
                 wait.due = self._restart_time(task)
             self._arm(task, wait)
-            if wait.kind == CALLS and wait.due is not None:
-                # It may have held slots, and queues for them ahead of the runs that are loaded after it.
+            # A caller that is due may have held slots, and queues for them ahead of the runs that are loaded after it.
+            if needs_caller or (wait.kind == CALLS and wait.due is not None):
                 self.resume(task)
             elif wait.key is not None:
                 wait.up_to_date = not self._may_have_fired(wait.key, unfired_at)
@@ -353,9 +356,6 @@ class Waits(Part):
 
     def _restart_time(self, task: LiveTask) -> float:
         now = self.now()
-        if not task.node.operator.has_dag():
-            # A step, whose settings come with its caller's replay.
-            return now
         began, count = self._restarted
         if began + count // RESTART_SLICE * RESTART_SPACING < now - RESTART_SPACING:
             began, count = now, 0

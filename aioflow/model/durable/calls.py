@@ -42,6 +42,9 @@ class Journal(Protocol):
 
     def call(self, request: Request) -> Coroutine[Any, Any, Any]: ...
 
+    def interrupt(self, park: BaseException) -> None:
+        """Raise this in every call that waits."""
+
     def node_for(self, decorated: Any) -> Any:
         """What the engine runs a `@task` as, when it is a step."""
 
@@ -156,6 +159,14 @@ def _journal(ti: "TaskInstance | None", function: Callable[..., Any]) -> Journal
         )
     journal: Journal = open_journal()
     return journal
+
+
+def leave(ti: "TaskInstance", park: BaseException) -> None:
+    """The task is about to park in the middle of its function, so none of its branches may go on."""
+    if ti.leaving is None:
+        ti.leaving = park
+        if ti.journal is not None and ti.host.on_own_loop():
+            ti.journal.interrupt(park)
 
 
 def refuse_open_resources(ti: "TaskInstance", call: str) -> None:

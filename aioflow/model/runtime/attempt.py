@@ -86,6 +86,9 @@ async def run_attempt(ti: TaskInstance) -> Outcome:
                 result = task.execute(context)
             if type(result) is CoroutineType:
                 result = await result if is_on_loop else ti.host.block_on(result)
+            if ti.leaving is not None:
+                # Its code has swallowed the park, as a gather with return_exceptions does.
+                raise ti.leaving
             if task.outlets and isinstance(result, GeneratorType | AsyncGeneratorType):
                 result = await call(ti, asset_events.take_metadata, ti, result)
         except (AnnouncedPark, BaseExceptionGroup) as raised:

@@ -9,7 +9,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from prometheus_client import CollectorRegistry
 from support.embedding import single
 
-from aioflow import DAG, Engine, task
+from aioflow import DAG, Engine, sleep, task
 from aioflow.metrics import export_metrics
 from aioflow.tracing import export_spans
 
@@ -58,6 +58,28 @@ async def test_a_run_that_spans_a_restart_is_one_trace(home, clock):
         (root.context.span_id, 5 * 10**9)
     ] * 2
     assert [span.status.description for span in tries] == ["ValueError: try 1", "ValueError: try 2"]
+
+
+async def test_a_step_is_a_span_under_its_caller(home, clock):
+    @task
+    async def inner():
+        await sleep(5)
+
+    async def outer():
+        await inner()
+
+    exporter, provider = InMemorySpanExporter(), TracerProvider()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    engine = Engine([single(outer)], home=home, clock=clock)
+    export_spans(engine, provider)
+    async with engine:
+        await engine.trigger("one")
+        await clock.advance(5)
+    caller, step, timer, root = exporter.get_finished_spans()
+    assert timer.name == f"{caller.name}:inner.1:sleep.1"
+    assert [span.parent.span_id for span in (caller, step, timer)] == [
+        span.context.span_id for span in (root, caller, step)
+    ]
 
 
 async def test_a_run_with_more_tries_than_the_exporter_s_queue_holds_loses_no_span(home):

@@ -200,7 +200,8 @@ async def test_a_random_program_ends_as_it_does_plainly(home, clock, monkeypatch
 
     on_commit(monkeypatch, commit)
     options = {"home": home, "clock": clock, "parallelism": rng.choice([1, 2, 50]), "grace": 0}
-    for _ in range(rng.randint(0, 4)):
+    # A task that runs alone at a fourth crash in a row is taken to be the cause.
+    for _ in range(rng.randint(0, 3)):
         engine, commits_left = None, -1
         with suppress(EngineStopped, PowerCut):
             async with Engine(durable.dags, **options) as engine:

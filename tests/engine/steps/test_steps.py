@@ -1,23 +1,27 @@
 import asyncio
 import itertools
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
 import pytest
 from pydantic import BaseModel
 from support import insides
+from support.faults import PowerCut, on_commit
 from support.steps import started, states, workflow
 
 from aioflow import (
     DAG,
     AirflowSkipException,
     Engine,
+    EngineStopped,
     Message,
     RunFailed,
     per_attempt,
     receive,
     sleep,
     task,
+    task_group,
 )
 from aioflow.exceptions import AirflowTaskTimeout
 from aioflow.operators import request_input
@@ -391,6 +395,149 @@ async def test_a_request_for_input_mixes_with_other_calls(home, clock, calls, do
         assert (await run.result(), calls) == (["yes"], [1, 2])
 
 
+async def test_a_request_in_one_branch_parks_all_of_them(home, clock):
+    async def ask():
+        return (await request_input(subject="Go?", options=["yes"]))["chosen_options"]
+
+    async def main():
+        return await asyncio.gather(sleep(HOUR), ask(), return_exceptions=True)
+
+    async with Engine([workflow(main)], home=home, clock=clock) as engine:
+        run = await started(engine, clock)
+        await clock.advance(HOUR)
+        await engine.answer("d", "r", "main", "yes")
+        assert await run.result() == [None, ["yes"]]
+
+
+async def test_a_retry_asks_afresh_and_may_go_another_way(home, clock, calls, double):
+    async def main():
+        await double(0)
+        answer = await request_input(subject="Which?", options=["1", "2"])
+        assert await double(int(*answer["chosen_options"])) == 4
+
+    async with Engine([workflow(main, retries=1)], home=home, clock=clock) as engine:
+        run = await started(engine, clock)
+        for option in "12":
+            await engine.answer("d", "r", "main", option)
+            await clock.advance(HOUR)
+        assert (await run.wait(), calls) == ("success", [0, 1, 2])
+
+
+@pytest.mark.parametrize("winner", ["answer", "message"])
+async def test_a_request_in_a_step_can_race_a_message_across_a_restart(home, clock, winner):
+    @task
+    async def approve():
+        return (await request_input(subject="Go?", options=["yes"]))["chosen_options"]
+
+    async def main():
+        approval, stop = asyncio.create_task(approve()), asyncio.create_task(receive("stop"))
+        await asyncio.wait([approval, stop], return_when=asyncio.FIRST_COMPLETED)
+        return approval.result() if approval.done() else "stopped"
+
+    async with Engine([workflow(main)], home=home, clock=clock) as engine:
+        await started(engine, clock)
+    async with Engine([workflow(main)], home=home, clock=clock) as engine:
+        run = await engine.get_run("d", "r")
+        await clock.advance(HOUR)
+        [request] = (await engine.input_requests()).items
+        await (engine.answer("d", "r", request.task_id, "yes") if winner == "answer" else run.post("stop"))
+        assert await run.result() == (["yes"] if winner == "answer" else "stopped")
+        assert (await engine.input_requests()).items == []
+
+
+async def test_a_sensor_or_a_command_can_be_a_step_and_callbacks_fire(home, clock):
+    began, told = clock.now(), []
+
+    @task.sensor(poke_interval=600, mode="reschedule")
+    async def late():
+        return clock.now() >= began + HOUR
+
+    @task.bash(on_success_callback=lambda context: told.append(context["ti"].task_id))
+    def shout(word):
+        return f"echo {word}"
+
+    async def main():
+        await late()
+        return await shout("hi")
+
+    async with Engine([workflow(main)], home=home, clock=clock) as engine:
+        await started(engine, clock)
+    async with Engine([workflow(main)], home=home, clock=clock) as engine:
+        await clock.advance(HOUR)
+        assert await (await engine.get_run("d", "r")).result() == "hi"
+        await insides.callbacks_done(engine)
+    assert told == ["main:shout.2"]
+
+
+async def test_each_iteration_of_a_loop_has_its_own_steps(home, clock, double):
+    @task
+    async def work(loop):
+        await sleep(HOUR)
+        return await double(loop.index)
+
+    with DAG("d") as dag:
+        task_group(lambda: work(), group_id="g").loop(max_iterations=2)
+    async with Engine([dag], home=home, clock=clock) as engine:
+        run = await started(engine, clock)
+        await clock.advance(2 * HOUR)
+        first, second = await run.xcom("g.work")
+        assert second == first + 2
+        assert [step.task_id for step in (await run.steps("g.work")).items] == ["g.work@2:sleep.1", "g.work@2:double.2"]
+
+
+async def test_a_pause_starts_no_step_and_a_trial_run_has_steps_too(home, clock, calls, double):
+    async def main(params):
+        await sleep(params.get("seconds", 0))
+        return await double(1)
+
+    async with Engine([workflow(main)], home=home, clock=clock) as engine:
+        run = await started(engine, clock, seconds=10)
+        await engine.pause("d")
+        await clock.advance(HOUR)
+        assert (calls, "is paused" in await engine.explain("d", "r", "main")) == ([], True)
+        await engine.unpause("d")
+        assert await run.result() == 2
+    assert (await workflow(main).test()).state == "success"
+
+
+async def test_a_task_past_its_most_calls_fails(home, clock, monkeypatch):
+    insides.set_limits(monkeypatch, durable_calls=20)
+
+    async def main():
+        while True:
+            await sleep(0)
+
+    async with Engine([workflow(main)], home=home, clock=clock) as engine:
+        with pytest.raises(RunFailed, match="has made 20 durable calls"):
+            await (await started(engine, clock)).result()
+
+
+async def test_a_task_that_gets_further_between_crashes_is_not_blamed_for_them(home, clock, monkeypatch):
+    failing = False
+
+    async def commit(number, write):
+        if failing:
+            raise PowerCut
+        await write()
+
+    async def main():
+        return [(await receive("next")).payload for _ in range(25)]
+
+    on_commit(monkeypatch, commit)
+    for number in range(25):
+        failing = False
+        with suppress(EngineStopped, PowerCut):
+            async with Engine([workflow(main)], home=home, clock=clock) as engine:
+                run = await started(engine, clock)
+                await run.post("next", number)
+                await clock.advance(0)
+                failing = True
+                await engine.pause("d")
+    failing = False
+    async with Engine([workflow(main)], home=home, clock=clock) as engine:
+        assert await (await engine.get_run("d", "r")).result() == list(range(25))
+
+
 @task
 async def nothing(*arguments):
     pass
@@ -453,3 +600,5 @@ async def test_a_call_that_cannot_work_says_why(home, clock, function, words):
 async def test_a_durable_call_outside_a_task_says_so():
     with pytest.raises(Exception, match="only while a task runs"):
         await sleep(1)
+    with pytest.raises(Exception, match="only inside a running"):
+        await nothing()

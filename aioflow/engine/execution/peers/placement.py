@@ -212,7 +212,7 @@ class Placement(Part):
         dag = operator.dag
         # Another process could find no other task, such as a step, in its own copy of the DAG.
         is_declared = dag.task_dict.get(operator.task_id) is operator or operator.loop_group is not None
-        name = (dag.dag_id, operator.task_id) if is_declared else (dag.dag_id, operator.task_id, operator.queue)
+        name = (dag.dag_id, operator.task_id) if is_declared else (dag.dag_id, "", operator.queue)
         kind = self._kinds.get(name)
         if kind is None or kind.dag is not dag:
             needs = Needs.of(operator, self.config.resources)
