@@ -321,7 +321,7 @@ class BaseOperator(TaskSettings, TaskNode):
     @property
     def declared_params(self) -> ParamsDict:
         """The DAG's params, overridden by the task's own."""
-        if self._own_params is None and self._dag is not None:
+        if not self._own_params and self._dag is not None:
             return self._dag.params
         merged = ParamsDict()
         merged.update(self._dag.params if self._dag else {})

@@ -81,6 +81,17 @@ class Refusal(NamedTuple):
     error: ValueRefused
 
 
+class Read(NamedTuple):
+    """Queries that are answered from one snapshot."""
+
+    queries: Sequence[Query]
+    ends_if_empty: bool = False
+    """If the first query finds nothing, neither would the others."""
+
+
+Answer = list[list[Row]] | Exception
+
+
 class Database(Protocol):
     name: str
     """Which store this is, in words for a person, with no password."""
@@ -120,4 +131,4 @@ def marks(values: Sequence[Any]) -> str:
 
 def storable(text: str) -> str:
     """Escape what a database would refuse, and so fail a whole commit for: NUL and lone surrogates."""
-    return text.encode("utf-8", "backslashreplace").decode().replace("\0", "\\0")
+    return (text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()).replace("\0", "\\0")

@@ -10,11 +10,14 @@ from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Self
 
 from aioflow.exceptions import EngineStopped, InvalidRequest, MissingExtra, StoreError
+from aioflow.model.support.batches import Batches
 from aioflow.model.support.shielding import shielded
 from aioflow.store.database import (
+    Answer,
     Execute,
     NumberTooLarge,
     Query,
+    Read,
     Refusal,
     Row,
     Step,
@@ -25,7 +28,6 @@ from aioflow.store.database import (
     storable,
 )
 from aioflow.store.postgres_url import PostgresUrl
-from aioflow.store.read_batches import Answer, Read, ReadBatches
 from aioflow.store.schema import MIGRATIONS, pending_statements
 
 try:
@@ -99,7 +101,7 @@ class PostgresDatabase:
 
     async def open(self) -> Self:
         # The third connection of their pool is left for writes.
-        self._urgent = ReadBatches(self._answer, at_once=2)
+        self._urgent = Batches[Read, list[list[Row]]](self._answer, at_once=2)
         with self.explained():
             if self._url.pool_mode == "session":
                 await self._check_sessions()
@@ -221,13 +223,13 @@ class PostgresDatabase:
     async def read(self, queries: Sequence[Query], urgent: bool = False) -> list[list[Row]]:
         """Users' reads are not batched, since one may be slow, and cancelling it should stop it."""
         if urgent:
-            return await self._urgent.read(Read(queries))
+            return await self._urgent.ask(Read(queries))
         with self.explained():
             async with self._pools[0].acquire() as connection:
                 return (await self._fetch_all(connection, [Read(queries)]))[0]
 
     async def read_to_change(self, queries: Sequence[Query]) -> list[list[Row]]:
-        return await self._urgent.read(Read(queries, ends_if_empty=True))
+        return await self._urgent.ask(Read(queries, ends_if_empty=True))
 
     async def _answer(self, reads: list[Read]) -> list[Answer]:
         with self.explained():

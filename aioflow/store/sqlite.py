@@ -18,9 +18,12 @@ from typing import Any, Self, TypeVar
 import aiosqlite
 
 from aioflow.exceptions import EngineStopped, StoreDamaged, StoreError
+from aioflow.model.support.batches import Batches
 from aioflow.store.database import (
+    Answer,
     NumberTooLarge,
     Query,
+    Read,
     Refusal,
     Row,
     Step,
@@ -31,7 +34,6 @@ from aioflow.store.database import (
     storable,
 )
 from aioflow.store.election import FileElection, refuse_network_file_system
-from aioflow.store.read_batches import Answer, Read, ReadBatches
 from aioflow.store.schema import MIGRATIONS, pending_statements
 from aioflow.store.sqlite_locks import SqliteLocks, close_unused
 
@@ -122,7 +124,7 @@ class _Thread:
         self._watch: asyncio.TimerHandle | None = None
         self._was_quick = self._has_held = False
         self.damage: str | None = None
-        self.reads = ReadBatches(self._answer)
+        self.reads = Batches[Read, list[list[Row]]](self._answer)
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self._end_jobs = weakref.finalize(self, self._jobs.put, None)
         serving: Any = partial(_run_jobs, self._jobs)
@@ -252,12 +254,12 @@ class SqliteDatabase:
         return await self._threads[0].call(partial(_as_writer, _sift, steps))
 
     def read(self, queries: Sequence[Query], urgent: bool = False) -> Coroutine[Any, Any, list[list[Row]]]:
-        return self._threads[1 if urgent else 2].reads.read(Read(queries))
+        return self._threads[1 if urgent else 2].reads.ask(Read(queries))
 
     def read_to_change(self, queries: Sequence[Query]) -> Coroutine[Any, Any, list[list[Row]]]:
         """An idle writer reads them itself: its cache outlives commits, and then holds the pages that it will write."""
         writer, read = self._threads[0], Read(queries, ends_if_empty=True)
-        return writer.read_alone(read) if writer.idle else self._threads[1].reads.read(read)
+        return writer.read_alone(read) if writer.idle else self._threads[1].reads.ask(read)
 
     async def forgo_syncs(self) -> None:
         """For a store that is thrown away, and so need not outlive a power cut."""

@@ -7,7 +7,7 @@ from support.insides import database_of
 
 from aioflow import Engine
 from aioflow.exceptions import InvalidRequest
-from aioflow.store.read_batches import Read, ReadBatches
+from aioflow.model.support.batches import Batches
 
 POOLS = "SELECT slots FROM pools WHERE name IN (?,?) AND slots > ? ORDER BY slots DESC"
 
@@ -41,10 +41,10 @@ async def test_a_batch_that_nobody_waits_for_does_not_hold_up_the_next():
             await asyncio.Future()
         return [[[("row",)]]] * len(reads)
 
-    batches = ReadBatches(answer)
-    stuck = asyncio.create_task(batches.read(Read([])))
+    batches = Batches(answer)
+    stuck = asyncio.create_task(batches.ask("question"))
     await began.wait()
-    later = asyncio.gather(*(batches.read(Read([])) for _ in range(3)))
+    later = asyncio.gather(*(batches.ask("question") for _ in range(3)))
     await asyncio.sleep(0)
     stuck.cancel()
     assert await later == [[[("row",)]]] * 3 and sizes == [1, 3]

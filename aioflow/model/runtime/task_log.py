@@ -21,12 +21,14 @@ _FORMATTER = logging.Formatter()
 
 def write_lines(ti: "TaskInstance", text: str, level: str = "INFO") -> None:
     """Add one entry to a try's log. `text` has no final newline."""
-    ti.host.write_log(ti, f"[{_stamp(int(ti.host.now() * 1000))}] {level} - {text}\n")
+    host = ti.host
+    milliseconds = int(host.now() * 1000)
+    host.write_log(ti, f"[{_stamp(milliseconds // 1000)}.{milliseconds % 1000:03}Z] {level} - {text}\n")
 
 
 @lru_cache(maxsize=2)
-def _stamp(milliseconds: int) -> str:
-    return f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(milliseconds // 1000))}.{milliseconds % 1000:03}Z"
+def _stamp(seconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
 
 
 def finish_line(ti: "TaskInstance") -> None:
@@ -99,10 +101,12 @@ def _unformatted(msg: object, args: Any, error: Exception) -> str:
 class TryLogger(logging.Logger):
     """Unknown to `logging`'s registry, which would keep it for ever."""
 
+    _cache: dict[int, bool]
+
     def __init__(self, ti: "TaskInstance | None") -> None:
         # What the base class would set, at a fraction of the cost: each use of `ti.log` makes one of these.
         self.name, self.level, self.parent, self.propagate, self.disabled = _NAME, logging.INFO, None, True, False
-        self.filters, self.handlers, self._cache = [], [], dict[int, bool]()
+        self.filters, self.handlers, self._cache = [], [], {}
         self._ti = ti
 
     def isEnabledFor(self, level: int) -> bool:

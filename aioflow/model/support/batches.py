@@ -1,38 +1,30 @@
-"""The reads that gather while the database is busy share its next visit."""
+"""Questions that gather while their answerer is busy share its next turn."""
 
 import asyncio
 import contextvars
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Awaitable, Callable
+from typing import Any, Generic, TypeVar
 
-from aioflow.store.database import Query, Row
-
+Q = TypeVar("Q")
+A = TypeVar("A")
 _LARGEST_BATCH = 500
 
 
-class Read(NamedTuple):
-    queries: Sequence[Query]
-    ends_if_empty: bool = False
-    """If the first query finds nothing, neither would the others."""
+class Batches(Generic[Q, A]):
+    """`answer` gives an answer or an error for each question. It has up to `at_once` batches at a time."""
 
-
-Answer = list[list[Row]] | Exception
-_Asked = tuple[Read, "asyncio.Future[list[list[Row]]]"]
-
-
-class ReadBatches:
-    def __init__(self, answer: Callable[[list[Read]], Awaitable[list[Answer]]], at_once: int = 1) -> None:
+    def __init__(self, answer: Callable[[list[Q]], Awaitable[list[A | Exception]]], at_once: int = 1) -> None:
         self._answer = answer
         self._at_once = at_once
         self._loop = asyncio.get_running_loop()
-        self._waiting: list[_Asked] = []
-        self._servers: dict[asyncio.Task[None], list[_Asked]] = {}
+        self._waiting: list[tuple[Q, asyncio.Future[A]]] = []
+        self._servers: dict[asyncio.Task[None], list[tuple[Q, asyncio.Future[A]]]] = {}
 
-    async def read(self, read: Read) -> list[list[Row]]:
+    async def ask(self, question: Q) -> A:
         if not self._servers or (not self._waiting and len(self._servers) < self._at_once):
             self._start_server()
-        future: asyncio.Future[list[list[Row]]] = self._loop.create_future()
-        self._waiting.append((read, future))
+        future: asyncio.Future[A] = self._loop.create_future()
+        self._waiting.append((question, future))
         try:
             return await future
         except asyncio.CancelledError:
@@ -44,7 +36,7 @@ class ReadBatches:
             await asyncio.wait(self._servers, timeout=timeout)
 
     def _start_server(self) -> None:
-        batch: list[_Asked] = []
+        batch: list[tuple[Q, asyncio.Future[A]]] = []
         self._servers[self._loop.create_task(self._serve(batch), context=contextvars.Context())] = batch
 
     def _drop_unwanted(self) -> None:
@@ -56,13 +48,13 @@ class ReadBatches:
                 if self._waiting:
                     self._start_server()
 
-    async def _serve(self, batch: list[_Asked]) -> None:
+    async def _serve(self, batch: list[tuple[Q, asyncio.Future[A]]]) -> None:
         me: Any = asyncio.current_task()
         try:
             while self._waiting:
                 batch[:], self._waiting = self._waiting[:_LARGEST_BATCH], self._waiting[_LARGEST_BATCH:]
                 try:
-                    answers = await self._answer([read for read, _ in batch])
+                    answers = await self._answer([question for question, _ in batch])
                 except Exception as error:
                     answers = [error] * len(batch)
                 for (_, future), answer in zip(batch, answers, strict=True):
