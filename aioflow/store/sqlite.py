@@ -126,7 +126,9 @@ class _Thread:
         self.damage: str | None = None
         self.reads = Batches[Read, list[list[Row]]](self._answer)
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
-        self._end_jobs = weakref.finalize(self, self._jobs.put, None)
+        self._end_jobs = partial(self._jobs.put, None)
+        # A client that is never closed closes itself at exit, and needs the thread for that.
+        weakref.finalize(self, self._end_jobs).atexit = False
         serving: Any = partial(_run_jobs, self._jobs)
         # Its first step hands the call over. As a task it would be cancelled with the host's, before the last commit.
         self._serving = connection.execute_fetchall(serving).__await__()
