@@ -5,11 +5,15 @@ Anything unknown counts as work. A task that is wrongly thought to work only sta
 
 import asyncio
 import gc
+import re
 from collections.abc import Container, Iterable, Iterator
+from math import inf
 from types import MethodType
 from typing import Any
 
 _LOCKS = ("asyncio.locks", "asyncio.queues")
+# How asyncio, anyio and async-timeout name theirs.
+_TIMEOUT = re.compile("[Tt]imeout|CancelScope|fail_a")
 
 
 def only_waits(tasks: "Iterable[asyncio.Task[Any]]", durable: Container[Any], locks_too: bool = False) -> bool:
@@ -42,7 +46,7 @@ def _behind(future: Any, durable: Container[Any], locks_too: bool) -> Iterable[A
     frame = coroutines[-1].cr_frame
     module, names = frame.f_globals.get("__name__"), frame.f_locals
     awaited = None
-    if module == "asyncio.taskgroups":
+    if frame.f_code.co_qualname.startswith("TaskGroup."):
         awaited = getattr(names.get("self"), "_tasks", None)
     elif module == "asyncio.tasks" and frame.f_code.co_name == "_wait" and names.get("timeout") is None:
         awaited = names.get("fs")
@@ -58,6 +62,12 @@ def _stack(coroutine: Any) -> Iterator[Any]:
 
 
 def _has_timeout(coroutine: Any) -> bool:
-    """An open `asyncio.timeout` is a timer that only memory has. Its exit method is among the frame's values."""
-    values = gc.get_referents(coroutine, coroutine.cr_frame)
-    return any(type(value) is MethodType and isinstance(value.__self__, asyncio.Timeout) for value in values)
+    """An open timeout is a timer that only memory has. The exit of each open `with` is among the frame's values."""
+    for value in gc.get_referents(coroutine, coroutine.cr_frame):
+        if type(value) is MethodType and value.__name__ in ("__exit__", "__aexit__"):
+            manager = value.__self__
+            made_by = vars(manager).get("gen") if type(manager).__module__ == "contextlib" else None
+            named = _TIMEOUT.search(getattr(made_by, "__name__", type(manager).__name__))
+            if named and getattr(manager, "deadline", None) != inf:
+                return True
+    return False

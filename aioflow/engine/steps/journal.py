@@ -37,6 +37,8 @@ BACKLOG = 8
 LINGER = 1.0
 # Real seconds for which a replay may stand at a lock or a queue before it is taken to have gone another way.
 LOCK_PATIENCE = 5.0
+# The same for one that stands at anything else, since that may be only another library's way to wait for a branch.
+PATIENCE = 600.0
 _REPLAYED_PER_TURN = 500
 
 
@@ -345,7 +347,7 @@ class Journal:
             return
         if owed != len(self._owed) or self._turns_left:
             self._watch_for_stall()
-        elif self._only_waits(locks_too=time.monotonic() - since > LOCK_PATIENCE):
+        elif (stood := time.monotonic() - since) > PATIENCE or self._only_waits(locks_too=stood > LOCK_PATIENCE):
             unknown = [step for step in self._held if step.number not in self.calls.steps]
             self._part.background.guard(lambda: self._part.diverged(self, self._owed[0], unknown))
         else:

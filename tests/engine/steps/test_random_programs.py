@@ -6,6 +6,7 @@ import random
 import zlib
 from collections import Counter, defaultdict
 from contextlib import suppress
+from functools import partial
 
 import pytest
 from support import insides
@@ -117,7 +118,7 @@ class Durably:
         async def take_back(result):
             self.undone.add(result)
 
-        @task(retries=1, retry_delay=600, retry_on=(ConnectionError,))
+        @task(retries=1, retry_delay=600, retry_on=(ConnectionError,), undo=take_back)
         async def work(at, kind, value, ti, idempotency_key):
             self.executions[at].append((ti.try_number, (ti.dag_id, ti.run_id, ti.task_id, idempotency_key, value)))
             if kind == "fail":
@@ -222,6 +223,56 @@ async def test_a_random_program_ends_as_it_does_plainly(home, clock, monkeypatch
             engine = None
 
 
+@pytest.mark.parametrize("seed", SEEDS[::2])
+async def test_after_random_repairs_a_program_still_ends_and_can_start_afresh(home, clock, seed):
+    rng = random.Random(seed)
+    block, plain, durable = draw(rng), Plainly(), Durably()
+
+    async def any_message(name):
+        plain.taken[name] += 1
+
+    plain.receive = plain.race = any_message
+    expected = await plain.run(block, seed)
+
+    async def to_its_end():
+        await engine.unpause("d")
+        for _ in range(200):
+            if (await run.info()).ended_at:
+                return
+            with suppress(RunEnded):
+                for name in plain.taken:
+                    await run.post(name)
+            await engine.adopt("d")
+            await clock.advance(7200)
+        raise AssertionError(await engine.explain("d", "r"))
+
+    for last in (False, False, True):
+        async with Engine(durable.dags, home=home, clock=clock, parallelism=rng.choice([1, 50]), grace=0) as engine:
+            run = await engine.trigger("d", {"block": block, "value": seed}, "r")
+            for _ in range(6):
+                await clock.advance(rng.choice([0, 0, 5, 60, 3600]))
+                steps = [step.task_id for step in (await run.steps(limit=1000)).items if step.state != "removed"]
+                target = rng.choice(["main", *steps])
+                repairs = [
+                    run.cancel,
+                    partial(run.clear, target, downstream=rng.random() < 0.3, steps=rng.random() < 0.2),
+                    partial(run.clear, only_failed=True),
+                    partial(run.mark, target, rng.choice(["success", "failed", "skipped"])),
+                    partial(run.post, rng.choice([*plain.taken, "other"])),
+                    partial(rng.choice([engine.pause, engine.unpause]), "d"),
+                    partial(engine.explain, "d", "r", target),
+                ]
+                with suppress(RunEnded):
+                    await rng.choice(repairs)()
+            if last:
+                await to_its_end()
+                await run.clear(steps=True)
+                await to_its_end()
+                assert await run.result() == expected
+                await clock.advance(60)
+                assert (await engine.waits(), insides.runs_in_memory(engine)) == ([], 0)
+
+
 async def check(engine, run, plain, durable):
     assert durable.executions.keys() == plain.done.keys()
     keys = set()
@@ -238,4 +289,5 @@ async def check(engine, run, plain, durable):
     taken = {(each.name, each.payload): each.taken_by for each in messages if each.taken_by}
     assert taken.keys() == {(name, n + 1) for name, count in plain.taken.items() for n in range(count)}
     assert len(set(taken.values())) == len(taken)
+    assert durable.undone == set(plain.undone.values())
     assert await engine.waits() == []

@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
+import anyio
 import pytest
 from pydantic import BaseModel
 from support import insides
@@ -293,14 +294,17 @@ async def test_mapped_instances_share_a_mailbox_and_each_has_its_own_steps(home,
         assert await run.xcom("each:1:double.2") == 4
 
 
-@pytest.mark.parametrize("plain", ["task", "timeout"])
+@pytest.mark.parametrize("plain", ["task", asyncio.timeout, anyio.fail_after, anyio.move_on_after])
 async def test_a_task_with_plain_work_under_way_stays_in_memory(home, clock, plain):
     starts, done = [], asyncio.Event()
 
     async def main():
         starts.append(True)
-        if plain == "timeout":
-            async with asyncio.timeout(HOUR):
+        if plain is asyncio.timeout:
+            async with plain(HOUR):
+                return (await receive("stop")).name
+        if plain != "task":
+            with plain(HOUR):
                 return (await receive("stop")).name
         rivals = [asyncio.create_task(each) for each in (receive("stop"), done.wait())]
         await asyncio.wait(rivals, return_when=asyncio.FIRST_COMPLETED)
@@ -309,8 +313,23 @@ async def test_a_task_with_plain_work_under_way_stays_in_memory(home, clock, pla
         run = await started(engine, clock)
         await clock.advance(24 * HOUR)
         assert (await states(run))["main"] == "running"
-        await run.post("stop") if plain == "timeout" else done.set()
+        await run.post("stop") if plain != "task" else done.set()
         assert (await run.wait(), starts) == ("success", [True])
+
+
+@pytest.mark.parametrize("library", [asyncio, anyio])
+async def test_a_task_group_that_only_waits_leaves_memory(home, clock, library):
+    async def main():
+        async with asyncio.TaskGroup() if library is asyncio else anyio.create_task_group() as group:
+            for seconds in (HOUR, 2 * HOUR):
+                group.create_task(sleep(seconds)) if library is asyncio else group.start_soon(sleep, seconds)
+
+    async with Engine([workflow(main)], home=home, clock=clock) as engine:
+        run = await started(engine, clock)
+        await clock.advance(60)
+        assert not insides.runs_in_memory(engine)
+        await clock.advance(2 * HOUR)
+        assert await run.wait() == "success"
 
 
 async def test_a_changed_argument_fails_the_task_and_names_the_step(home, clock, calls, double):
