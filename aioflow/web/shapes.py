@@ -329,6 +329,7 @@ class Instance(InstanceBrief):
     passed_over: bool
     stopped: bool
     still_running: bool
+    undone: bool
 
 
 class Instances(History):

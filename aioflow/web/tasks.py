@@ -357,7 +357,7 @@ async def _shown(engine: Engine, instances: Sequence[Instance]) -> list[dict[str
                 "error": task.error or None,
                 **dict.fromkeys(("note", "task_note"), task.notes.get("note")),
                 "marked_at": moment_if(task.notes.get("marked_at")),
-                **{name: bool(task.notes.get(name)) for name in ("passed_over", "stopped", "still_running")},
+                **{name: bool(task.notes.get(name)) for name in ("passed_over", "stopped", "still_running", "undone")},
             }
         )
     return await with_notes(engine, shown)

@@ -22,6 +22,8 @@ from aioflow.store.records import DagInfo, Instance, RunBrief, RunInfo, TaskInfo
 from aioflow.store.rows import TASK_COLUMNS, RunRow
 from aioflow.store.structure import IN_GRAPH, any_iteration
 
+# How many matches past its page a quick search gathers, for its count.
+_SHOWN_AHEAD = 500
 _COMMON_LABEL = 5000
 # This test reads a page of the store for each run, so a search that needs it counts fewer.
 _LATEST = "FROM runs WHERE runs.dag_id = {} ORDER BY logical_date DESC, key DESC LIMIT"
@@ -193,7 +195,11 @@ class ListingQueries(Queries):
     async def runs(
         self, search: RunSearch, order: Sequence[str], limit: int, offset: int, quick: bool = False
     ) -> Page[RunInfo]:
-        keys = await self._worth_searching(search, order) if quick and search.words else None
+        keys = (
+            await self._worth_searching(search, order, offset + limit + _SHOWN_AHEAD)
+            if quick and search.words
+            else None
+        )
         if keys is None:
             tables, where, fields = await self._matching(search, quick)
         else:
@@ -208,7 +214,7 @@ class ListingQueries(Queries):
         found = [self.codec.run_info(RunRow._make(row)) for row in page.items]
         return Page(found, page.total, page.capped, in_part=keys is not None)
 
-    async def _worth_searching(self, search: RunSearch, order: Sequence[str]) -> list[int] | None:
+    async def _worth_searching(self, search: RunSearch, order: Sequence[str], needed: int) -> list[int] | None:
         """The keys of the runs that a quick search looks at, or None if the other filters leave few enough."""
         tables, where, fields = await self._matching(search._replace(words=()), quick=True)
         if await self._count(tables, where, searches.WINDOW + 1) <= searches.WINDOW:
@@ -216,9 +222,9 @@ class ListingQueries(Queries):
         by, named = order_sql(order, fields, fields["key"]), Where()
         add_words(named, search.words, "run_id")
         window = f"SELECT key, run_id {tables} {where.sql} ORDER BY {by} LIMIT {searches.WINDOW}"
-        reads: list[Query] = [(f"SELECT key FROM ({window}) AS latest {named.sql}", (*where.values, *named.values))]
-        reads += searches.runs_named(search.words, search.dag_id)
-        return [key for rows in await self.database.read(reads) for (key,) in rows]
+        matching = f"SELECT key FROM ({window}) AS latest {named.sql} LIMIT {needed}"
+        keys = await searches.keys_of(self, [(matching, (*where.values, *named.values))])
+        return keys + await searches.runs_named(self, search.words, search.dag_id)
 
     async def later_runs(self, dag_id: str, run_id: str) -> int:
         """How many of the DAG's runs are listed before this one."""
@@ -247,13 +253,15 @@ class ListingQueries(Queries):
         return list(map(RunName._make, await self.rows(sql, *where.values)))
 
     async def _matching(self, search: RunSearch, quick: bool = False) -> tuple[str, Where, Mapping[str, str]]:
+        if search.held and not search.labels:
+            return "FROM runs", _led_by_keys(search), RUN_FIELDS
         states = search.states
         if quick and _only_live(states):
             # Gathering and sorting very many live runs costs more than passing the others.
             live = _live_runs(search.dag_id, states)
             states = () if await self._count("FROM runs", live, searches.WINDOW) == searches.WINDOW else states
         tables, where, fields = await self._labelled(search.dag_id, states, search.labels)
-        _choose_states(where, "state" if states else "state || ''", search.states)
+        _choose_states(where, "state", search.states)
         _add_filters(where, search, fields)
         return tables, where, fields
 

@@ -5,16 +5,18 @@ finds the others through indexes, by how an id begins or how the part from its f
 """
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from string import ascii_letters
 
 from aioflow.store.database import Query, storable
 from aioflow.store.pages import Where
+from aioflow.store.queries.base import Queries
 
 WINDOW = 10_000
 HAS_LABEL = "EXISTS (SELECT 1 FROM run_labels AS other"
 # How many rows a quick search takes from an index for each word, and how many of its words it looks up so.
 _BY_INDEX, _WORDS = 500, 3
+_DAGS = 50
 # The indexes `runs_by_number` and `waits_by_number` are made with these same characters.
 _BEFORE_NUMBER = f"{ascii_letters}_-./:@#=+~ "
 _LAST_CHARACTER = "\U0010ffff"
@@ -43,16 +45,30 @@ def by_number(select: str, column: str, words: Sequence[str]) -> Iterator[Query]
         yield sql, (start, start + _LAST_CHARACTER)
 
 
-def runs_named(words: Sequence[str], dag_id: str | None) -> Iterator[Query]:
-    """Queries for the keys of runs."""
-    yield from by_number("SELECT key FROM runs", "run_id", words)
-    # The index of ids begins with the DAG. Without OFFSET, PostgreSQL would rather read it all.
-    of_dag = "SELECT dag_id FROM dags" + (" WHERE dag_id = ?" if dag_id else "")
-    named = "SELECT 1 FROM runs WHERE runs.dag_id = dags.dag_id AND run_id >= ? AND run_id < ? LIMIT 1 OFFSET 0"
-    sql = f"SELECT key FROM runs WHERE dag_id IN ({of_dag} {'AND' if dag_id else 'WHERE'} EXISTS ({named}))"
+async def runs_named(store: Queries, words: Sequence[str], dag_id: str | None) -> list[int]:
+    """The keys of runs."""
+    reads = [*by_number("SELECT key FROM runs", "run_id", words)]
+    named = "run_id >= ? AND run_id < ? ORDER BY run_id LIMIT"
     for start in sorted({case for word in words[:_WORDS] for case in (storable(word), storable(word).lower())}):
-        bounds = start, start + _LAST_CHARACTER
-        yield f"{sql} AND run_id >= ? AND run_id < ? LIMIT {_BY_INDEX}", (*filter(None, [dag_id]), *bounds, *bounds)
+        # The index of ids begins with the DAG, so each DAG takes a look of its own.
+        where = Where()
+        where.add("dag_id = ?", dag_id)
+        first = f"(SELECT run_id FROM runs WHERE runs.dag_id = dags.dag_id AND {named} 1)"
+        where.add(f"{first} IS NOT NULL", start, end := start + _LAST_CHARACTER)
+        dags = await store.rows(f"SELECT dag_id FROM dags {where.sql} ORDER BY dag_id LIMIT {_DAGS}", *where.values)
+        sql = f"SELECT key FROM runs WHERE dag_id = ? AND {named} ?"
+        reads += [(sql, (name, start, end, _BY_INDEX // len(dags))) for (name,) in dags]
+    return await keys_of(store, reads)
+
+
+async def keys_of(store: Queries, reads: Sequence[Query]) -> list[int]:
+    return [key for rows in await store.database.read(reads) for (key,) in rows] if reads else []
+
+
+def in_pieces(keys: Collection[int]) -> Iterator[list[int]]:
+    """In order. Given thousands of keys at once, PostgreSQL would read the whole table."""
+    ordered = sorted(set(keys))
+    return (ordered[first : first + _BY_INDEX] for first in range(0, len(ordered), _BY_INDEX))
 
 
 def _cases(word: str) -> list[str]:

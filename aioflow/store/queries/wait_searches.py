@@ -1,10 +1,11 @@
 """Listing and counting what parked tasks wait for."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from aioflow.store.conditions import Condition
-from aioflow.store.database import Query
+from aioflow.store.database import Query, Row
 from aioflow.store.labels import label_keys
 from aioflow.store.pages import Where, check_page
 from aioflow.store.queries import searches
@@ -106,26 +107,35 @@ class WaitQueries(Queries):
         any_kind = search._replace(kind=None)
         if any_kind._replace(conditions=()).is_unfiltered:
             reads = [_counting(_of_kinds([kind], search), window) for kind in every_kind]
-            found = await self.database.read(reads) if reads else []
-            kinds = {kind: count for kind, ((count,),) in zip(every_kind, found, strict=True) if count}
+            counts = await self.database.read(reads) if reads else []
+            kinds = {kind: count for kind, ((count,),) in zip(every_kind, counts, strict=True) if count}
             capped = [kind for kind, count in kinds.items() if count == window]
-            runs, in_part = await self._runs_to_read(search, every_kind, window, offset + limit)
+            found, in_part, _ = await self._matches(search, every_kind, window, offset + limit)
         else:
-            runs, in_part = await self._runs_to_read(any_kind, every_kind, window, window)
-            kinds = await self._counts_among(any_kind, runs, window)
-            capped = list(kinds) if in_part or sum(kinds.values()) == window or len(runs) >= window else []
-            if search.kind and (capped or in_part):
-                runs, in_part = await self._runs_to_read(search, every_kind, window, window)
-                kinds |= await self._counts_among(search, runs, window)
-        where = _among(search, runs)
+            found, in_part, is_cut = await self._matches(any_kind, every_kind, window, window)
+            kinds = dict(Counter(kind for _, kind in found))
+            capped = list(kinds) if is_cut else []
+            if search.kind and is_cut:
+                found, in_part, is_cut = await self._matches(search, every_kind, window, window)
+                kinds[search.kind] = len(found)
+                capped = [kind for kind in kinds if kind != search.kind or is_cut]
+        runs = [run for run, kind in found if search.kind in (None, kind)]
+        if not (shown := runs[offset : offset + limit]):
+            return Glance([], kinds, capped, in_part)
+        where = _among(search, shown)
         sql = f"SELECT {_COLUMNS} {_JOINED} {where.sql} {_ORDER} LIMIT ? OFFSET ?"
-        rows = await self.rows(sql, *where.values, limit, offset)
+        rows = await self.rows(sql, *where.values, limit, offset - runs.index(shown[0]))
         return Glance(list(map(ListedWait._make, rows)), kinds, capped, in_part)
 
-    async def _counts_among(self, search: WaitSearch, runs: Sequence[int], most: int) -> dict[str, int]:
-        where = _among(search, runs)
-        some = f"SELECT kind {_JOINED} {where.sql} LIMIT {most}"
-        return await self.pairs(f"SELECT kind, count(*) FROM ({some}) AS counted GROUP BY kind", *where.values)
+    async def _matches(
+        self, search: WaitSearch, every_kind: list[str], window: int, needed: int
+    ) -> tuple[list[Row], bool, bool]:
+        """The run and the kind of each, in order; whether some may have been missed; and whether more may follow."""
+        keys, in_part = await self._runs_to_read(search, every_kind, window, needed)
+        pieces = [_among(search, some) for some in searches.in_pieces(keys)]
+        reads = [(f"SELECT run, kind {_JOINED} {where.sql} {_ORDER} LIMIT {window}", where.values) for where in pieces]
+        found = [row for rows in await self.database.read(reads) for row in rows] if reads else []
+        return found, in_part, max(len(keys), len(found)) >= window
 
     async def _runs_to_read(
         self, search: WaitSearch, every_kind: list[str], window: int, needed: int
@@ -150,9 +160,8 @@ class WaitQueries(Queries):
         # A DAG's live runs need not all be waiting.
         in_part = len(keys) == window and (not is_exact or bool(runs.values))
         if in_part and search.words:
-            reads = [*searches.by_number("SELECT run FROM waits", "what", search.words)]
-            reads += searches.runs_named(search.words, search.chosen.dag_id)
-            keys += [key for rows in await self.database.read(reads) for (key,) in rows]
+            keys += await searches.keys_of(self, [*searches.by_number("SELECT run FROM waits", "what", search.words)])
+            keys += await searches.runs_named(self, search.words, search.chosen.dag_id)
         return keys, in_part
 
 

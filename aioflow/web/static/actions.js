@@ -104,7 +104,7 @@ export function clear(dag, run, task = "", index = -1) {
   /** @param {Inputs} inputs @param {boolean} dryRun */
   const send = (inputs, dryRun) => call("POST", path`dags/${dag}/clearTaskInstances`, {
     dag_run_id: run, task_ids: task ? [index >= 0 ? [task, index] : task] : null,
-    only_failed: inputs.failed.checked, dry_run: dryRun, ...reach(inputs),
+    only_failed: inputs.failed.checked, steps: inputs.steps.checked, dry_run: dryRun, ...reach(inputs),
   });
   dialog({
     title: `Clear ${task ? taskName(task, index) : "the run"}`,
@@ -113,7 +113,7 @@ export function clear(dag, run, task = "", index = -1) {
       h("p.faint", "Cleared tasks run again. Their earlier tries and logs are kept."),
       h(".options",
         task && [option("Downstream", { name: "downstream", checked: true }), option("Upstream", { name: "upstream" })],
-        option("Only failed", { name: "failed" })),
+        option("Only failed", { name: "failed" }), option("Repeat succeeded steps too", { name: "steps" })),
     ],
     preview: async (inputs) => touched(await send(inputs, true), "clears"),
     submit: async (inputs) => `Cleared ${count((await send(inputs, false)).total_entries, "task instance")}.`,

@@ -111,8 +111,8 @@ export function currentRoute() {
   const [address, ...query] = location.hash.split("?");
   const [, page = "", ...steps] = address.split("/").map(decode);
   const [dag = "", , run = "", , task = ""] = page === "dags" ? steps : [];
-  // An iteration of a loop, such as load@2, is drawn as the task that was declared.
-  const declared = task.split("@")[0];
+  // An iteration of a loop, a step and an undo, such as load@2 and load:fetch.1, are drawn as the task that was declared.
+  const declared = task.split(/[@:]/)[0];
   return { address: address || "#/", page, steps, dag, run, task, declared, query: Object.fromEntries(new URLSearchParams(query.join("?"))) };
 }
 

@@ -12,6 +12,7 @@ import { jsonAt } from "./json.js";
 import { offsetOf } from "./list.js";
 import { noteGrid } from "./pace.js";
 import { noteBox, noteButton, noteOn } from "./pages/notes.js";
+import * as progress from "./pages/progress.js";
 import { may } from "./pages/session.js";
 import * as panel from "./panel.js";
 import * as runs from "./runs.js";
@@ -29,15 +30,16 @@ import { empty, facts, markdown } from "./widgets.js";
  * }} Scene What every view is given.
  * @typedef {{
  *   title: string, history?: boolean, single?: boolean,
- *   load?(route: Route, dag: Api.DagDetails, version: string | null): Promise<unknown>, show(scene: Scene, loaded: unknown): Child,
+ *   load?(route: Route, dag: Api.DagDetails, run: Api.Run | null): Promise<unknown>, show(scene: Scene, loaded: unknown): Child,
  * }} View `history` views show many runs, and `single` views show the chosen or the latest one.
  */
 
 /** @type {Record<string, View>} */
 const VIEWS = {
   grid: { title: "Grid", history: true, show: grid },
-  graph: { title: "Graph", single: true, load: (route, dag, version) => getSeldom(path`dags/${route.dag}/graph`, { version, ...foldingQuery(dag) }, dag.digest), show: graph },
+  graph: { title: "Graph", single: true, load: (route, dag, run) => getSeldom(path`dags/${route.dag}/graph`, { version: run?.version, ...foldingQuery(dag) }, dag.digest), show: graph },
   gantt: { title: "Gantt", single: true, show: gantt },
+  progress: { title: "Progress", single: true, load: progress.load, show: progress.view },
   duration: { title: "Duration", history: true, show: duration },
   landing_times: { title: "Landing times", history: true, show: landing },
   runs: { title: "Runs", load: runs.load, show: ({ route }, /** @type {Api.Runs} */ page) => runs.view(page, route) },
@@ -72,7 +74,7 @@ export async function load(route) {
   reveal(dag, tree, route);
   /** @type {[unknown, Api.Why | null, panel.Loaded | null]} */
   const [content, why, task] = await Promise.all([
-    kind.load?.(route, dag, version),
+    kind.load?.(route, dag, run),
     idle ? get(`${address}/why`, { dag_run_id: run.dag_run_id }) : null,
     run && route.task ? panel.load(route, run) : null,
   ]);

@@ -9,6 +9,7 @@ import { offsetOf, PAGE_SIZE, pager } from "./list.js";
 import { log } from "./log.js";
 import { noteBox, noteButton, noteOn } from "./pages/notes.js";
 import { may } from "./pages/session.js";
+import { loadSteps, stepsTable } from "./pages/steps.js";
 import { card, latestOf } from "./requests.js";
 import { choices, empty, facts, markdown, table } from "./widgets.js";
 
@@ -16,13 +17,14 @@ import { choices, empty, facts, markdown, table } from "./widgets.js";
  * @import {Route} from "./api.js"
  * @import {Child} from "./dom.js"
  * @typedef {Awaited<ReturnType<typeof load>>} Loaded
- * @typedef {{instance: Api.Instance, declared: Api.Task | null}} Opened
+ * @typedef {{instance: Api.Instance, declared: Api.Task | null, steps: Api.DurableCalls | null}} Opened
  * @typedef {{title: string, load?(address: string, index: number): Promise<unknown>, show(task: Opened, route: Route, loaded: unknown): Child}} Tab
  */
 
 /** @type {Record<string, Tab>} */
 const TABS = {
   log: { title: "Log", show: log },
+  steps: { title: "Steps", show: ({ steps }, route) => (steps?.total_entries ? stepsTable(steps, route) : empty("No steps", "The task has made no durable call.")) },
   xcom: { title: "XCom", load: (address, index) => get(`${address}/xcomEntries`, { map_index: index, limit: 200 }), show: xcom },
   rendered: { title: "Rendered", show: rendered },
   tries: { title: "Tries", load: (address, index) => get(`${address}/tries`, { map_index: index }), show: tries },
@@ -34,14 +36,14 @@ const indexOf = (route) => (Number(route.query.map_index) >= 0 ? Number(route.qu
 /** @param {Route} route */
 const tabOf = ({ query: { tab = "" } }) => (Object.hasOwn(TABS, tab) ? tab : "log");
 /** @param {Route} route @param {string} task @param {number} index */
-const linkTo = ({ dag, run, query }, task, index) => taskLink(dag, run, task, index, { ...query, try: null, from: null, only: null });
+const linkTo = ({ dag, run, query }, task, index) => taskLink(dag, run, task, index, { ...query, try: null, from: null, only: null, steps_from: null, tab: null });
 
 /** @param {Route} route @param {Api.GridRun} run */
 export async function load(route, run) {
   const { dag, task } = route, index = indexOf(route);
   const narrowed = index >= 0 ? { map_index: index } : { offset: offsetOf(route, "from"), state: route.query.only };
   // A task that the DAG has dropped still has its history.
-  const declaredIn = (/** @type {string | null} */ version) => getSeldom(path`dags/${dag}/tasks/${task}`, { version }).catch(unlessMissing);
+  const declaredIn = (/** @type {string | null} */ version) => getSeldom(path`dags/${dag}/tasks/${route.declared}`, { version }).catch(unlessMissing);
   /** @type {[Api.Task | null, Api.Task | null, Api.Instances]} */
   const [declared, loaded, page] = await Promise.all([
     declaredIn(run.version),
@@ -52,14 +54,23 @@ export async function load(route, run) {
   // The declared id of a task in a loop lists its iterations, which have ids of their own.
   const instance = first?.map_index === index && first.task_id === task ? first : null;
   const place = { dag_id: dag, run_id: route.run, task_id: task, map_index: index };
-  /** @type {[Api.Why | null, Api.Waits | null, Awaited<ReturnType<typeof latestOf>>, unknown]} */
-  const [why, waits, asked, content] = await Promise.all([
+  /** @type {[Api.Why | null, Api.Waits | null, Awaited<ReturnType<typeof latestOf>>, Api.DurableCalls | null, Api.Instance | null, unknown]} */
+  const [why, waits, asked, steps, undo, content] = await Promise.all([
     instance && reason(instance, run),
     ["up_for_reschedule", "deferred", "running"].includes(instance?.state ?? "") ? get("waits", place) : null,
     instance?.try_number ? latestOf(dag, route.run, task, index) : null,
+    instance?.try_number ? loadSteps(route, route.run, task, index) : null,
+    instance?.try_number ? undoOf(instance) : null,
     instance && TABS[tabOf(route)].load?.(taskPath(dag, route.run, task), index),
   ]);
-  return { declared, isFormer: !loaded, page, instance, why: why?.why, wait: waits?.waits.at(0), asked, content };
+  return { declared, isFormer: !loaded, page, instance, why: why?.why, wait: waits?.waits.at(0), asked, steps, undo, content };
+}
+
+/** @param {Api.Instance} instance */
+async function undoOf({ dag_id: dag, dag_run_id: run, task_id: task, map_index: index }) {
+  /** @type {Api.Instances} */
+  const page = await get(`${runPath(dag, run)}/taskInstances`, { task_id: `${task}:undo`, map_index: index, order_by: "graph", limit: 1 });
+  return page.task_instances.at(0) ?? null;
 }
 
 /** Why it has not started, or never did. @param {Api.Instance} instance @param {Api.GridRun} run */
@@ -80,8 +91,8 @@ export function view(data, route, closeLink) {
     h("header",
       h(".grow",
         h("h2.wraps", taskName(task, index), instance?.rendered_map_index && h("span.faint", ` ${instance.rendered_map_index}`)),
-        h(".faint", declared?.operator_name, index >= 0 && [" · ", h("a", { href: here({ map_index: null, try: null }) }, "all instances")],
-          task !== route.declared && [" · ", h("a", { href: linkTo(route, route.declared, -1) }, "all iterations")])),
+        h(".faint", task.includes(":") ? callerLink(route, index) : declared?.operator_name, index >= 0 && [" · ", h("a", { href: here({ map_index: null, try: null }) }, "all instances")],
+          task !== route.declared && !task.includes(":") && [" · ", h("a", { href: linkTo(route, route.declared, -1) }, "all iterations")])),
       h("a.button.close", { href: closeLink, "aria-label": "Close the panel", title: "Close (Esc)" }, "×")),
     h(".titled", instance && badge(instance.state),
       h("span.faint.grow", instance && instance.try_number > 0 && [`Try ${instance.try_number}`, instance.duration != null && ` · ${span(instance.duration)}`]),
@@ -92,20 +103,29 @@ export function view(data, route, closeLink) {
     isFormer && h("p.notice.former", "The DAG's code no longer has this task. If it was renamed, clear or mark it under its new id."),
     noteBox(instance),
     h(".remarks", instance && remarks(instance).map((remark) => h("p.notice.remark", remark))),
+    data.undo && h("p.notice.titled.undo", h("a.grow", { href: linkTo(route, data.undo.task_id, index) }, "Its undo"), badge(data.undo.state)),
     data.asked && card(data.asked, route),
     data.why && data.asked?.request.request_state !== "waiting"
       && h(".notice.titled", h("span.grow", data.why), data.wait && data.wait.kind !== "input" && waitButtons(data.wait)),
     !instance ? instances(data, route) : [
       h("nav.tabs", { "aria-label": "Task views" }, Object.entries(TABS).map(([name, { title }]) =>
-        h("a", { href: here({ tab: name }), "aria-current": name === tab && "page" }, title))),
-      h(".panel-body", { key: tab }, TABS[tab].show({ instance, declared }, route, data.content)),
+        (name !== "steps" || name === tab || Boolean(data.steps?.total_entries)) && h("a", { href: here({ tab: name }), "aria-current": name === tab && "page" }, title))),
+      h(".panel-body", { key: tab }, TABS[tab].show({ instance, declared, steps: data.steps }, route, data.content)),
     ]);
+}
+
+/** For a step or an undo. A step's id has the index of the mapped instance that called it. @param {Route} route @param {number} index */
+function callerLink(route, index) {
+  const parts = route.task.split(":"), isUndo = /^undo\d*$/.test(parts.pop() ?? "");
+  const callerIndex = parts.length === 2 && /^\d+$/.test(parts[1]) ? Number(parts.pop()) : index, caller = parts.join(":");
+  return [isUndo ? "The undo of " : "A step of ", h("a", { href: linkTo(route, caller, callerIndex) }, taskName(caller, callerIndex))];
 }
 
 /** What its state alone does not tell. @param {Api.Instance} one */
 const remarks = (one) => [
   one.marked_at && `Marked as ${stateName(one.state)} by hand at ${stamp(one.marked_at)}.${one.try_number > 0 ? " Tries shows how it really went." : ""}`,
   one.passed_over && "Passed over: new code added it when the tasks below it had started. Clear it to run it.",
+  one.undone && "Its work has been undone. A repair of the run does it again.",
   one.stopped && "Stopped when its run was cut short.",
   one.still_running && "Its code is still running, though it was told to stop. It keeps its slots until it returns.",
   one.task_note && `Note: ${one.task_note}`,
