@@ -111,4 +111,4 @@ async def test_every_page_is_accessible_and_fits_the_screen(home, width, scheme)
             await page.get_by_role("button", name=opener).click()
             await page.get_by_role("dialog").wait_for()
             await check(opener)
-    assert not {name: found for name, found in faults.items() if found}
+    assert not any(faults.values()), "\n".join(f"{name}: {fault}" for name in faults for fault in faults[name])

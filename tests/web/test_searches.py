@@ -122,7 +122,7 @@ async def test_filters_are_kept_in_the_address_and_an_action_takes_all_that_matc
         await expect(page.get_by_text("Nothing matches")).to_be_visible()
         assert await engine.wait_counts() == {"signal": 8, "input": 1}
         await page.goto(f"{url}/#/dags?q=sho")
-        await page.get_by_role("button", name="Pause all", exact=True).click()
+        await page.get_by_role("button", name="Pause all that match", exact=True).click()
         await page.get_by_role("dialog").get_by_role("button", name="Pause").click()
         await expect(page.get_by_role("switch")).not_to_be_checked()
         assert [dag.dag_id for dag in (await engine.dags(paused=True)).items] == ["shop"]

@@ -212,6 +212,7 @@ export function waitButtons(wait, first) {
   return may("operator") && h(".buttons",
     first || (signal != null
       ? h("button.primary", { onclick: () => approve(signal, address("signal")) }, "Approve")
+      : ["message", "receive"].includes(wait.kind) ? h("a.button", { href: dagLink(wait.dag_id, wait.run_id, null, { view: "progress" }) }, "Messages")
       : h("button", { onclick: action(check) }, "Check now")),
     h("button", { onclick: () => cancelWait(wait) }, "Cancel"));
 }

@@ -61,7 +61,7 @@ export function gantt({ dag, tree, run, route, link }) {
 
 const LINES = 6;
 const LISTED = 200;
-const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [1100, 300, 64, 48, 14, 30];
+const [WIDEST, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [1100, 300, 64, 48, 14, 30];
 // A line is known by the shape of its points as well as by its colour.
 const SHAPES = [
   "m-4 0a4 4 0 1 0 8 0a4 4 0 1 0-8 0", "m-3.5-3.5h7v7h-7z", "m0-5 5 8.5h-10z", "m0-5 5 5-5 5-5-5z", "m0 5 5-8.5h-10z",
@@ -84,14 +84,14 @@ function overRuns({ tree, history, route, link }, about, measure) {
     h("span.faint.grow", about, series.length > LINES && ` The ${LINES} highest are drawn: choose a task to add it.`), historyPager(history));
   if (!series.length) return [toolbar, empty(isSought ? "No finished task matches" : "Nothing has finished yet")];
 
-  const drawn = series.slice(0, LINES);
+  const drawn = series.slice(0, LINES), width = Math.min(WIDEST, innerWidth);
   const marks = ticks(Math.max(...drawn.map((line) => line.most)));
-  const x = (/** @type {number} */ at) => LEFT + (WIDTH - LEFT - RIGHT) * (runs.length > 1 ? at / (runs.length - 1) : 0.5);
+  const x = (/** @type {number} */ at) => LEFT + (width - LEFT - RIGHT) * (runs.length > 1 ? at / (runs.length - 1) : 0.5);
   const y = (/** @type {number} */ value) => HEIGHT - BOTTOM - ((HEIGHT - BOTTOM - TOP) * Math.max(0, value)) / Math.max(...marks);
-  const every = Math.ceil(runs.length / 7);
-  const chart = h("svg.chart", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": about },
+  const every = Math.ceil(runs.length / Math.floor(width / 150));
+  const chart = h("svg.chart", { viewBox: `0 0 ${width} ${HEIGHT}`, role: "img", "aria-label": about },
     marks.map((value) => [
-      h("line", { x1: LEFT, x2: WIDTH - RIGHT, y1: y(value), y2: y(value) }),
+      h("line", { x1: LEFT, x2: width - RIGHT, y1: y(value), y2: y(value) }),
       h("text", { x: LEFT - 10, y: y(value) + 4, "text-anchor": "end" }, span(value)),
     ]),
     runs.map((run, at) => at % every === 0 && h("text", { x: x(at), y: HEIGHT - 8, "text-anchor": "middle" }, stamp(run.logical_date).slice(5, 16))),
@@ -105,7 +105,7 @@ function overRuns({ tree, history, route, link }, about, measure) {
       h("path.trace", { d: "M0 6h28" }), h("path.point", { d: `M14 6${SHAPES[line]}` }))),
     h("td.wide", h("a.name", { href: link(latest.run.dag_run_id, id) }, id)),
     [latest.value, least, median, most].map((value) => h("td", span(value))), h("td", points.length)));
-  return [toolbar, h(".scrolls", h(".page", h(".card.chart-box", { tabindex: 0 }, chart), table(["Line", "Task", "Latest", "Least", "Median", "Most", "Runs"], rows)))];
+  return [toolbar, h(".scrolls", h(".page", h(".card", chart), table(["Line", "Task", "Latest", "Least", "Median", "Most", "Runs"], rows)))];
 }
 
 /** @param {Scene} scene */

@@ -17,7 +17,7 @@ export function stamp(value) {
 export const time = (value) => (value ? h("time", { datetime: value, title: relative(value) }, stamp(value)) : none());
 /** @param {Moment} value */
 export const ago = (value) => (value ? h("time", { datetime: value, title: stamp(value) }, relative(value)) : none());
-export const none = () => h("span.faint", "–");
+export const none = () => h("span.faint.none", "–");
 
 let skew = 0;
 /** The server's time, in milliseconds. The browser's own clock may be wrong. */

@@ -98,10 +98,10 @@ export function graph({ dag, tree, run, route, link }, drawing) {
     const status = !run ? (kind === "task" ? member.note : `${member.tasks.length} tasks`)
       : whole.several ? progress(whole)
       : whole.state ? `${stateName(whole.state)}${whole.seconds ? ` · ${span(whole.seconds)}` : ""}` : member.note;
-    const props = { style, class: state, "data-found": found.has(member), title: `${id}\n${run ? inWords(whole) : member.note}`, "aria-label": `${id}: ${inWords(whole)}` };
-    const content = [h("i.mark"), h("b.clipped", member.label, member.mapped && (whole.several && kind === "task" ? ` [${number(whole.total)}]` : " [ ]"), loopMark(member)), h("small.clipped", status)];
+    const props = { style, class: state, "data-found": found.has(member), title: `${id}\n${run ? inWords(whole) : member.note}` };
+    const content = [h("i.mark"), h("b.clipped", member.label, member.mapped && (whole.several && kind === "task" ? ` [${number(whole.total)}]` : " [ ]"), loopMark(member)), h("small.clipped", status), h("span.unseen", `${id}: ${inWords(whole)}`)];
     return kind === "folded" ? h("button.node.folded", { ...props, "aria-expanded": false, onclick }, content)
-      : h("a.node", { ...props, role: !run && "img", href: run && link(run.dag_run_id, id), tabindex: 0, "aria-current": id === route.declared && "true" }, content);
+      : h("a.node", { ...props, href: run && link(run.dag_run_id, id), tabindex: 0, "aria-current": id === route.declared && "true" }, content);
   }
 
   return [

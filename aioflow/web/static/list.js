@@ -157,7 +157,7 @@ export const forAll = ({ verb, noun, past, body, danger, apply }) => h("button",
     },
     submit: async (inputs) => `${past} ${count(await apply(inputs, false), noun)}.`,
   }),
-}, `${verb} all`);
+}, `${verb} all that match`);
 
 /**
  * An `apply` for a list whose entries are changed one by one. It changes just those that it has counted.

@@ -155,7 +155,7 @@ const value = (name, text) => h("section", h("h3.wraps", name), h("pre.value", {
 
 /** @param {Opened} _task @param {Route} _route @param {Api.XComs} page */
 function xcom(_task, _route, { xcom_entries: entries }) {
-  return entries.length ? entries.map(({ key, preview }) => value(key, preview)) : empty("No XCom", "The task has returned and pushed nothing.");
+  return entries.length ? entries.map(({ key, preview }) => value(key, preview)) : empty("No XCom", "The task has no result, and has pushed nothing.");
 }
 
 /** @param {Opened} task */
