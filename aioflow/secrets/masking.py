@@ -34,7 +34,7 @@ _LEFT_IN_URLS = ("", "/", " +", "!$&'()*+,", "!$&'()*+,;=", "!$&'()*+,;=:", "!#$
 # settings, and those that hold more such records.
 _ID_FIELDS = frozenset(
     {"dag_id", "run_id", "dag_run_id", "task_id", "group_id", "id", "group", "parent", "upstream", "downstream"}
-    | {"downstream_task_ids", "windows", "cells", "boxes", "edges"}
+    | {"downstream_task_ids", "windows", "cells", "boxes", "edges", "caller", "taken_by"}
 )
 _WORD_FIELDS = frozenset(
     {"state", "run_type", "kind", "trigger_rule", "default_view", "operator", "operator_name", "timezone", "version"}

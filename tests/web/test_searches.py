@@ -1,5 +1,8 @@
 """Every list's search and filters, and the actions on all that match."""
 
+import sqlite3
+from contextlib import closing
+
 import pytest
 from playwright.async_api import expect
 from support.insides import set_limits
@@ -10,6 +13,7 @@ from aioflow import DAG, Engine
 from aioflow.exceptions import InvalidRequest
 from aioflow.operators import ApprovalOperator
 from aioflow.sensors import SignalSensor
+from aioflow.store.queries.searches import by_number
 from aioflow.web import create_app
 
 IDS = [f"order-{number}" for number in range(100, 112)] + ["Été_50%"]
@@ -82,6 +86,15 @@ async def test_a_quick_search_goes_by_indexes_past_its_window_and_says_so(api, m
     ]
     assert [wait["run_id"] for page in paged for wait in page["waits"]] == [*IDS, "case-7"]
     assert (paged[0]["kinds"], paged[0]["capped_kinds"]) == ({"input": 1, "signal": 3}, ["signal"])
+
+
+@pytest.mark.sqlite
+async def test_the_lookups_by_number_are_those_that_the_indexes_serve(engine, home):
+    with closing(sqlite3.connect(home / "aioflow.db")) as store:
+        for table, column in ("runs", "run_id"), ("waits", "what"):
+            [(sql, values)] = by_number(f"SELECT * FROM {table}", column, ["105"])
+            [(*_, plan)] = store.execute(f"EXPLAIN QUERY PLAN {sql}", values)
+            assert plan.startswith(f"SEARCH {table} USING INDEX {table}_by_number")
 
 
 async def test_all_the_waits_that_match_are_checked_or_cancelled(api, engine):

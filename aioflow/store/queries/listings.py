@@ -207,17 +207,15 @@ class ListingQueries(Queries):
             where.among_keys("key", keys)
         by, exact = order_sql(order, fields, fields["key"]), not quick and (search.held or _only_live(search.states))
         rows = await self._rows(RUN_COLUMNS, tables, where, by, limit, offset)
-        if search.has_only_labels:
-            # Their index has the count. Each run that was read for it would cost a page of the store.
-            tables, where.sql = "FROM run_labels", where.sql.removesuffix(f" AND {_RUN_OF_LABEL}")
+        tables, where = _to_count(search, tables, where)
         page = await self._with_total(rows, tables, where, limit, offset, exact, costly=HAS_LABEL in where.sql)
         found = [self.codec.run_info(RunRow._make(row)) for row in page.items]
         return Page(found, page.total, page.capped, in_part=keys is not None)
 
     async def _worth_searching(self, search: RunSearch, order: Sequence[str], needed: int) -> list[int] | None:
         """The keys of the runs that a quick search looks at, or None if the other filters leave few enough."""
-        tables, where, fields = await self._matching(search._replace(words=()), quick=True)
-        if await self._count(tables, where, searches.WINDOW + 1) <= searches.WINDOW:
+        tables, where, fields = await self._matching(others := search._replace(words=()), quick=True)
+        if await self._count(*_to_count(others, tables, where), searches.WINDOW + 1) <= searches.WINDOW:
             return None
         by, named = order_sql(order, fields, fields["key"]), Where()
         add_words(named, search.words, "run_id")
@@ -422,6 +420,15 @@ class ListingQueries(Queries):
         check_page(limit, offset)
         sql = f"SELECT {columns} {tables} {where.sql} ORDER BY {order} LIMIT ? OFFSET ?"
         return await self.rows(sql, *where.values, limit, offset)
+
+
+def _to_count(search: RunSearch, tables: str, where: Where) -> tuple[str, Where]:
+    if not search.has_only_labels:
+        return tables, where
+    # Their index has the count. Each run that was read for it would cost a page of the store.
+    alone = Where()
+    alone.sql, alone.values = where.sql.removesuffix(f" AND {_RUN_OF_LABEL}"), where.values
+    return "FROM run_labels", alone
 
 
 def _led_by_keys(search: RunSearch) -> Where:

@@ -69,7 +69,7 @@ export async function load(route, run) {
 /** @param {Api.Instance} instance */
 async function undoOf({ dag_id: dag, dag_run_id: run, task_id: task, map_index: index }) {
   /** @type {Api.Instances} */
-  const page = await get(`${runPath(dag, run)}/taskInstances`, { task_id: `${task}:undo`, map_index: index, order_by: "graph", limit: 1 });
+  const page = await get(`${runPath(dag, run)}/taskInstances`, { task_id: `${task}${index >= 0 ? `:${index}` : ""}:undo`, order_by: "graph", limit: 1 });
   return page.task_instances.at(0) ?? null;
 }
 
@@ -91,7 +91,7 @@ export function view(data, route, closeLink) {
     h("header",
       h(".grow",
         h("h2.wraps", taskName(task, index), instance?.rendered_map_index && h("span.faint", ` ${instance.rendered_map_index}`)),
-        h(".faint", task.includes(":") ? callerLink(route, index) : declared?.operator_name, index >= 0 && [" · ", h("a", { href: here({ map_index: null, try: null }) }, "all instances")],
+        h(".faint", task.includes(":") ? callerLink(route) : declared?.operator_name, index >= 0 && [" · ", h("a", { href: here({ map_index: null, try: null }) }, "all instances")],
           task !== route.declared && !task.includes(":") && [" · ", h("a", { href: linkTo(route, route.declared, -1) }, "all iterations")])),
       h("a.button.close", { href: closeLink, "aria-label": "Close the panel", title: "Close (Esc)" }, "×")),
     h(".titled", instance && badge(instance.state),
@@ -103,7 +103,7 @@ export function view(data, route, closeLink) {
     isFormer && h("p.notice.former", "The DAG's code no longer has this task. If it was renamed, clear or mark it under its new id."),
     noteBox(instance),
     h(".remarks", instance && remarks(instance).map((remark) => h("p.notice.remark", remark))),
-    data.undo && h("p.notice.titled.undo", h("a.grow", { href: linkTo(route, data.undo.task_id, index) }, "Its undo"), badge(data.undo.state)),
+    data.undo && h("p.notice.titled.undo", h("a.grow", { href: linkTo(route, data.undo.task_id, -1) }, "Its undo"), badge(data.undo.state)),
     data.asked && card(data.asked, route),
     data.why && data.asked?.request.request_state !== "waiting"
       && h(".notice.titled", h("span.grow", data.why), data.wait && data.wait.kind !== "input" && waitButtons(data.wait)),
@@ -114,10 +114,10 @@ export function view(data, route, closeLink) {
     ]);
 }
 
-/** For a step or an undo. A step's id has the index of the mapped instance that called it. @param {Route} route @param {number} index */
-function callerLink(route, index) {
+/** For a step or an undo. Its id has the index of the mapped instance that it belongs to. @param {Route} route */
+function callerLink(route) {
   const parts = route.task.split(":"), isUndo = /^undo\d*$/.test(parts.pop() ?? "");
-  const callerIndex = parts.length === 2 && /^\d+$/.test(parts[1]) ? Number(parts.pop()) : index, caller = parts.join(":");
+  const callerIndex = parts.length === 2 && /^\d+$/.test(parts[1]) ? Number(parts.pop()) : -1, caller = parts.join(":");
   return [isUndo ? "The undo of " : "A step of ", h("a", { href: linkTo(route, caller, callerIndex) }, taskName(caller, callerIndex))];
 }
 
