@@ -32,6 +32,7 @@ OTHER_SUITES = (
     "tenants",
     "steps",
     "targets",
+    "processes",
 )
 
 
@@ -82,7 +83,7 @@ def show(script, name, *size):
 
 
 def suite(name):
-    if name in ("features", "targets"):
+    if name in ("features", "targets", "processes"):
         print(flush=True)
         subprocess.run([sys.executable, HERE / f"{name}.py"], check=True)
         return
