@@ -1,4 +1,7 @@
-"""Runs on PostgreSQL and Dask, under every fault at once. CHAOS_RUNS sets the size and CHAOS_SEED the order."""
+"""Runs on PostgreSQL under every fault at once: with Dask, and with processes that work for the leader.
+
+CHAOS_RUNS sets the size and CHAOS_SEED the order.
+"""
 
 import asyncio
 import json
@@ -8,7 +11,9 @@ import signal
 import time
 from collections import Counter
 from contextlib import ExitStack
-from itertools import pairwise
+from functools import partial
+from itertools import accumulate, pairwise
+from math import inf
 
 import asyncpg
 import pytest
@@ -79,14 +84,12 @@ AUDIT = """
 
 
 class World:
-    def __init__(self, stack, folder):
+    def __init__(self, stack, folder, flows):
         self.stack, self.folder = stack, folder
         self.random = random.Random(SEED)
-        self.file = write(folder / "flows.py", FLOWS % time.time())
+        self.file = write(folder / "flows.py", flows)
         self.postgres = stack.enter_context(Postgres())
         self.proxy = stack.enter_context(Proxy(self.postgres.url))
-        self.dask = stack.enter_context(DaskCluster())
-        self.dask.start_scheduler()
         self.nodes = {}
 
     async def sql(self, text, many=False):
@@ -96,21 +99,36 @@ class World:
         finally:
             await connection.close()
 
-    async def add_node(self):
+    async def add_node(self, **settings):
         name = f"node{len(self.nodes)}"
         await self.sql(f"CREATE ROLE {name} SUPERUSER LOGIN PASSWORD '{PASSWORD}'")
         database = self.proxy.url.replace("//postgres:", f"//{name}:")
-        queues = f"far={self.dask.address}"
-        node = start_node(self.file, self.folder / name, database=database, lease=LEASE, queues=queues)
-        self.stack.callback(self.dask.kill, node)
+        node = start_node(self.file, self.folder / name, database=database, **{"lease": LEASE, **settings})
+        self.stack.callback(kill, node)
         self.nodes[name] = node
         await until(lambda: "ready" in (self.folder / name / "output").read_text())
+        return node
 
     async def leader(self, besides=None):
         sql = "SELECT who FROM public.terms JOIN lease USING (epoch) WHERE expires > now()"
         while not (found := await self.sql(sql)) or self.nodes.get(found[0][0], besides) is besides:
             await asyncio.sleep(0.05)
         return self.nodes[found[0][0]]
+
+
+def kill(node):
+    node.kill()
+    node.wait()
+
+
+class DaskWorld(World):
+    def __init__(self, stack, folder):
+        super().__init__(stack, folder, FLOWS % time.time())
+        self.dask = stack.enter_context(DaskCluster())
+        self.dask.start_scheduler()
+
+    async def add_node(self):
+        return await super().add_node(queues=f"far={self.dask.address}")
 
     async def work_on_dask(self):
         """Faults strike while tries are under way there."""
@@ -122,7 +140,7 @@ class World:
 
     async def kill_leader(self):
         leader = await self.leader()
-        self.dask.kill(leader)
+        kill(leader)
         await self.add_node()
         await self.leader(besides=leader)
 
@@ -154,7 +172,7 @@ async def test_every_run_ends_right_whatever_fails(tmp_path, monkeypatch):
     monkeypatch.setenv("AIOFLOW_SECRET_KEY", "one key for all hosts")
     (tmp_path / "ledger").touch()
     with ExitStack() as stack:
-        world = World(stack, tmp_path)
+        world = DaskWorld(stack, tmp_path)
         faults = [world.kill_leader, world.freeze_leader, world.restart_postgres, world.lose_reply, world.kill_worker]
         faults *= max(1, RUNS // 2000)
         world.random.shuffle(faults)
@@ -214,3 +232,150 @@ async def check(sql, ledger, freezes):
     [(count, last_seq)] = await sql("SELECT sum(json_array_length(events::json)), max(last_seq) FROM events")
     assert count == last_seq
     print(f"{len(ledger)} starts, {len(ends)} finished tasks, {len(dates)} intervals, {writers} leaders")
+
+
+# Each try notes its start and its end. It lasts for as long as the file `hold` exists, so a fault always meets some.
+SHARED_FLOWS = """
+import asyncio, os, time
+from pathlib import Path
+from aioflow import DAG, Limit, task
+
+def note(what, ti):
+    with open(Path(__file__).with_name("ledger"), "a") as ledger:
+        ledger.write(f"{what} {ti.run_id} {ti.task_id} {ti.try_number} {os.getpid()} {time.time()}\\n")
+
+@task(limits=[Limit("shared", slots=%d)], retries=20, retry_delay=0)
+async def work(before, ti):
+    note("start", ti)
+    try:
+        while Path(__file__).with_name("hold").exists():
+            await asyncio.sleep(0.02)
+    finally:
+        note("end", ti)
+    return [*before, [ti.try_number, os.getpid()]]
+
+with DAG("work") as dag:
+    work.override(task_id="second")(work.override(task_id="first")([]))
+"""
+SLOTS = 6
+
+
+class SharedWorld(World):
+    """The processes that may lead run no task. It takes both workers to fill the limit's slots."""
+
+    def __init__(self, stack, folder):
+        super().__init__(stack, folder, SHARED_FLOWS % SLOTS)
+        self.workers = []
+        self.silenced = {}
+        """When each worker was killed or frozen, by its process id."""
+        self.spared = {}
+        """The tries that were under way when only a leader was lost."""
+
+    async def add_leader(self):
+        await self.add_node(work="no")
+
+    async def add_worker(self, lease=600):
+        """Only one that is to lose its lease has a short one, so that a slow machine interrupts no other."""
+        self.workers.append(await self.add_node(lead="no", work="yes", parallelism=SLOTS - 2, grace=0, lease=lease))
+
+    def ledger(self):
+        lines = map(str.split, (self.folder / "ledger").read_text().split("\n")[:-1])
+        return [(what, (run, task, int(number)), int(pid), float(at)) for what, run, task, number, pid, at in lines]
+
+    async def under_way(self):
+        """The tries that have started and not ended, and that the store has as running, with their processes."""
+        sql = "SELECT run_id, task_id, try_number FROM runs JOIN tasks ON run = key WHERE tasks.state = 'running'"
+        running = set(await self.sql(sql))
+        found = {name: what == "start" and name in running and pid for what, name, pid, _ in self.ledger()}
+        return {name: pid for name, pid in found.items() if pid}
+
+    async def all_slots_taken(self):
+        async def are_taken():
+            return len(tries := await self.under_way()) >= SLOTS and tries
+
+        return await until(are_taken)
+
+    async def lose_leader(self, how):
+        await self.add_leader()
+        self.spared |= await self.all_slots_taken()
+        leader = await self.leader()
+        leader.send_signal(how)
+        await self.leader(besides=leader)
+        leader.send_signal(signal.SIGCONT)
+
+    async def lose_worker(self, how):
+        tries, worker = await self.all_slots_taken(), self.workers.pop()
+        if how != signal.SIGTERM:
+            self.silenced[worker.pid] = time.time()
+        worker.send_signal(how)
+
+        async def are_given_to_others():
+            return not any(tries.get(name) == worker.pid for name in await self.under_way())
+
+        assert worker.pid in tries.values()
+        await until(are_given_to_others)
+        return worker
+
+    async def freeze_worker(self):
+        """It wakes when others have its tasks, and may then end its own tries at once."""
+        lasting = self.workers.pop()
+        await self.add_worker(lease=LEASE)
+        lasting.terminate()
+        await until(lambda: lasting.poll() is not None)
+        frozen = await self.lose_worker(signal.SIGSTOP)
+        (self.folder / "hold").unlink()
+        frozen.send_signal(signal.SIGCONT)
+        frozen.terminate()
+        await until(lambda: frozen.poll() is not None)
+
+
+@pytest.mark.timeout(300)
+async def test_attempts_in_other_processes_end_right_whatever_fails(tmp_path, monkeypatch):
+    monkeypatch.setenv("AIOFLOW_SECRET_KEY", "one key for all hosts")
+    (tmp_path / "ledger").touch()
+    with ExitStack() as stack:
+        world = SharedWorld(stack, tmp_path)
+        faults = [partial(world.lose_leader, how) for how in (signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM)]
+        faults += [partial(world.lose_worker, how) for how in (signal.SIGKILL, signal.SIGTERM)] + [world.freeze_worker]
+        faults *= max(1, RUNS // 2000)
+        world.random.shuffle(faults)
+        async with Engine(home=tmp_path / "client", database=world.postgres.url, lead=False, lease=LEASE) as client:
+            await world.sql(AUDIT, many=True)
+            await world.add_leader()
+            results = {}
+            for fault in faults:
+                while len(world.workers) < 2:
+                    await world.add_worker()
+                (tmp_path / "hold").touch()
+                runs = await asyncio.gather(*(client.trigger("work") for _ in range(3 * SLOTS)))
+                await fault()
+                (tmp_path / "hold").unlink(missing_ok=True)
+                results |= {run.run_id: await run.result() for run in runs}
+        await check_shared(world, results)
+
+
+async def check_shared(world, results):
+    ledger = world.ledger()
+    starts = {name: (pid, at) for what, name, pid, at in ledger if what == "start"}
+    ends = {name: at for what, name, _, at in ledger if what == "end"}
+    assert len(starts) == sum(what == "start" for what, *_ in ledger), "a try ran twice"
+
+    # The result that counts is that of the last try, from the process that ran it.
+    rows = await world.sql("SELECT run_id, task_id, try_number FROM runs JOIN tasks ON run = key")
+    last = {(run, task): number for run, task, number in rows}
+    assert all(number <= last[run, task] for run, task, number in starts)
+    for run, result in results.items():
+        assert result == [[last[run, task], starts[run, task, last[run, task]][0]] for task in ("first", "second")]
+    assert await world.sql("SELECT * FROM public.undone") == []
+    assert await world.sql("SELECT * FROM public.writes EXCEPT SELECT * FROM public.terms") == []
+    assert await world.sql("SELECT * FROM assignments") == []
+
+    assert world.spared and all(last[run, task] == number for run, task, number in world.spared)
+    assert any(number > 1 for number in last.values())
+
+    # A try in a process that is dead or frozen does not run.
+    changes = []
+    for name, (pid, began) in starts.items():
+        ended = min(ends.get(name, inf), world.silenced.get(pid, inf))
+        changes += [(began, 1), (ended, -1)] if began < ended else []
+    assert max(accumulate(change for _, change in sorted(changes))) == SLOTS
