@@ -47,8 +47,7 @@ class VirtualClock(Clock):
         await self.settle()
         while self._alarms and (alarm := min(self._alarms, key=lambda alarm: alarm.when)).when <= target:
             self._now = max(self._now, alarm.when)
-            alarm.cancel()
-            alarm.callback()
+            self._ring_due()
             await self.settle()
         self._now = max(self._now, target)
 
@@ -56,12 +55,15 @@ class VirtualClock(Clock):
         """Step forwards or back in one go, as a corrected clock or a suspended machine does."""
         await self.settle()
         self._now += _seconds(by)
-        # An engine with an overdue timer never settles, so these fire first.
+        self._ring_due()
+        await self.advance()
+
+    def _ring_due(self) -> None:
+        """All of them, since an engine with an overdue timer never settles, and several may share this clock."""
         for alarm in sorted(self._alarms, key=lambda alarm: alarm.when):
             if alarm.when <= self._now and alarm in self._alarms:
                 alarm.cancel()
                 alarm.callback()
-        await self.advance()
 
     async def settle(self) -> None:
         """Wait until nothing more can happen at this instant."""
