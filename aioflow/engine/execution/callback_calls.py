@@ -27,7 +27,7 @@ def follow_try(
     context: Mapping[str, Any] | None = None,
 ) -> None:
     """Give a callback's `ti` what the try left: its copy of the task, or else the attributes that it set on that."""
-    ti.context_values = {**(context or {}), "exception": exception}
+    ti.context_values = {**(ti.context_values or {}), **(context or {}), "exception": exception}
     declared = ti.task
     if task is not None and task is not declared:
         ti.task = task
