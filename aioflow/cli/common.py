@@ -49,14 +49,6 @@ _ENGINE_OPTIONS = (
     ),
     click.option("--grace", type=click.FloatRange(0), help="Seconds that running tasks get at a stop.  [default: 10]"),
     click.option(
-        "--callback-timeout",
-        type=click.FloatRange(0),
-        help="Seconds that a callback may take, or 0 for no limit.  [default: 600]",
-    ),
-    click.option(
-        "--queues", metavar="NAME=URL,...", help="Send these queues' tasks to Dask, as in gpu=tcp://dask:8786?GPU=1."
-    ),
-    click.option(
         "--lease",
         type=click.FloatRange(1),
         help="Seconds before a silent process's work passes to another.  [default: 15]",
@@ -64,13 +56,30 @@ _ENGINE_OPTIONS = (
     trust_conf_option,
     airflow_version_option,
 )
+_LEADER_OPTIONS = (
+    click.option(
+        "--callback-timeout",
+        type=click.FloatRange(0),
+        help="Seconds that a callback may take, or 0 for no limit.  [default: 600]",
+    ),
+    click.option(
+        "--queues", metavar="NAME=URL,...", help="Send these queues' tasks to Dask, as in gpu=tcp://dask:8786?GPU=1."
+    ),
+)
 
 
-def engine_options(command: Callable[P, None]) -> Callable[P, None]:
+def worker_options(command: Callable[P, None]) -> Callable[P, None]:
     """The settings of a command that runs tasks."""
     for option in reversed(_ENGINE_OPTIONS):
         command = option(command)
     return command
+
+
+def engine_options(command: Callable[P, None]) -> Callable[P, None]:
+    """Those of one that may lead too."""
+    for option in reversed(_LEADER_OPTIONS):
+        command = option(command)
+    return worker_options(command)
 
 
 def paging(default: int) -> Callable[[F], F]:

@@ -47,8 +47,7 @@ class Vault:
             return self._name_cipher.decrypt(base64.b64decode(text), None).decode("utf-8", "surrogatepass")
 
     def sign(self, data: bytes) -> bytes:
-        self._have_key()
-        return hashlib.blake2b(data, key=self._key, digest_size=32, person=b"signature").digest()
+        return hashlib.blake2b(data, key=self._signing_key, digest_size=32, person=b"signature").digest()
 
     def key_id(self) -> str:
         """Equal for two vaults only if they have the same key."""
@@ -77,6 +76,15 @@ class Vault:
         key = self._given_key or self.key_file.read_text().strip()
         # The key may be a phrase that a person chose, so it is stretched.
         return hashlib.pbkdf2_hmac("sha256", key.encode("utf-8", "surrogatepass"), b"aioflow", 50_000)
+
+    @cached_property
+    def _signing_key(self) -> bytes:
+        try:
+            self._have_key()
+            return self._key
+        except OSError:
+            # A home that cannot hold a key still serves. Its process only shares work with no other.
+            return os.urandom(32)
 
     @cached_property
     def _cipher(self) -> "Fernet":

@@ -23,7 +23,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 @click.argument("path", type=click.Path(exists=True, path_type=Path))
 @common.home_option
 @click.option("--queue", "names", multiple=True, metavar="NAME", help="Take only this queue's tasks. May be repeated.")
-@common.engine_options
+@common.worker_options
 def worker(path: Path, names: tuple[str, ...], **settings: Any) -> None:
     """Run the tasks of a folder or file of DAGs for the leader, and never lead.
 

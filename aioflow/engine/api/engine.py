@@ -127,9 +127,9 @@ class Engine(
         By default a process runs tasks if it leads, or is on the leader's host and may lead. With `work=True` it does
         so on any host, and with `lead=False` too. A list, such as `["gpu"]`, does the same for only those queues, and
         keeps them from processes that name none. A task with no `queue` is in "default". With `work=False` it runs no
-        task, but as the leader it still runs callbacks and triggers, and attends tasks on Dask. Once `work` is given, a
-        missing resource is no error: the tasks that name it go to a process that has it. Tasks that make durable calls,
-        and their steps, run only in the leader, and wait while that cannot run them.
+        task, but as the leader it still runs callbacks, undos and triggers, and attends tasks on Dask. Once `work` is
+        given, a missing resource is no error: the tasks that name it go to a process that has it. Tasks that make
+        durable calls, and their steps, run only in the leader, and wait while that cannot run them.
 
         `workers` is how many tasks may run in worker processes at once.
         `queues` sends tasks to Dask by their `queue`, as in `{"gpu": "tcp://dask:8786?GPU=1"}`.

@@ -152,6 +152,8 @@ class Attempts(Part):
     def admit(self, most: int, starting: list[Attempt]) -> bool:
         transitions, host, placement = self.core, self._host, self.placement
         at_once: list[Attempt] = []
+        if placement is not None:
+            most = max(most - len(placement.unstarted), 0)
         for task in self.admission.admit(most):
             if task.mapped_task is not None:
                 transitions.mappings.dequeued(task.mapped_task.progress, task)
@@ -204,7 +206,8 @@ class Attempts(Part):
     def adopt(self, task: LiveTask, try_number: int) -> Attempt:
         """Count an attempt that an earlier leader gave to another process."""
         ti = TaskInstance(task.node.operator, task.run, self._host, task.index, try_number, task.started_at)
-        ti.wait, ti.pushed, ti.free_tries = task.wait, dict(task.xcom or ()), task.facts.free_tries
+        ti.wait, ti.pushed = task.wait, dict(task.xcom or ())
+        ti.free_tries, ti.generation = task.facts.free_tries, task.facts.generation
         attempt = task.attempt = ti.handle = Attempt(self, task, ti)
         self.running[attempt] = None
         self.admission.retake(task.slot_requests)

@@ -86,12 +86,12 @@ class Adoption(Part):
     def _take_operators(self, run: LiveRun, callbacks: object) -> None:
         while self._arriving:
             if (attempt := self._arriving.pop()).ti is not None:
-                attempt.ti.task = attempt.task.node.operator
+                _take_operator(attempt)
 
     def _is_placed(self, task: LiveTask) -> bool:
         """A held run, or one whose DAG is not loaded, may have no place for it."""
         if task.attempt is not None:
-            task.attempt.ti.task = task.node.operator
+            _take_operator(task.attempt)
         return task.node.operator is not self._unknown
 
     def _disown(self, row: StoredAssignment) -> None:
@@ -117,3 +117,12 @@ class Adoption(Part):
     def _unknown(self) -> BaseOperator:
         """It stands for a task's operator until the run has been fitted to the loaded code."""
         return BaseOperator(task_id="unknown", dag=DAG("unknown"))
+
+
+def _take_operator(attempt: Attempt) -> None:
+    """With all that the idempotency key depends on, since an undo is owed under that."""
+    task, ti = attempt.task, attempt.ti
+    ti.task = task.node.operator
+    ti.keyed_by_item = task.mapped_task is None or task.mapped_task.facts.keyed_by_item
+    if ti.task.loop_group is not None and ti.loop is None:
+        ti.task.loop_group.enter(ti)

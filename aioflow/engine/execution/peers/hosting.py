@@ -17,6 +17,7 @@ from aioflow.engine.execution.execution import Execution
 from aioflow.engine.execution.host import LocalHost
 from aioflow.engine.execution.peers import protocol
 from aioflow.engine.execution.peers.lease import Lease, SideStore
+from aioflow.engine.execution.peers.pacer import Pacer
 from aioflow.engine.execution.peers.protocol import Entry, Job, pack_result
 from aioflow.engine.execution.peers.stored_run import StoredRunData
 from aioflow.engine.execution.runners import Runners
@@ -39,8 +40,6 @@ from aioflow.store.stored_secrets import StoredSecrets
 
 Submit = Callable[[str, dict[str, Any]], Awaitable[Any]]
 
-# How many attempts start in one turn of the loop. They were sent here because they take time.
-TURN = 8
 _SHUT_DOWN = "The process that ran this try was shut down."
 
 
@@ -111,7 +110,8 @@ class Hosting(Part):
         self.on_news: Callable[[], None] = lambda: None
         self._dags: Mapping[str, DAG] = {}
         self._plans: dict[DAG, Plan] = {}
-        self._unstarted: deque[HostedAttempt] = deque()
+        self._accepted: list[HostedAttempt] = []
+        self._pacer = Pacer(self._start)
         self._unannounced: list[HostedAttempt] = []
         self._lingers = False
         self._watchdog = Watchdog(context)
@@ -124,7 +124,6 @@ class Hosting(Part):
         self._plans = {dag: plan for dag, plan in self._plans.items() if dag in codes}
 
     def take(self, entries: list[Entry]) -> None:
-        was_starting = bool(self._unstarted)
         for kind, *fields in entries:
             if kind == protocol.RUN:
                 self._accept(Job(*fields))
@@ -132,8 +131,8 @@ class Hosting(Part):
                 self._stop_for_leader(*fields)
             elif kind == protocol.HELLO:
                 self._tell_all()
-        if self._unstarted and not was_starting:
-            self.loop.call_soon(self._start_some, context=contextvars.Context())
+        self._pacer.add(self._accepted)
+        self._accepted.clear()
 
     def report(self, *entry: Any) -> None:
         self.outbox.append(entry)
@@ -239,7 +238,7 @@ class Hosting(Part):
         task = LiveTask(LiveRun(job.run.key, plan, data.dag_id, data.run_id, 0, 0), operator.stored_id, job.map_index)
         task.node, task.started_at = node, job.started_at
         attempt = self.attempts[job.id] = ti.handle = data.attempt = HostedAttempt(self, job.id, task, ti, job.is_check)
-        self._unstarted.append(attempt)
+        self._accepted.append(attempt)
 
     def _stop_for_leader(self, number: int, packed: PackedError) -> None:
         if (attempt := self.attempts.get(number)) is not None:
@@ -265,14 +264,12 @@ class Hosting(Part):
         self._lingers = False
         self.on_news()
 
-    def _start_some(self) -> None:
+    def _start(self, attempts: list[HostedAttempt]) -> None:
         self._watchdog.arm()
-        for _ in range(min(TURN, len(self._unstarted))):
-            if not (attempt := self._unstarted.popleft()).released:
+        for attempt in attempts:
+            if not attempt.released:
                 attempt.began = time.monotonic()
                 attempt.future = self.loop.create_task(self._run(attempt), context=contextvars.Context())
-        if self._unstarted:
-            self.loop.call_soon(self._start_some, context=contextvars.Context())
 
     async def _run(self, attempt: HostedAttempt) -> None:
         ti, node = attempt.ti, attempt.task.node

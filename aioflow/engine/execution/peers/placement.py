@@ -4,6 +4,7 @@ import inspect
 import time
 from collections.abc import Awaitable, Callable, Generator, Iterable
 from contextlib import suppress
+from functools import partial
 from types import coroutine
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ from aioflow.core.records import LiveTask
 from aioflow.core.steps import calls_of
 from aioflow.engine.execution.attempts import Attempt, Attempts
 from aioflow.engine.execution.peers.assignments import Assignments, Peer
+from aioflow.engine.execution.peers.pacer import Pacer
 from aioflow.engine.execution.peers.profile import DEFAULT_QUEUE, Needs, Profile
 from aioflow.engine.execution.runners import Runners, is_sensor
 from aioflow.engine.execution.workers.pool import DEFAULT_SIZE
@@ -19,6 +21,7 @@ from aioflow.engine.runs.catalog import Catalog
 from aioflow.engine.runs.part import Context, Part
 from aioflow.model.durable.calls import receive, run_dag, sleep
 from aioflow.model.operator import BaseOperator
+from aioflow.model.support.names import is_undo
 from aioflow.model.taskflow import Task
 
 T = TypeVar("T")
@@ -111,8 +114,15 @@ class Placement(Part):
         self._crowded: dict[Route, None] = {}
         """Those whose gates count the room that is left."""
         self._kinds: dict[tuple[str, ...], _Kind] = {}
-        self._chosen: dict[LiveTask, Peer | Meter] = {}
+        self._chosen: Peer | Meter | None = None
+        self._paced_cost = 0.0
+        """These two are for the task at hand, between `choose` and `takes`."""
         self._placed: list[tuple[Attempt, Peer]] = []
+        self._launch = attempts.launch
+        self._pacer = Pacer(self._start)
+        self._to_pace: list[Attempt] = []
+        self.unstarted: dict[Attempt, float] = {}
+        """The leader's own attempts that the pacer has yet to start, with their costs."""
         self._room = 0
         self._busy_until = self._now = 0.0
         self.is_open = True
@@ -146,6 +156,7 @@ class Placement(Part):
         """Reserve room for a task that has just been admitted. If there is none, it goes back to the queue."""
         kind = self._kind_of(task.node.operator)
         route, cost, now = kind.route, kind.cost, self._now
+        self._chosen, self._paced_cost = None, 0.0
         if task.run.calls is not None and calls_of(task) is not None:
             route = self._route(route.needs._replace(leader=True))
         here = route.here and self._room > 0
@@ -159,7 +170,7 @@ class Placement(Part):
                 best.room -= 1
                 best.busy_until += cost
                 self._busy_until += REMOTE_COST
-                self._chosen[task] = best
+                self._chosen = best
                 return True
         if not here:
             self._turn_back(task, route)
@@ -167,24 +178,32 @@ class Placement(Part):
         self._room -= 1
         self._busy_until += cost
         if route.peers:
+            if not stays and not task.run.plan.pipelined:
+                self._paced_cost = cost
             kind.starts += 1
             if kind.starts <= SAMPLED or not kind.starts % SAMPLED:
-                self._chosen[task] = Meter(kind, self.config.workers or DEFAULT_SIZE)
+                self._chosen = Meter(kind, self.config.workers or DEFAULT_SIZE)
         return True
 
     def takes(self, attempt: Attempt) -> bool:
-        """Whether the attempt goes to another process."""
-        chosen = self._chosen.pop(attempt.task, None)
+        """Whether it sees to the attempt's start: in another process, or in its turn behind the leader's backlog."""
+        chosen, cost = self._chosen, self._paced_cost
         if isinstance(chosen, Peer):
             self._placed.append((attempt, chosen))
             return True
         attempt.meter = chosen
-        return False
+        if cost:
+            self.unstarted[attempt] = cost
+            self._to_pace.append(attempt)
+        return bool(cost)
 
     def send(self) -> None:
         if self._placed:
             placed, self._placed = self._placed, []
             self._assignments.assign(placed)
+        if self._to_pace:
+            self.commits.then(partial(self._pacer.add, self._to_pace))
+            self._to_pace = []
 
     def obstacle(self, gate: Limit) -> str:
         """Why a task waits at this gate, to follow "but"."""
@@ -208,21 +227,28 @@ class Placement(Part):
             if not route.here and not route.peers and self.admission.waiting_for(route.gate)
         ]
 
+    def _start(self, attempts: list[Attempt]) -> None:
+        for attempt in attempts:
+            del self.unstarted[attempt]
+        self._launch(attempts)
+
     def _kind_of(self, operator: BaseOperator) -> _Kind:
         dag = operator.dag
         # Another process could find no other task, such as a step, in its own copy of the DAG.
         is_declared = dag.task_dict.get(operator.task_id) is operator or operator.loop_group is not None
-        name = (dag.dag_id, operator.task_id) if is_declared else (dag.dag_id, "", operator.queue)
+        name = (dag.dag_id, operator.task_id) if is_declared else (dag.dag_id, "", self._queue_of(operator))
         kind = self._kinds.get(name)
         if kind is None or kind.dag is not dag:
-            needs = Needs.of(operator, self.config.resources)
-            if not is_declared:
-                needs = Needs(dag.dag_id, operator.queue, frozenset(), leader=True)
-            if self._runners.is_for_dask(operator):
-                # The leader only attends it, whatever it may run itself.
-                needs = Needs(dag.dag_id, "", frozenset(), leader=True)
+            if (queue := self._queue_of(operator)) and is_declared:
+                needs = Needs.of(operator, self.config.resources)
+            else:
+                needs = Needs(dag.dag_id, queue, frozenset(), leader=True)
             kind = self._kinds[name] = _Kind(operator, self._route(needs))
         return kind
+
+    def _queue_of(self, operator: BaseOperator) -> str:
+        """Empty for what the leader sees to whatever `work` says: an undo, as a callback, and a task on Dask."""
+        return "" if is_undo(operator.task_id) or self._runners.is_for_dask(operator) else operator.queue
 
     def _route(self, needs: Needs) -> Route:
         if (route := self._routes.get(needs)) is None:
@@ -273,7 +299,7 @@ class Placement(Part):
             age = now - next(iter(peer.unbegun.values()), now)
             peer.busy_until = max(peer.busy_until if used else 0, now + age * (age > STALLED))
         self._room = self.config.parallelism - here
-        self._busy_until = max(self._busy_until if here else 0, now)
+        self._busy_until = max(self._busy_until if here else 0, now + sum(self.unstarted.values()))
         room = max(self._room, 0) + _room_of(self._available)
         admission.parallelism = admission.used + room if self.is_open else 0
         for route in list(self._crowded):

@@ -92,3 +92,30 @@ async def test_it_waits_with_a_reason_for_a_leader_that_runs_tasks(engines):
     await engines.stop(leader)
     await engines.start("next", dags)
     assert await run.result() == "next"
+
+
+async def test_work_that_outlasted_its_leader_is_undone_by_the_next(engines):
+    keys, undone, go = [], [], asyncio.Event()
+
+    async def refund(result):
+        undone.append(result)
+
+    @task(undo=refund)
+    async def charge(n, ti):
+        keys.append(ti.idempotency_key)
+        await go.wait()
+        return n
+
+    with DAG("d") as dag:
+        charge.expand(n=[7]) >> task(lambda: 1 / 0, task_id="ship")()
+    leader = await engines.start("leader", [dag], work=False)
+    worker = await engines.worker("worker", [dag])
+    run = await worker.trigger(dag)
+    await until(lambda: keys)
+    await engines.stop(leader)
+    await engines.start("next", [dag], work=False)
+    go.set()
+    assert (await run.wait(), undone) == ("failed", [7])
+    await run.clear(only_failed=True)
+    assert (await run.wait(), undone) == ("failed", [7, 7])
+    assert len(keys) == len(set(keys)) == 2

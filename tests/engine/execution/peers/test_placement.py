@@ -2,6 +2,8 @@
 
 import asyncio
 import socket
+import subprocess
+import sys
 import time
 from collections import Counter
 from datetime import timedelta
@@ -48,6 +50,22 @@ async def test_a_leader_keeps_light_work_and_spreads_a_load(engines_on_each_stor
     places = Counter(await (await leader.trigger(heavy)).result())
     assert places.keys() == {"leader", "follower"} and places.total() == 200
     assert await count(leader, "assignments") == 0
+
+
+def test_a_process_that_is_alone_loads_none_of_this(tmp_path):
+    program = """if True:
+        import asyncio, sys
+        from aioflow import DAG, Engine, task
+        with DAG("d") as dag:
+            task(lambda: 0, task_id="t")()
+        async def main():
+            async with Engine([dag], home="home") as engine:
+                print(await (await engine.trigger(dag)).wait(), len(await engine.processes()))
+        asyncio.run(main())
+        print(*sorted(name.rpartition(".")[2] for name in sys.modules if ".peers." in name))
+    """
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout.split() == ["success", "1", "profile"], done.stderr
 
 
 async def test_parallelism_is_per_process_while_pools_and_limits_are_shared(engines):

@@ -9,10 +9,10 @@ from datetime import timedelta
 import pytest
 from support.dag_files import write_dag, write_native_dag
 from support.embedding import single
-from support.insides import change_store, count, stored_rows
+from support.insides import change_store, count, stored_rows, taken_on
 from support.waiting import until
 
-from aioflow import DAG, AirflowSkipException, Asset, TaskGroup, Variable, publish, task
+from aioflow import DAG, AirflowSkipException, Asset, TaskGroup, Variable, publish, task, task_group
 from aioflow.secrets.masking import register
 from aioflow.sensors import SignalSensor
 
@@ -122,6 +122,34 @@ async def test_logs_errors_retries_and_callbacks(remote):
     log = await run.log("only", try_number=1)
     assert "try 1" in log and log.count("Declined: no funds") == 1
     assert len(keys) == 1
+
+
+async def test_a_loop_with_a_callback(remote):
+    heard = []
+
+    @task(on_success_callback=lambda context: heard.append(context["loop"].index))
+    async def add(loop):
+        return (loop.previous or 0) + loop.index
+
+    with DAG("d") as dag:
+        task_group("g")(add.__call__).loop(max_iterations=5, until=lambda loop: loop.result >= 6)
+    run = await (await remote([dag])).trigger(dag)
+    assert (await run.wait(), await run.xcom("g.add")) == ("success", [1, 3, 6])
+    await until(lambda: heard == [1, 2, 3])
+
+
+async def test_timers_of_the_leader_and_of_a_worker_may_fall_due_together(remote, clock):
+    async def wait(ti):
+        await ti.host.sleep(600)
+
+    dag = single(wait, execution_timeout=300, dag_options={"dagrun_timeout": timedelta(seconds=300)})
+    leader = await remote([dag], clock=clock)
+    await taken_on(leader, 1)
+    run = await leader.trigger(dag)
+    await clock.advance(299)
+    assert await states(run) == {"only": "running"}
+    await clock.advance(1)
+    assert await states(run) == {"only": "failed"}
 
 
 async def test_a_running_attempt_shows_its_log_and_its_process(remote):
