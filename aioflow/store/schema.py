@@ -325,8 +325,9 @@ XCOM_COLUMNS = ", ".join(
         f"CASE WHEN '{LARGE_MARK}' IN (tasks.result, tasks.xcom) THEN {_OF_LARGE.format('data')} END",
     ]
 )
-# The rows of undos that have failed. Its first two terms let the database use the index `undos_failed`.
-FAILED_UNDO = "tasks.state = 'failed' AND task_id LIKE '%:undo%' AND rtrim(task_id, '0123456789') LIKE '%:undo'"
+IS_UNDO = "task_id LIKE '%:undo%' AND rtrim(task_id, '0123456789') LIKE '%:undo'"
+# Its first two terms let the database use the index `undos_failed`.
+FAILED_UNDO = f"tasks.state = 'failed' AND {IS_UNDO}"
 TRIES = Table("tries", (*_INSTANCE, "try_number"), ("state", "started_at", "ended_at", "error"))
 WAITS = Table(
     "waits", _INSTANCE, ("key", "kind", "what", "since", "due", "deadline", "answer", "data"), sensitive=("data",)

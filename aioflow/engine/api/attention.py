@@ -22,6 +22,7 @@ from aioflow.store.records import moment, moment_if
 
 _LONGEST_PERIOD = 31 * 86400
 _STEPS = 60
+_MOST_UNDOS = 1000
 _LONGEST_CAUSE = 500
 _TASK_FAILED = re.compile(r"Task '([^']+)'(?:\[\d+\])? failed: (.+)", re.DOTALL)
 # Ids, times and amounts differ between failures that have one cause. A status such as 503 tells causes apart.
@@ -74,7 +75,8 @@ class AttentionMethods(MaintenanceMethods):
 
         - `broken`: a problem of `health()`, or a DAG file that does not load.
         - `failed`: runs that failed within `period`, at most 31 days, and are still failed. Errors that differ only in
-          numbers are one cause. Runs that were cancelled with no reason, or marked as failed, are left out.
+          numbers are one cause. Runs that were cancelled with no reason, or marked as failed, are left out. A failed
+          undo is listed until it is dealt with.
         - `late`: unfinished runs that have missed an SLA or a deadline, and schedules that are ten minutes behind.
         - `held`: runs that a deploy has held.
         - `stuck`: work that has waited ten minutes for a slot, lacks its DAG, or does not stop.
@@ -95,7 +97,7 @@ class AttentionMethods(MaintenanceMethods):
         ]
         by_kind: dict[str, Iterable[Finding]] = {
             "broken": broken,
-            "failed": _by_error(await stored.failures(since)),
+            "failed": [*_by_error(await stored.failures(since)), *await self._failed_undos()],
             "late": [*await stored.late(), *map(Finding._make, delays.get("late", ()))],
             "held": await stored.held(),
             "stuck": map(Finding._make, delays.get("stuck", ())),
@@ -131,6 +133,11 @@ class AttentionMethods(MaintenanceMethods):
             ended = {name: sum(getattr(row, name) for row in own) for name in Activity._fields[1:5]}
             steps.append(ActivityStep(moment(start), **ended, queue_age=age))
         return steps[::-1]
+
+    async def _failed_undos(self) -> list[Finding]:
+        rows = await self._store.runs.failed_undos(_MOST_UNDOS)
+        cause, more = "An undo has failed, so its work still stands.", len(rows) == _MOST_UNDOS
+        return [Finding(cause, dag_id, run_id, undo, at, more=more) for dag_id, run_id, undo, at in rows]
 
     async def _ask_leader(self, query: Callable[[Any], Any]) -> Any:
         """None if it does not answer. An overview is needed most just then, so it goes on without."""

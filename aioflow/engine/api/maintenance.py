@@ -99,7 +99,7 @@ class MaintenanceMethods(EngineBase):
         warnings += (
             f"The undo {undo!r} of run {run_id!r} of DAG {dag_id!r} has failed, so its work still stands. "
             "Clear it to try again, or mark it once you have dealt with that work."
-            for dag_id, run_id, undo in undos[:_UNDOS_NAMED]
+            for dag_id, run_id, undo, _ in undos[:_UNDOS_NAMED]
         )
         warnings += ["More undos have failed, besides these."] if undos[_UNDOS_NAMED:] else []
         if leader and (stuck := [attempt for attempt in leader.attempts.lingering.values() if attempt.released]):

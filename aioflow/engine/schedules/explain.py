@@ -232,7 +232,11 @@ class Explainer(Part):
         if run.finished:
             failed = [_name(task) for task in (*run.instances(), *run.detached) if task.state == "failed"]
             why = run.facts.reason or (f"{_some(failed)} failed." if failed and run.state == "failed" else "")
-            return f"{name} has ended as {run.state}{f': {why}' if why else '.'}"
+            undos = [
+                _name(undo) for undo in (run.undos.records.values() if run.undos else ()) if undo.state == "failed"
+            ]
+            standing = f" Some of its work still stands, since {_some(undos)} failed." if undos else ""
+            return f"{name} has ended as {run.state}{f': {why}' if why else '.'}{standing}"
         if run.facts.held:
             advice = f"Restore the old code, or release it with `aioflow adopt {run.dag_id}`."
             return f"{name} is held, and starts nothing. {run.facts.held} {advice}"

@@ -11,6 +11,7 @@ from aioflow.store.pages import check_page
 from aioflow.store.queries.base import Queries
 from aioflow.store.records import TaskInfo
 from aioflow.store.rows import TASK_COLUMNS, RowCodec, RunRow, TaskRow
+from aioflow.store.schema import IS_UNDO
 from aioflow.store.structure import IN_GRAPH, DagStructure, declared_as, ids_in_run, left_out, loop_of
 
 # How many runs' indexes are cached, for whoever is paging through them.
@@ -20,7 +21,7 @@ _SINGLE = range(-1, 0)
 # One row for each task: that of its only instance, or the one that stands for a whole mapped task.
 _TASKS = f"SELECT task_id, CASE WHEN state = '{MAPPED}' THEN extra ELSE '' END AS mapping, state FROM tasks "
 _TASKS += "WHERE run = ? AND map_index = -1"
-_IN_GRAPH = f"{_TASKS} AND {IN_GRAPH}"
+_IN_GRAPH = f"{_TASKS} AND ({IN_GRAPH} OR {IS_UNDO})"
 # A cached index holds while this and the run's row stay the same. Only a rename deletes some of a run's task rows, and
 # it changes the run's row.
 _OUTLINE = (

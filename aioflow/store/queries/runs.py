@@ -105,10 +105,10 @@ class RunQueries(Queries):
         return await self.pairs(HELD_COUNTS, urgent=True)
 
     async def failed_undos(self, limit: int) -> list[Row]:
-        """The ids of the DAG, the run and the undo."""
-        first = f"SELECT run, task_id FROM tasks WHERE {FAILED_UNDO} ORDER BY run, task_id LIMIT ?"
-        sql = f"SELECT dag_id, run_id, task_id FROM ({first}) AS undos JOIN runs ON runs.key = run ORDER BY 1, 2, 3"
-        return await self.rows(sql, limit, urgent=True)
+        """The ids of the DAG, the run and the undo, and when that failed."""
+        first = f"SELECT run, task_id, ended_at AS failed_at FROM tasks WHERE {FAILED_UNDO} ORDER BY 1, 2 LIMIT ?"
+        sql = f"SELECT dag_id, run_id, task_id, failed_at FROM ({first}) AS undos JOIN runs ON runs.key = run"
+        return await self.rows(f"{sql} ORDER BY 1, 2, 3", limit, urgent=True)
 
     async def on_old_code(self, dag_id: str) -> list[int]:
         """The keys of the running runs whose graph is not the one that was last loaded, or that are held."""

@@ -203,6 +203,25 @@ async def test_undos_wait_for_code_that_was_told_to_stop(home):
         assert (await run.wait(), shop.calls) == ("failed", ["a", "slow has stopped", "undo a"])
 
 
+async def test_a_run_that_has_timed_out_undoes_its_work_in_spite_of_code_that_never_stops(home, clock, monkeypatch):
+    monkeypatch.setattr("aioflow.engine.execution.attempts.STOP_GRACE", 0.01)
+    shop, release = Shop(), asyncio.Event()
+
+    async def stubborn(ti):
+        try:
+            await ti.host.sleep(DAY)
+        finally:
+            await release.wait()
+
+    with DAG("d", dagrun_timeout=60) as dag:
+        shop.work("a")() >> task(stubborn)()
+    async with Engine([dag], home=home, clock=clock) as engine:
+        run = await engine.trigger("d")
+        await clock.advance(61)
+        assert (await run.wait(), shop.calls) == ("failed", ["a", "undo a"])
+        release.set()
+
+
 async def test_a_repair_retries_a_failed_undo_first_and_runs_undone_work_under_new_keys(home, clock):
     shop = Shop("c", "undo b")
     async with (

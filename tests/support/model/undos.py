@@ -39,7 +39,7 @@ class Undos:
         @task(retries=rng.choice([0, 1]), retry_delay=rng.choice([1, 100]))
         async def undo(result, ti):
             world = self._world
-            self._results[ti.run_id, ti.task_id, ti.try_number] = result
+            self._results[ti.run_id, name_of(ti.task_id), ti.try_number] = result
             self._calls.append((ti.run_id, ti.task_id, world.clock.now(), world.running_in(ti.run_id)))
             await insides.sleep(ti, seconds)
             if ti.try_number <= failures and not world.healed:
@@ -82,7 +82,7 @@ class Undos:
             self._begun.discard(of[:4])
 
     def undo_event(self, event, state):
-        name, standing = (event.run_id, event.task_id), self._standing[event.run_id]
+        name, standing = (event.run_id, name_of(event.task_id)), self._standing[event.run_id]
         owner, _, index = name_of(event.task_id).rpartition(":")[0].partition(":")
         owner, _, iteration = owner.partition("@")
         instance = event.run_id, owner, int(iteration or 0), int(index or -1)
