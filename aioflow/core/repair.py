@@ -9,6 +9,7 @@ from aioflow.core.facts import NO_FACTS, TaskFacts
 from aioflow.core.loops import later_iterations, note_restarts
 from aioflow.core.plan import Mapping, Node, reachable
 from aioflow.core.records import BETWEEN_TRIES, MAPPED, LiveRun, LiveTask, MappedTask
+from aioflow.core.steps import calls_of
 from aioflow.core.transitions import Transitions
 from aioflow.core.trigger_rules import FAILED, SKIPPED, SUCCESS, UPSTREAM_FAILED
 from aioflow.model.states import FINISHED
@@ -233,13 +234,15 @@ def reset(transitions: Transitions, task: LiveTask, state: str = "", reason: str
     if not task.state and not task.decided:
         return
     transitions.recall(task)
-    if task.run.calls is not None:
+    goes_on = task.state != SUCCESS
+    if (calls := calls_of(task)) is not None:
+        goes_on |= calls.keep
         transitions.steps.cleared(task)
     transitions.keep_try(task)
     task.xcom = task.notes = None
     old = task.facts
     task.facts = _fresh_facts(task.try_number, task.facts.still_running)
-    if task.state != SUCCESS and (old.message or old.published):
+    if goes_on and (old.message or old.published):
         task.facts = task.facts._replace(message=old.message, published=old.published)
     if old.owed or old.generation:
         task.facts = task.facts._replace(owed=old.owed, generation=old.generation)

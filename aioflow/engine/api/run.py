@@ -165,7 +165,7 @@ class Run(Generic[Result]):
         return mask("".join(chunk.text for chunk in chunks))
 
     async def cancel(self, reason: str = CANCELLED, *, stop_teardowns: bool = False) -> None:
-        """Stop its tasks and end it as `failed`. Teardowns still run, unless they are to be stopped too.
+        """Stop its tasks and end it as `failed`. Undos and teardowns still run, unless they are to be stopped too.
 
         A run that has already ended is left as it is.
         """
@@ -178,7 +178,10 @@ class Run(Generic[Result]):
         )
 
     async def fail(self) -> None:
-        """As `cancel`, but a run that has succeeded becomes `failed` too. Finished tasks keep their states."""
+        """As `cancel`, but a run that has succeeded becomes `failed` too. Finished tasks keep their states.
+
+        If any of those has an `undo`, the run begins again to carry that out, and then ends as `failed`.
+        """
         await self._engine._submit(RunCommands.fail_run, dag_id=self.dag_id, run_id=self.run_id)
 
     async def clear(
@@ -196,6 +199,9 @@ class Run(Generic[Result]):
 
         A task that had not succeeded keeps its succeeded steps and the messages that it took, unless `steps` drops
         them. The id of a step, such as `agent:ask.3`, runs that step again, and replays the task above it.
+
+        Work that was undone runs again too, after any undo that had failed. The id of a failed undo, such as
+        `charge:undo`, tries only that again.
 
         One that an `ExternalTaskMarker` led to has its DAG's and run's ids in `notes["other_run"]`.
         """
@@ -228,6 +234,8 @@ class Run(Generic[Result]):
         """Set tasks (None for all) to success, failed or skipped, stopping any that run. Gives them as they were.
 
         With `only_unfinished`, a task that has ended by the time the call arrives is left as it is.
+
+        An undo that is marked `success` counts as carried out. One that is marked `skipped` lets its work stand.
         """
         touched = await self._engine._submit(
             Repairs.mark,

@@ -3,7 +3,8 @@
 import asyncio
 from weakref import WeakValueDictionary
 
-from aioflow.core.records import LiveRun, LiveTask
+from aioflow.core.records import LOOSE, LiveRun, LiveTask
+from aioflow.core.steps import calls_of
 from aioflow.engine.events.stream import Notice
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.runs.run_cache import RunCache
@@ -39,7 +40,8 @@ class Updates(Part):
         attempt = task and task.attempt
         if task is not None:
             async with self._turns.setdefault(task, asyncio.Lock()):
-                if number <= task.facts.published and (replaying or await self._repeats(task, number, value)):
+                may_repeat = number <= task.facts.published
+                if may_repeat and (replaying or _has_record_ahead(task) or await self._repeats(task, number, value)):
                     return
                 if task.attempt is attempt:
                     return self._add(task, number, value)
@@ -60,6 +62,12 @@ class Updates(Part):
         task.facts = task.facts._replace(published=number)
         transitions.save(task)
         transitions.changes.events.append((run.dag_id, run.run_id, *instance, Notice.PUBLISHED.value))
+
+
+def _has_record_ahead(task: LiveTask) -> bool:
+    """Before its first durable call, an attempt has no journal to tell it that it is a replay."""
+    calls = calls_of(task)
+    return calls is not None and calls.listener is None and any(step.seen != LOOSE for step in calls.steps.values())
 
 
 def _running_as(run: LiveRun, task_id: str, map_index: int, try_number: int) -> LiveTask | None:

@@ -70,6 +70,9 @@ class Repairs(Part):
             if tasks and not dry_run:
                 if each.finished:
                     self.transitions().set_facts(each, each.facts._replace(clears=each.facts.clears + 1))
+                for task in selected if steps else ():
+                    if task.facts.message or task.facts.published:
+                        task.facts = task.facts._replace(message=0, published=0)
                 for task in selected if each.calls else ():
                     # Ahead of the clearing, which keeps the record of a task whose steps were undone.
                     if steps or (each.undos is not None and task.state == "success"):

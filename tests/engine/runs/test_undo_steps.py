@@ -179,6 +179,9 @@ async def test_a_replay_publishes_nothing_again_and_nor_does_leaving_memory(home
             await clock.advance(DAY)
             await run.post("m", number)
             await clock.advance(DAY)
-            seen = [value async for value in run.updates()] if number else []
+            if number:
+                await run.clear("work:receive.3")
+                await run.post("m", 2)
+                seen = [value async for value in run.updates()]
     assert len(passes) > 2
-    assert seen == ["pass 1", "from a step", 0, 1, "finally"]
+    assert seen == ["pass 1", "from a step", 0, 1, "finally", 2, "finally"]

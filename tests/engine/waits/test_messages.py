@@ -171,6 +171,20 @@ async def test_a_failed_sensor_keeps_its_message_and_a_cleared_success_needs_a_n
         assert await taken(clock, run) == [None]
 
 
+async def test_a_clearing_that_drops_steps_drops_a_failed_sensor_s_message(home, clock):
+    def check(context, result):
+        assert result["payload"] > 1
+
+    async with Engine([sensors("m", post_execute=check)], home=home, clock=clock) as engine:
+        run = await engine.trigger("d", run_after=1)
+        for number in (1, 2):
+            await run.post("m", number)
+        await clock.advance(1)
+        assert await run.wait() == "failed"
+        await run.clear(steps=True)
+        assert await taken(clock, run) == [2]
+
+
 async def test_a_sensor_that_has_timed_out_or_been_marked_takes_nothing(home, clock):
     with DAG("d") as dag:
         MessageSensor(task_id="late", names="m", timeout=60, soft_fail=True)
