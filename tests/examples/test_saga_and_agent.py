@@ -1,5 +1,6 @@
 """The saga and the agent of examples/, killed midway and started again."""
 
+import signal
 import sqlite3
 import subprocess
 import sys
@@ -9,22 +10,27 @@ from pathlib import Path
 from aioflow import Client
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+# The signal comes from within, or a busy machine could let the program get further first.
+KILLING = """
+import builtins, os, runpy, signal, sys
+
+def print_and_die(*words, say=print, **options):
+    say(*words, **options)
+    if words == (moment,):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+_, moment, *sys.argv = sys.argv
+builtins.print = print_and_die
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
 
 
 def play(folder, name, *words, kill_at=None):
     """The lines that it printed, up to the one at which it got SIGKILL."""
-    lines = []
-    command = [sys.executable, EXAMPLES / name, *words]
-    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            for line in process.stdout:
-                lines.append(line.strip())
-                if lines[-1] == kill_at:
-                    return lines
-            assert (process.wait(), kill_at) == (0, None), lines
-        finally:
-            process.kill()
-    return lines
+    command = [sys.executable, *(["-c", KILLING, kill_at] if kill_at else []), EXAMPLES / name, *words]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == (-signal.SIGKILL if kill_at else 0), done.stderr
+    return done.stdout.splitlines()
 
 
 def test_a_saga_that_is_killed_in_its_work_and_in_its_undo_acts_once(tmp_path):

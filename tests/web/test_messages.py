@@ -39,7 +39,7 @@ async def test_the_routes_post_list_and_stream(engine):
         message = {"name": "say", "payload": {"text": "hi"}, "id": "m1"}
         for posted in (True, False):
             assert (await api.post(f"{RUN}/messages", json=message)).json() == {"posted": posted}
-        start, first, second, end = (await streaming).text.strip().split("\n\n")
+        start, first, second, end = [part for part in (await streaming).text.strip().split("\n\n") if part != ":"]
         assert (start, end) == ("id: 0", "event: end\ndata: {}")
         update = json.loads(first.removeprefix("id: 1\ndata: "))
         assert (update["task_id"], update["value"]) == ("echo", {"text": "hi"})
