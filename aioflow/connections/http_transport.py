@@ -17,11 +17,10 @@ import httpx
 KEEP_ALIVE_SECONDS = 90
 _LONGEST_HEAD = 100 * 1024
 _TOKEN = rb"[-!#$%&'*+.^_`|~0-9a-zA-Z]+"
-_VALUE = rb"(?:[^\0\s]++(?:[ \t]++[^\0\s]++)*+)?"
 _REQUEST_LINE = re.compile(_TOKEN + rb" [!-~]+ HTTP/1\.1")
-_SENT_FIELD = re.compile(_TOKEN + rb":\0" + _VALUE)
+_SENT_FIELD = re.compile(_TOKEN + rb":\0(?:[^\0\s](?:[^\0\r\n\v\f]*[^\0\s])?)?")
 _STATUS_LINE = re.compile(rb"(HTTP/[0-9]\.[0-9]) ([1-9][0-9]{2})(?: ([^\0\r\v\f]*))?\r?")
-_FIELD = re.compile(b"(%s):[ \t]*(%s)[ \t]*\r?" % (_TOKEN, _VALUE))
+_FIELD = re.compile(rb"(%s):([^\0\r\v\f]*)\r?" % _TOKEN)
 _CHUNK_SIZE = re.compile(rb"([0-9a-fA-F]{1,20})(?:;[^\n]*)?[ \t]*\r\n")
 _FOLD = re.compile(rb"\r?\n[ \t]+")
 _BLANK_LINE, _LINE_END = re.compile(rb"(?:^|\n)\r?\n"), re.compile(rb"\n")
@@ -202,7 +201,7 @@ def _parse_head(head: bytes) -> tuple[bytes, int, bytes, Fields]:
         head = _FOLD.sub(b" ", head)
     first, *lines = head.split(b"\n")[:-2] or [b""]
     status, found = _STATUS_LINE.fullmatch(first), list(map(_FIELD.fullmatch, lines))
-    fields: list[Any] = [field.groups() for field in found if field]
+    fields = [(field[1], field[2].strip()) for field in found if field]
     if status is None or len(fields) < len(lines):
         raise httpx.RemoteProtocolError("The server's status line or one of its headers is malformed.")
     return status[1], int(status[2]), status[3] or b"", fields

@@ -236,10 +236,10 @@ class PostgresDatabase:
             try:
                 async with self._pools[1].acquire() as connection:
                     return [*await self._fetch_all(connection, reads)]
-            except (NumberTooLarge, asyncpg.DataError):
+            except (NumberTooLarge, asyncpg.DataError, asyncpg.SyntaxOrAccessError):
                 if len(reads) == 1:
                     raise
-        # One caller's bad value must not fail the others.
+        # One caller's bad value or query must not fail the others.
         answers: list[Answer] = []
         for read in reads:
             try:

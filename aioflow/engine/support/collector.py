@@ -5,7 +5,6 @@ collector's settings are the host's, but whether one of our own objects is track
 freed by its reference count. Only a cycle through it is never found, so whoever hides one must reveal it again.
 """
 
-import ctypes
 import gc
 from collections.abc import Callable
 from typing import Any
@@ -17,8 +16,10 @@ _CAN_BE_TRACKED = 1 << 14
 def _function(name: str) -> Callable[[Any], object]:
     """Of CPython's stable C API. Where that is out of reach, objects stay tracked."""
     try:
+        import ctypes
+
         return ctypes.PYFUNCTYPE(None, ctypes.py_object)((name, ctypes.pythonapi))
-    except AttributeError:
+    except (ImportError, AttributeError):
         return id
 
 
@@ -29,11 +30,11 @@ def hide(task: object, *parts: object) -> None:
     """Each is None, or an instance of one of our own classes."""
     for each in task, *parts:
         if gc.is_tracked(each):
-            _untrack(ctypes.py_object(each))
+            _untrack(each)
 
 
 def reveal(task: object, *parts: object) -> None:
     """It does nothing unless the task is hidden."""
     for each in () if gc.is_tracked(task) else (task, *parts):
         if type(each).__flags__ & _CAN_BE_TRACKED and not gc.is_tracked(each):
-            _track(ctypes.py_object(each))
+            _track(each)
