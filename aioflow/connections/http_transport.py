@@ -141,7 +141,7 @@ class Transport(httpx.AsyncBaseTransport):
             or time.monotonic() - kept.idle_since > KEEP_ALIVE_SECONDS
         ):
             await self.aclose()
-            kept = self._socket = await self._connect(request.url)
+            kept = await self._connect(request.url)
         kept.idle_since = None
         if not kept.closed:
             kept.transport.write(message)
@@ -174,11 +174,19 @@ class Transport(httpx.AsyncBaseTransport):
             try:
                 for option in self._socket_options:
                     connected.setsockopt(*option)
-                secure: dict[str, Any] = {"ssl": self._tls, "server_hostname": host} if is_secure else {}
-                return (await loop.create_connection(_Socket, sock=connected, **secure))[1]
-            except BaseException:
+            except OSError:
                 connected.close()
                 raise
+            # Kept before the handshake, so that `aclose` ends a connection on which that fails.
+            _, kept = await loop.create_connection(_Socket, sock=connected)
+            self._socket = kept
+            if is_secure:
+                if kept.closed or kept.received:
+                    # What came in the clear must never pass for the answer.
+                    raise ConnectionError("The server does not speak TLS.")
+                secured: Any = await loop.start_tls(kept.transport, kept, self._tls, server_hostname=host)
+                kept.transport = secured
+            return kept
         except (OSError, UnicodeError, OverflowError) as error:
             raise httpx.ConnectError(str(error) or type(error).__name__) from error
 

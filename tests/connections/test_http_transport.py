@@ -160,3 +160,12 @@ async def test_a_malformed_request_is_not_sent(parts):
     async with serving(listen) as url, ours() as transport:
         assert await exchange(transport, url, **parts) is httpx.LocalProtocolError
     assert not heard
+
+
+@pytest.mark.parametrize("said", [b"", OK + HI])
+async def test_an_answer_in_the_clear_is_not_taken_for_one_over_tls(said):
+    async def speak_first(reader, writer):
+        writer.write(said)
+
+    async with serving(speak_first) as url, ours() as transport:
+        assert await exchange(transport, url.replace("http", "https")) is httpx.ConnectError
