@@ -33,7 +33,8 @@ class TriggerDagRunOperator(BaseOperator):
     shutdown cut off finds that try's run, and does not start another.
 
     An ordinary retry does start another. If the named run exists, the task fails, unless it has `reset_dag_run` or
-    `skip_when_already_exists`. The run's id is the XCom `trigger_run_id`.
+    `skip_when_already_exists`. The run's id is the XCom `trigger_run_id`. In a native DAG, cancelling the parent
+    cancels a run that it waits for.
 
     Under `aioflow run`, a run that it waits for needs its DAG in the given file or folder. One that it does not wait
     for is left `queued` for the home's next engine.

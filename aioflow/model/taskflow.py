@@ -109,7 +109,8 @@ class Task(_Decorated[P, T, Options], Generic[P, T, R, Options]):
         In a running `async def` task, await the call instead. It is then a step: it runs once, with its own retries,
         limits, log and idempotency key, and gives its result or raises its last error, also when the caller is
         replayed. Its arguments must be values that an XCom can hold. It runs on the engine's loop or in a thread.
-        A task makes up to 1,000,000 durable calls, nested until an id has 1,000 characters.
+        A task makes up to 1,000,000 durable calls, nested until an id has 1,000 characters. A step's state
+        callback that a crash cuts off is not run again.
         """
         kwargs = {**self._shared, **kwargs}
         self._signature.check_call(len(args), kwargs)

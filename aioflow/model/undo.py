@@ -5,11 +5,10 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from aioflow.exceptions import AirflowFailException, DagDefinitionError
 from aioflow.model.arguments import function
-from aioflow.model.runtime.task_instance import TaskInstance
+from aioflow.model.durable.calls import Argument
 from aioflow.model.support.signature import signature_of
 from aioflow.model.taskflow import Task, task
 from aioflow.model.templates.rendering import literal
-from aioflow.model.values import codec
 
 if TYPE_CHECKING:
     from aioflow.model.dag import DAG
@@ -17,19 +16,6 @@ if TYPE_CHECKING:
 
 # An undo has no place in the graph, no undo of its own, and runs in the engine, since no other process could find it.
 _FIXED = {"task_id": "undo", "dag": None, "task_group": None, "undo": None, "queue": None}
-
-
-class _Result:
-    """The undo's argument. It is decoded within the attempt, so that a fault in that fails only the undo."""
-
-    def __init__(self, text: str, untrusted: bool) -> None:
-        self._text = text
-        self._untrusted = untrusted
-
-    def resolve_for(self, ti: TaskInstance) -> Any:
-        if self._untrusted:
-            ti.note_untrusted(self._text)
-        return codec.decode_with_classes(self._text) if self._text else None
 
 
 def as_task(undo: Any) -> "Task[..., Any, Any, ...]":
@@ -45,7 +31,7 @@ def checked_undo(task_id: str, undo: Any) -> "Task[..., Any, Any, ...]":
     if declared.is_setup or declared.is_teardown:
         raise DagDefinitionError(f"{where} cannot be a setup or a teardown. Give a plain task or a function.")
     try:
-        _build(declared, _Result("", False), {})
+        _build(declared, Argument("", False), {})
     except DagDefinitionError as error:
         raise DagDefinitionError(f"{where}: {error}") from None
     return declared
@@ -54,7 +40,7 @@ def checked_undo(task_id: str, undo: Any) -> "Task[..., Any, Any, ...]":
 def undo_operator(
     undo: "Task[..., Any, Any, ...]", dag: "DAG", result: str = "", untrusted: bool = False
 ) -> "BaseOperator":
-    operator = _build(undo, _Result(result, untrusted), dag.default_args)
+    operator = _build(undo, Argument(result, untrusted), dag.default_args)
     operator._dag = dag
     return operator
 
@@ -68,7 +54,7 @@ def failing_undo(reason: str) -> "Task[..., Any, Any, ...]":
     return task(missing)
 
 
-def _build(undo: "Task[..., Any, Any, ...]", result: _Result, default_args: Any) -> "BaseOperator":
+def _build(undo: "Task[..., Any, Any, ...]", result: Argument, default_args: Any) -> "BaseOperator":
     settings: dict[str, Any] = {"runner": None, **undo.kwargs, **_FIXED, "weight_rule": "absolute"}
     settings["default_args"] = {**default_args, **(undo.kwargs.get("default_args") or {})}
     signature = signature_of(undo.function)

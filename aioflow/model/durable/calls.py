@@ -50,7 +50,7 @@ class Journal(Protocol):
 
 
 class Argument:
-    """One of a step. Each try decodes it afresh, so that no change to it reaches the caller or the next try."""
+    """Of a step or an undo. Each try decodes it afresh, so that no change to it reaches the caller or the next try."""
 
     __slots__ = ("_text", "_untrusted")
 
@@ -61,7 +61,7 @@ class Argument:
     def resolve_for(self, ti: "TaskInstance") -> Any:
         if self._untrusted:
             ti.note_untrusted(self._text)
-        return codec.decode_with_classes(self._text)
+        return codec.decode_with_classes(self._text) if self._text else None
 
 
 def call_step(ti: "TaskInstance", decorated: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
