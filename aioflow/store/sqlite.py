@@ -53,6 +53,7 @@ _BAD_VALUE = (sqlite3.IntegrityError, sqlite3.DataError, OverflowError, UnicodeE
 
 class _Connection(sqlite3.Connection):
     locks: SqliteLocks
+    journals_in_memory = False
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -250,7 +251,7 @@ class SqliteDatabase:
     async def write(self, steps: Sequence[Step]) -> None:
         if self.damage is not None:
             raise StoreDamaged(self.damage)
-        await self._threads[0].call(partial(_as_writer, _commit, steps), brief=True)
+        await self._threads[0].call(partial(_write, steps), brief=True)
 
     async def sift(self, steps: Sequence[Step]) -> list[Refusal]:
         return await self._threads[0].call(partial(_as_writer, _sift, steps))
@@ -356,6 +357,23 @@ def _migrate(path: Path, connection: sqlite3.Connection) -> None:
         for statement in _pending(path, connection):
             connection.execute(statement)
         connection.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+
+
+def _write(steps: Sequence[Step], connection: _Connection) -> None:
+    """A statement first copies each page that it changes, to a file once those pass 64 KB.
+
+    That doubles the writing of scattered rows. Only an upsert is sure to change few enough pages for memory.
+    """
+    wanted = connection.journals_in_memory
+    for step in steps:
+        if not isinstance(step, Upsert):
+            wanted = False
+            break
+        wanted = wanted or len(step.rows) >= _LARGEST_STATEMENT // 4
+    if wanted != connection.journals_in_memory:
+        connection.execute(f"PRAGMA temp_store = {'MEMORY' if wanted else 'DEFAULT'}")
+        connection.journals_in_memory = wanted
+    _as_writer(_commit, steps, connection)
 
 
 def _commit(steps: Sequence[Step], connection: sqlite3.Connection) -> None:
