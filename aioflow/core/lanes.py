@@ -5,7 +5,7 @@ pass over than a single task does.
 """
 
 from collections import OrderedDict
-from heapq import heappop, heappush
+from heapq import heappop, heappush, heapreplace
 from itertools import count
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -60,6 +60,12 @@ class Turns(OrderedDict["Limit", list[tuple[Any, int, L]]]):
             del self[key]
         elif served:
             self.move_to_end(key)
+
+    def reorder_first(self, order: Any) -> None:
+        """It has been served, and waits here again."""
+        lanes = self[key := next(iter(self))]
+        heapreplace(lanes, (order, next(_ties), lanes[0][2]))
+        self.move_to_end(key)
 
     def lanes(self) -> list[L]:
         return [lane for lanes in self.values() for _, _, lane in lanes]

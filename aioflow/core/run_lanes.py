@@ -30,7 +30,7 @@ class RunLane(Lane):
         """What its DAG has left of `max_active_runs`."""
         self.holders: dict[int, None] = {}
         self.picked = 0
-        """How many of the holders have yet to start."""
+        """How many of the holders are still being loaded."""
         self.delayed: set[int] | None = None
         """Runs that wait for their `run_after`, and that a later trigger may update."""
         self.waiting = 0
@@ -54,7 +54,10 @@ class RunLane(Lane):
             self.slots = tuple((limit, 1) for limit in (*self.keys, *(key.gate for key in self.keys), self.room))
         if not self.waiting:
             self._line = array("q")
-        self._line.insert(self._first if at_front else len(self._line), run)
+        if at_front:
+            self._line.insert(self._first, run)
+        else:
+            self._line.append(run)
         self.waiting += 1
 
     def leave(self, run: int) -> None:
@@ -71,7 +74,7 @@ class RunLane(Lane):
         return self._line[self._first]
 
     def pop(self) -> int:
-        run = self.front()
+        run = self.front() if self._left else self._line[self._first]
         self._first += 1
         self._shorten()
         return run
@@ -97,7 +100,7 @@ class RunAdmission:
     def __init__(self) -> None:
         self._turns: OrderedDict[Limit, None] = OrderedDict()
         self.picked: set[int] = set()
-        """The runs that have their slots, and have yet to start."""
+        """The runs that have their slots, and are still being loaded."""
 
     @property
     def has_work(self) -> bool:
@@ -109,12 +112,11 @@ class RunAdmission:
 
     @staticmethod
     def is_free(lane: RunLane) -> bool:
-        """Whether a run may start at once, without overtaking another."""
+        """Whether a run may start at once, if its DAG has room, without overtaking another."""
         for key in lane.keys:
             if key.used >= key.size or key.lanes or (key.of.rates and (not key.gate.size or key.gate.lanes)):
                 return False
-        room = lane.room
-        return room.used < room.size and not (lane.waiting or lane.picked or room.lanes)
+        return not (lane.waiting or lane.picked or lane.room.lanes)
 
     def wait(self, lane: RunLane, run: int, at_front: bool = False) -> None:
         lane.join(run, at_front)
@@ -135,35 +137,38 @@ class RunAdmission:
             key.used -= 1
             self.look_at(key)
 
+    def pick(self) -> tuple[RunLane, int] | None:
+        """Take the keys' slots for the next run. The caller counts its start, and its share of `room`."""
+        while self._turns:
+            at, _ = self._turns.popitem(last=False)
+            while at.lanes and at.used < at.size:
+                lane: RunLane = at.lanes.first()
+                obstacle = lane.obstacle(at)
+                if lane.waiting and obstacle is None:
+                    self.hold(lane, run := lane.pop())
+                    if lane.waiting and at is lane.home:
+                        at.lanes.reorder_first(lane.front())
+                    else:
+                        at.lanes.remove_first(served=True)
+                        self._place(lane, lane.home)
+                    self.look_at(at)
+                    return lane, run
+                at.lanes.remove_first(served=False)
+                self._place(lane, obstacle or lane.home)
+        return None
+
+    def await_load(self, lane: RunLane, run: int) -> None:
+        self.picked.add(run)
+        lane.picked += 1
+        lane.room.used += 1
+
     def unpick(self, lane: RunLane, run: int) -> None:
         self.picked.remove(run)
         lane.picked -= 1
         lane.room.used -= 1
 
-    def pick(self, most: int) -> Iterator[tuple[RunLane, int]]:
-        """Take the slots for up to `most` runs. The caller counts each one's start before it asks for the next."""
-        turns = self._turns
-        while turns and len(self.picked) < most:
-            at, _ = turns.popitem(last=False)
-            while at.lanes and at.used < at.size:
-                lane: RunLane = at.lanes.first()
-                obstacle = lane.obstacle(at) if lane.waiting else None
-                served = bool(lane.waiting) and obstacle is None
-                at.lanes.remove_first(served)
-                lane.placed = False
-                if served:
-                    self.hold(lane, run := lane.pop())
-                    self.picked.add(run)
-                    lane.picked += 1
-                    lane.room.used += 1
-                    yield lane, run
-                if lane.waiting:
-                    self._place(lane, obstacle or lane.home)
-                if served:
-                    self.look_at(at)
-                    break
-
     def _place(self, lane: RunLane, limit: Limit) -> None:
-        lane.placed = True
-        limit.add_lane(lane, lane.front())
-        self.look_at(limit)
+        lane.placed = bool(lane.waiting)
+        if lane.placed:
+            limit.add_lane(lane, lane.front())
+            self.look_at(limit)

@@ -68,6 +68,7 @@ class DAG(Generic[Result]):
     - `default_args`: arguments for every task. A group's win over them, and a task's own over those.
     - `max_active_runs`: without it, the scheduler keeps 16 runs going, and triggered runs have no limit.
     - `max_active_tasks`: its running tasks, over all runs. Once 10,000 wait for slots, its new runs stay `queued`.
+      All that wait with one key of a `Limit` count as one.
     - `limits`: each `Limit` bounds its runs by key.
     - `dagrun_timeout`: counts from a run's start, and then stops its tasks and fails it. `fail_fast` does so at the
       first failed task.

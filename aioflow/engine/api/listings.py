@@ -127,7 +127,8 @@ class ListingMethods(EngineBase):
 
         `order` is a field or several, each after a "-" to descend. `dates` gives any date a first and a last value.
         `labels` keeps those that have all of them, and `held` those that a deploy has held.
-        The count stops at 10,000, unless `limit` is 0 or only live runs are asked for.
+        The count stops at 10,000, unless `limit` is 0 or only live runs are asked for. A search for several labels
+        that may match runs with more than three labels tests each run, so it is slower, and counts to 1,000.
 
         Each word of `search` is somewhere in the run's id. With `quick`, only the first 10,000 runs that pass the other
         filters are searched so, and the rest by how their ids, or the numbers in those, begin. The page's `in_part`

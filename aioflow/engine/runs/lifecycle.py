@@ -38,7 +38,7 @@ BACKLOG = 10_000
 class Limited(Protocol):
     """What keeps the limits that DAGs declare."""
 
-    def admit(self, run: LiveRun) -> bool:
+    def admit(self, run: LiveRun, live: LiveDag) -> bool:
         """True if it has taken its slots, and must start now. Otherwise it has joined its lane."""
 
     def occupy(self, run: LiveRun) -> None:
@@ -188,8 +188,7 @@ class Runs(Part):
             self._catalog[run.dag_id].runs.dequeue()
             self.start_within_limits(run)
 
-    def start_admitted(self, run: LiveRun) -> None:
-        live = self._catalog[run.dag_id]
+    def start_admitted(self, run: LiveRun, live: LiveDag) -> None:
         if run.plan.dag is not live.dag:
             # It was in a lane, and in memory, during a deploy.
             self._deploys.fit(run)
@@ -223,8 +222,8 @@ class Runs(Part):
         try:
             if not live.runs.limits:
                 self.limited.forget(run)
-            if not live.runs.limits or self.limited.admit(run):
-                self.start_admitted(run)
+            if not live.runs.limits or self.limited.admit(run, live):
+                self.start_admitted(run, live)
                 return
         except NoKey as error:
             fault = mask(str(error))

@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from contextlib import suppress
+from itertools import islice
 
 from aioflow.core.admission import Limit
 from aioflow.core.keyed_limits import KeySlots
@@ -81,14 +82,12 @@ class RunLimits(Part):
                 else:
                     lane.delay(after)
 
-    def admit(self, run: LiveRun) -> bool:
+    def admit(self, run: LiveRun, live: LiveDag) -> bool:
         """True if it has taken its slots, and must start now. Otherwise it has joined its lane."""
         if run.lane:
             self.forget(run)
-        live = self._catalog[run.dag_id]
         lane = self._enter(run, live)
-        _measure(lane.room, live)
-        if self._admission.is_free(lane):
+        if self._admission.is_free(lane) and _measure(lane.room, live):
             self._admission.hold(lane, run.key)
             if starts := self._limits.run_admitted(lane.keys):
                 starts.begin()
@@ -115,12 +114,12 @@ class RunLimits(Part):
         if not run.lane:
             return
         lane, waited, key = self._lanes[run.dag_id].get(run.lane), run.in_lane, run.key
-        run.lane, run.dirty = "", True
-        self.transitions().touch(run)
+        self._set_lane(run, "")
         if lane is None or not (self.recovers or key in self._own):
             run.in_lane = False
             return
-        self._own.discard(key)
+        if not self.recovers:
+            self._own.remove(key)
         if waited:
             self._set_waiting(run, False)
         if key in lane.holders:
@@ -172,11 +171,17 @@ class RunLimits(Part):
         keys = self._limits.keys_of_run(run)
         name = _name(keys)
         lane = self._lanes[live.dag_id].get(name) or self._add_lane(live, name, keys)
-        run.lane, run.dirty = lane.name, True
-        self.transitions().touch(run)
+        self._set_lane(run, lane.name)
         if not self.recovers:
             self._own.add(run.key)
         return lane
+
+    def _set_lane(self, run: LiveRun, name: str) -> None:
+        run.lane = name
+        # A run is mostly about to be written anyway, as it is made or ends.
+        if not (run.dirty and run in self.core.changes.runs):
+            run.dirty = True
+            self.transitions().touch(run)
 
     def _add_lane(self, live: LiveDag, name: str, keys: list[KeySlots]) -> RunLane:
         lane = self._lanes[live.dag_id][name] = RunLane(live.dag_id, name, keys, self._room(live))
@@ -247,20 +252,28 @@ class RunLimits(Part):
             self._loading = True
             self.background.spawn(self._requeue_outdated())
         elif self._admission.has_work:
-            admitted = self._limits.run_admitted
-            picked = [(lane, key, admitted(lane.keys)) for lane, key in self._admission.pick(BURST)]
-            if self._run_cache.runs.keys() >= self._admission.picked:
-                self._start(picked)
-            else:
-                self._loading = True
-                self.background.spawn(self._load_and_start(picked))
+            self._start_next()
+
+    def _start_next(self) -> None:
+        to_load: list[tuple[RunLane, int, Starts | None]] = []
+        for lane, key in islice(iter(self._admission.pick, None), BURST):
+            starts = self._limits.run_admitted(lane.keys)
+            # None may overtake one that has to be loaded.
+            if to_load or (run := self._run_cache.runs.get(key)) is None:
+                self._admission.await_load(lane, key)
+                to_load.append((lane, key, starts))
+                continue
+            if starts is not None:
+                starts.begin()
+            lane.room.size -= 1
+            self._set_waiting(run, False)
+            self._runs.start_admitted(run, self._catalog[lane.dag_id])
+        if to_load:
+            self._loading = True
+            self.background.spawn(self._load_and_start(to_load))
 
     async def _load_and_start(self, picked: list[tuple[RunLane, int, Starts | None]]) -> None:
         await read_with_retry(self._run_cache.load, [key for _, key, _ in picked])
-        self._start(picked)
-        self._done_loading()
-
-    def _start(self, picked: list[tuple[RunLane, int, Starts | None]]) -> None:
         admission, put_back = self._admission, []
         for lane, key, starts in picked:
             if starts is not None:
@@ -270,9 +283,9 @@ class RunLimits(Part):
                 continue
             admission.unpick(lane, key)
             run, live = self._run_cache.runs.get(key), self._catalog[lane.dag_id]
-            if run is not None and live.runs.room > 0 and not (self._outdated and self._is_outdated(lane)):
+            if run is not None and live.runs.room > 0 and not self._is_outdated(lane):
                 self._set_waiting(run, False)
-                self._runs.start_admitted(run)
+                self._runs.start_admitted(run, live)
                 continue
             admission.release(lane, key)
             # A run that cannot be read waits for a leader that can.
@@ -280,6 +293,7 @@ class RunLimits(Part):
                 put_back.append((lane, key))
         for lane, key in reversed(put_back):
             admission.wait(lane, key, at_front=True)
+        self._done_loading()
 
     async def _requeue_outdated(self) -> None:
         keys: list[int] = []
@@ -321,5 +335,7 @@ def _name(keys: list[KeySlots]) -> str:
     return keys[0].label if len(keys) == 1 else " ".join(key.label for key in keys)
 
 
-def _measure(room: Limit, live: LiveDag) -> None:
+def _measure(room: Limit, live: LiveDag) -> bool:
+    """True if the DAG has room for another run."""
     room.size = live.runs.room if live.limit.pressure < lifecycle.BACKLOG else 0
+    return room.used < room.size

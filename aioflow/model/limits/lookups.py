@@ -4,10 +4,10 @@ import re
 from functools import lru_cache
 from typing import Any
 
-from aioflow.model.dag_run import read_conf
 from aioflow.model.host import RunData
 from aioflow.model.operator import BaseOperator
 from aioflow.model.templates.rendering import renders_natively
+from aioflow.model.values import codec
 
 _STEP = r"""\.[A-Za-z]\w*|\['\w+'\]|\["\w+"\]"""
 _LOOKUP = re.compile(rf"\{{\{{ *(?:params|dag_run\.conf)((?:{_STEP})+) *\}}\}}", re.ASCII)
@@ -22,7 +22,7 @@ class Lookups:
 
     def read(self, run: RunData) -> str | None:
         """None unless `conf` has text or a whole number for each. Defaults and errors are left to Jinja."""
-        conf, key = read_conf(run), self._start
+        conf, key = codec.decode(run.conf or "{}"), self._start
         for path, text in self._parts:
             value: Any = conf
             for name in path:
