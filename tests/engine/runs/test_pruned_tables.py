@@ -14,6 +14,7 @@ SEEN = Asset("seen")
 def test_every_table_that_is_keyed_by_run_goes_with_its_run():
     tables = re.findall(r"CREATE TABLE (\w+) \(([^;]*)", ";".join(MIGRATIONS))
     keyed = {name for name, columns in tables if re.search(r"\brun (BIGINT|\{id\})", columns)}
+    keyed -= set(re.findall(r"DROP TABLE (\w+)", ";".join(MIGRATIONS)))
     # A queued run's alarm is dropped when it rings.
     assert keyed - {table.name for table in BY_RUN} == {"queued_alarms"}
 
