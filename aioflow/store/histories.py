@@ -19,12 +19,12 @@ def all_runs_of(dag_id: str) -> History:
 def history_of(dag_id: str, schedule: str) -> History:
     if not schedule:
         return History(f"dag_id = ? AND {UNNAMED}", (dag_id,))
-    # The last term lets the database use the partial index `runs_by_schedule`.
-    return History("dag_id = ? AND schedule = ? AND schedule > ''", (dag_id, schedule))
+    # The last term lets the partial index `runs_by_schedule` serve. SQLite would fold a bare parameter into that term.
+    return History("dag_id = ? AND schedule = (SELECT CAST(? AS TEXT)) AND schedule != ''", (dag_id, schedule))
 
 
 def seen_from(dag_id: str, schedule: str) -> tuple[str, list[str]]:
     """A condition for a search of any DAGs' runs by a run of this schedule: its schedule's, and others' plain ones."""
     if not schedule:
         return UNNAMED, []
-    return f"(schedule = ? AND schedule > '' OR dag_id != ? AND {UNNAMED})", [schedule, dag_id]
+    return f"(schedule = ? AND schedule != '' OR dag_id != ? AND {UNNAMED})", [schedule, dag_id]

@@ -235,7 +235,7 @@ MIGRATIONS: list[str] = [
     UPDATE runs SET schedule = CASE WHEN schedule LIKE 'scheduled%'
         THEN substr(ltrim(substr(schedule, 12), '0123456789T:+-.'), 3)
         ELSE substr(ltrim(substr(schedule, 12), '0123456789T:+-.abcdef_'), 5) END WHERE schedule > '';
-    CREATE INDEX runs_by_schedule ON runs (dag_id, schedule, logical_date, key) WHERE schedule > '';
+    CREATE INDEX runs_by_schedule ON runs (dag_id, schedule, logical_date, key) WHERE schedule != '';
     CREATE TABLE labelled AS SELECT run, count(*) AS labels FROM run_labels GROUP BY run HAVING count(*) > 1;
     INSERT INTO run_labels SELECT a.run, a.label || '+', a.run_dag, a.run_date
         FROM labelled JOIN run_labels AS a ON a.run = labelled.run WHERE labels > 3

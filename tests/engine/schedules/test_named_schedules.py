@@ -13,6 +13,8 @@ from aioflow.model.runtime import stored_runs
 from aioflow.model.schedules.named import timetable_of
 from aioflow.operators import EmptyOperator, LatestOnlyOperator, SubDagOperator, TriggerDagRunOperator
 from aioflow.sensors import ExternalTaskSensor, SignalSensor
+from aioflow.store.histories import history_of
+from aioflow.store.sqlite import SqliteDatabase
 
 pytestmark = pytest.mark.anyio
 HOUR = timedelta(hours=1)
@@ -344,6 +346,18 @@ async def test_child_runs_read_only_their_own_schedules_past_also_after_pruning(
         await clock.advance(HOUR)
     assert [rest for name, *rest in seen if name == "a"] == [[None, None]] + [["a", "a"]] * 3
     assert [rest for name, *rest in seen if name == "b"] == [[None, None], ["b", "b"]]
+
+
+@pytest.mark.parametrize("order", ["", "AND logical_date <= 1 ORDER BY logical_date DESC, key DESC"])
+async def test_a_look_back_passes_no_run_of_another_schedule(tmp_path, order):
+    database = await SqliteDatabase.open(tmp_path / "aioflow.db")
+    try:
+        condition, values = history_of("report", "c7")
+        [plan] = await database.read([(f"EXPLAIN QUERY PLAN SELECT state FROM runs WHERE {condition} {order}", values)])
+    finally:
+        await database.aclose()
+    assert "runs_by_schedule (dag_id=? AND schedule=?" in str(plan)
+    assert "TEMP B-TREE" not in str(plan)
 
 
 async def test_a_child_whose_id_was_chosen_belongs_to_its_parents_schedule(home, clock):
