@@ -34,7 +34,7 @@ def connection(request):
 
 def test_runs_keep_their_schedules_lanes_and_labels(connection):
     def statements(version):
-        words = {"id": "BIGINT PRIMARY KEY", "serial": "BIGINT PRIMARY KEY", "clustered": ""}
+        words = {"id": "BIGINT PRIMARY KEY", "serial": "BIGINT PRIMARY KEY", "clustered": "", "binary": "TEXT"}
         return schema.pending_statements(version, "", **words)
 
     for statement in statements(0)[: -len(statements(3))]:
