@@ -200,7 +200,7 @@ class BaseOperator(TaskSettings, TaskNode):
         if post_execute is not None:
             self._post_execute_hook = function("post_execute", post_execute)
         if undo is not None and mapped is None:
-            from aioflow.model.undo import checked_undo
+            from aioflow.model.undo.operators import checked_undo
 
             self.undo_with = checked_undo(self.task_id, undo)
         if group is not None:

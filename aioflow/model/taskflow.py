@@ -7,7 +7,7 @@ from copy import copy
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, Self, TypeVar, Unpack, overload
 
 from aioflow.exceptions import AirflowSkipException, DagDefinitionError
-from aioflow.model import options, providers, undo_names
+from aioflow.model import options, providers
 from aioflow.model.durable.calls import call_step
 from aioflow.model.graph import scope
 from aioflow.model.graph.task_group import TaskGroup
@@ -26,6 +26,7 @@ from aioflow.model.runtime.invoke import awaitable, invoke, then
 from aioflow.model.support.importing import load
 from aioflow.model.support.names import hint
 from aioflow.model.support.signature import signature_of
+from aioflow.model.undo import names as undo_names
 from aioflow.model.xcom_arg import PlainXComArg, XComArg
 
 P = ParamSpec("P")

@@ -16,7 +16,7 @@ from aioflow.store.queries.input_requests import InputRequestQueries
 from aioflow.store.queries.instance_index import RunInstanceQueries
 from aioflow.store.queries.limits import LimitQueries
 from aioflow.store.queries.listings import ListingQueries
-from aioflow.store.queries.messages import MessageQueries
+from aioflow.store.queries.messages import MessageQueries, UpdateQueries
 from aioflow.store.queries.meta import MetaQueries
 from aioflow.store.queries.named_schedules import NamedScheduleQueries
 from aioflow.store.queries.notes import NoteQueries
@@ -29,7 +29,6 @@ from aioflow.store.queries.settings import SettingQueries
 from aioflow.store.queries.signals import SignalQueries
 from aioflow.store.queries.steps import StepQueries
 from aioflow.store.queries.tasks import TaskQueries
-from aioflow.store.queries.updates import UpdateQueries
 from aioflow.store.queries.wait_searches import WaitQueries
 from aioflow.store.retry import retry_store
 from aioflow.store.rows import RowCodec

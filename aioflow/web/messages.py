@@ -17,7 +17,7 @@ from typing_extensions import TypedDict
 from aioflow.engine.api.updates import count_updates, update_batches
 from aioflow.exceptions import AirflowException
 from aioflow.model.values.codec import plain
-from aioflow.store.queries.updates import Update
+from aioflow.store.queries.messages import Update
 from aioflow.web.live import HEARTBEAT, LONGEST_POLL, Seq
 from aioflow.web.wire import Body, Paging, TheRun, as_json, listing, reply
 

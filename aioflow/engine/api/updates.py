@@ -9,7 +9,7 @@ from aioflow.engine.runs.run_cache import no_such_run
 from aioflow.exceptions import InvalidRequest
 from aioflow.model.states import FINISHED
 from aioflow.store.pages import NO_LIMIT
-from aioflow.store.queries.updates import PAGE, Update
+from aioflow.store.queries.messages import UPDATES_AT_ONCE, Update
 
 if TYPE_CHECKING:
     from aioflow.engine.api.run import Run
@@ -31,7 +31,7 @@ async def update_batches(
             if batch:
                 since = batch[-1].seq
                 yield batch
-            if len(batch) == PAGE:
+            if len(batch) == UPDATES_AT_ONCE:
                 continue
             if state in FINISHED or not follow:
                 return

@@ -17,7 +17,7 @@ from aioflow.exceptions import DagDefinitionError, InvalidRequest
 from aioflow.model.dag import DAG
 from aioflow.model.host import Secrets, ambient
 from aioflow.model.runtime.context import CONTEXT_KEYS
-from aioflow.model.undo import undo_operator
+from aioflow.model.undo.operators import undo_operator
 
 if TYPE_CHECKING:
     from aioflow.engine.execution.workers.reader import Reader

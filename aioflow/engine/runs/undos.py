@@ -8,10 +8,10 @@ from aioflow.engine.runs.limits import Limits
 from aioflow.engine.runs.names import suggest
 from aioflow.engine.runs.part import Context, Part
 from aioflow.exceptions import AirflowNotFoundException, InvalidRequest
-from aioflow.model import undo_names
 from aioflow.model.support.names import is_undo, split_caller, split_iteration
 from aioflow.model.support.tracebacks import summarise
-from aioflow.model.undo import as_task, failing_undo, undo_operator
+from aioflow.model.undo import names as undo_names
+from aioflow.model.undo.operators import as_task, failing_undo, undo_operator
 
 
 class UndoCode(Part):

@@ -1,4 +1,4 @@
-"""The messages that are posted to a run. `engine/waits/mailboxes.py` has the rules."""
+"""The messages that are posted to a run, and the updates that its tasks publish."""
 
 import hashlib
 import json
@@ -12,6 +12,8 @@ from aioflow.store.database import Query, Row
 from aioflow.store.pages import Page
 from aioflow.store.queries.base import Queries
 from aioflow.store.records import moment, moment_if
+
+UPDATES_AT_ONCE = 50
 
 
 class Posted(NamedTuple):
@@ -77,6 +79,36 @@ class MessageQueries(Queries):
         name, message_id = json.loads(self.codec.unseal(header))
         value = codec.decode(self.codec.unseal(payload))
         return MessageInfo(seq, name, value, message_id, moment(posted_at), task_id or None, index, moment_if(taken_at))
+
+
+class Update(NamedTuple):
+    seq: int
+    at: datetime
+    task_id: str
+    map_index: int
+    value: Any
+
+
+class UpdateQueries(Queries):
+    async def after(self, run: int, since: int) -> tuple[str | None, list[Update]]:
+        """The run's state and a page of its updates, from one snapshot: a run that has ended gets no more."""
+        sql = f"SELECT {', '.join(Update._fields)} FROM updates WHERE run = ? AND seq > ? "
+        sql += f"ORDER BY seq LIMIT {UPDATES_AT_ONCE}"
+        runs, rows = await self.database.read([("SELECT state FROM runs WHERE key = ?", (run,)), (sql, (run, since))])
+        return runs[0][0] if runs else None, [
+            Update(seq, moment(at), task_id, index, codec.decode(self.codec.unseal(value)))
+            for seq, at, task_id, index, value in rows
+        ]
+
+    async def count(self, run: int) -> int:
+        return await self.value("SELECT max(seq) FROM updates WHERE run = ?", run) or 0
+
+    async def repeats(self, task: LiveTask, number: int, value: str) -> bool:
+        """Whether the task's update of that number is from its present try, or has this value."""
+        sql = "SELECT try_number, value FROM updates WHERE run = ? AND task_id = ? AND map_index = ? AND number = ? "
+        sql += "ORDER BY seq DESC LIMIT 1"
+        rows = await self.rows(sql, task.run.key, task.task_id, task.index, number, urgent=True)
+        return any(try_number == task.try_number or self.codec.unseal(old) == value for try_number, old in rows)
 
 
 def _digest(text: str) -> str:
