@@ -217,3 +217,38 @@ async def test_a_killed_worker_s_attempt_runs_again_elsewhere(each_store, comman
         second.send_signal(signal.SIGTERM)
         assert await asyncio.to_thread(second.wait) == 0
         assert len(await leader.processes()) == 1
+
+
+BUSY_FLOWS = """
+import asyncio, os
+from pathlib import Path
+from aioflow import DAG, task
+
+here = Path(__file__).parent
+
+with DAG("flows") as dag:
+    @task
+    async def hold(n, ti):
+        (here / f"started-{n}-{ti.try_number}-{os.getpid()}").touch()
+        while not (here / "go").exists():
+            await asyncio.sleep(0.05)
+        return ti.try_number
+    hold.expand(n=range(20))
+"""
+
+
+async def test_a_killed_leader_interrupts_only_its_own_attempts(each_store, command, tmp_path):
+    file = write(tmp_path / "code" / "flows.py", BUSY_FLOWS)
+    leader = command("serve", file, "--port", 0, "--parallelism", 8, stdout=subprocess.DEVNULL)
+    async with Engine(lead=False, **each_store) as client:
+        await until(client.processes)
+    async with Engine(file, **each_store) as follower:
+        run = await follower.trigger("flows")
+        await until(lambda: len(list(file.parent.glob("started-*"))) == 20)
+        lost = {int(each.name.split("-")[1]) for each in file.parent.glob(f"started-*-{leader.pid}")}
+        leader.kill()
+        await until(lambda: follower.is_leader)
+        (file.parent / "go").touch()
+        assert await run.wait() == "success"
+        assert len(lost) == 8
+        assert await run.xcom("hold") == [1 + (n in lost) for n in range(20)]
