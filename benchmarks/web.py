@@ -272,8 +272,8 @@ def page_calls(waits):
         *(f"waits?quick=true&{query}" for query in of_waits),
         *(f"dags?recent_runs=10&{query}" for query in ("", "search=99", "has_running_runs=true")),
         *("dags?last_dag_run_state=failed", "dags/gate/details", "dags/gate/grid", "dags/dag_500/grid"),
-        *("dags/dag_500/grid?including=run_3", f"dags/gate/grid?including=order-{waits // 2}"),
-        *("dags/~/dagRuns/~/hitlDetails?search=nowhere", f"{RUN}/taskInstances?search=step_7", "pools"),
+        *("dags/dag_500/grid?including=run_1", f"dags/gate/grid?including=order-{waits // 2}"),
+        *("dags/~/dagRuns/~/hitlDetails?quick=true&search=nowhere", f"{RUN}/taskInstances?search=step_7", "pools"),
     ]
 
 

@@ -38,6 +38,10 @@ class Where:
             self.sql += f" {'AND' if self.sql else 'WHERE'} {condition}"
             self.values += [storable(value) if isinstance(value, str) else value for value in values]
 
+    def add_all(self, other: "Where") -> None:
+        if other.sql:
+            self.add(other.sql.removeprefix(" WHERE "), *other.values)
+
     def among(self, column: str, values: Collection[str]) -> None:
         if values:
             self.add(f"{column} IN ({marks(list(values))})", *map(str, values))

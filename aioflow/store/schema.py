@@ -208,6 +208,7 @@ MIGRATIONS: list[str] = [
     CREATE INDEX runs_by_logical_date ON runs (logical_date, key);
     CREATE INDEX runs_by_number
         ON runs (ltrim(run_id, 'abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ_-./:@#=+~ '));
+    CREATE INDEX input_requests_by_time ON input_requests (asked_at);
     CREATE INDEX waits_by_kind ON waits (kind, since);
     CREATE INDEX waits_by_number
         ON waits (ltrim(what, 'abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ_-./:@#=+~ '));

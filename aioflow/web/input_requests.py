@@ -75,6 +75,8 @@ class FullDetail(Detail):
 class Details(BaseModel):
     hitl_details: list[Detail]
     total_entries: int
+    total_entries_limit: int = Field(0, description="Counting stopped here, and there may be more.")
+    searched_in_part: bool = Field(False, description="A `quick` search may have missed some.")
     signed_in_as: User | None = Field(description="Whom a named token or `authenticate` has named, if anyone.")
 
 
@@ -88,6 +90,7 @@ class Accepted(BaseModel):
 class DetailFilter(Paging):
     search: Search = Field("", description="Words that are all in the question, or in its task's, run's or DAG's id.")
     label: filters.Labels = []
+    quick: filters.Quick = False
     created_at_gte: datetime | None = None
     created_at_lte: datetime | None = None
     created_at_lt: datetime | None = None
@@ -128,10 +131,12 @@ async def get_hitl_details(
         labels=parse_labels(asked.label),
         conditions=filters.conditions(asked, {"created_at": "created_at"}),
         newest_first=asked.order_by.startswith("-"),
+        quick=asked.quick,
         limit=asked.limit,
         offset=asked.offset,
     )
-    return listing("hitl_details", await _shown(engine, page.items), page.total, signed_in_as=_signed_in(request))
+    shown = await _shown(engine, page.items)
+    return listing("hitl_details", shown, page.total, page.capped, page.in_part, signed_in_as=_signed_in(request))
 
 
 @router.get(_OF_TASK, response_model=FullDetail)

@@ -79,18 +79,17 @@ class ChangeFilter(Body):
 @router.get("/waits", response_model=shapes.Waits)
 async def get_waits(engine: TheEngine, asked: Annotated[WaitFilter, Query()]) -> Response:
     """What parked tasks are waiting for, oldest run first. To cancel a wait, mark its task with `only_unfinished`."""
-    chosen, more = asked.chosen(), {}
+    chosen, in_part = asked.chosen(), False
     capped: list[str] = []
     if asked.quick:
         waits, glance = await glance_at_waits(engine, asked.limit, asked.offset, **chosen)
-        kinds, capped = glance.kinds, glance.capped_kinds
-        more = {"searched_in_part": True} if glance.in_part else {}
+        kinds, capped, in_part = glance.kinds, glance.capped_kinds, glance.in_part
     else:
         waits = await engine.waits(**chosen, limit=asked.limit, offset=asked.offset)
         kinds = await engine.wait_counts(**{name: value for name, value in chosen.items() if name != "kind"})
     counted = kinds.keys() if asked.kind is None else kinds.keys() & {asked.kind}
     total, is_capped = sum(kinds[kind] for kind in counted), not counted.isdisjoint(capped)
-    return listing("waits", list(map(asdict, waits)), total, is_capped, kinds=kinds, capped_kinds=capped, **more)
+    return listing("waits", list(map(asdict, waits)), total, is_capped, in_part, kinds=kinds, capped_kinds=capped)
 
 
 @router.post("/waits/check", response_model=shapes.WaitCount)

@@ -107,7 +107,7 @@ async def get_dag_runs(engine: TheEngine, dag_id: Id, asked: Annotated[RunFilter
         offset=asked.offset,
     )
     runs = await with_notes(engine, list(map(_shown, page.items)))
-    return listing("dag_runs", runs, page.total, page.capped, **{"searched_in_part": True} if page.in_part else {})
+    return listing("dag_runs", runs, page.total, page.capped, page.in_part)
 
 
 @router.post("/dagRuns", response_model=shapes.Run)

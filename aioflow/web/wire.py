@@ -107,8 +107,11 @@ def reply(value: Any, status: int = 200, headers: Mapping[str, str] | None = Non
     return Response(text, status, headers, "application/json")
 
 
-def listing(name: str, items: Sequence[Any], total: int, capped: bool = False, **more: Any) -> Response:
-    return reply({name: items, "total_entries": total, **({"total_entries_limit": total} if capped else {}), **more})
+def listing(
+    name: str, items: Sequence[Any], total: int, capped: bool = False, in_part: bool = False, **more: Any
+) -> Response:
+    limits = ({"total_entries_limit": total} if capped else {}) | ({"searched_in_part": True} if in_part else {})
+    return reply({name: items, "total_entries": total, **limits, **more})
 
 
 def seconds_between(start: datetime | None, end: datetime | None) -> float | None:

@@ -88,6 +88,19 @@ async def test_a_quick_search_goes_by_indexes_past_its_window_and_says_so(api, m
     assert (paged[0]["kinds"], paged[0]["capped_kinds"]) == ({"input": 1, "signal": 3}, ["signal"])
 
 
+async def test_a_quick_search_of_requests_has_a_window_too(api, engine, monkeypatch):
+    set_limits(monkeypatch, search_window=1)
+    for run_id in "case-81", "case-92":
+        async with engine.events(state="awaiting_input") as asked:
+            await engine.trigger("desk", run_id=run_id)
+            await anext(asked)
+    assert (await api.get(f"{REQUESTS}?search=92&quick=true")).json()["searched_in_part"]
+    assert await listed(api, REQUESTS, search="92", request_state="waiting", quick=True) == ["case-92"]
+    assert await listed(api, REQUESTS, search="café", quick=True) == ["case-7", "case-81"]
+    assert await listed(api, REQUESTS, search="café", order_by="-created_at", quick=True) == ["case-81", "case-92"]
+    assert len(await listed(api, REQUESTS, search="café")) == 3
+
+
 @pytest.mark.sqlite
 async def test_the_lookups_by_number_are_those_that_the_indexes_serve(engine, home):
     with closing(sqlite3.connect(home / "aioflow.db")) as store:

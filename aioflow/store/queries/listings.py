@@ -370,6 +370,7 @@ class ListingQueries(Queries):
         labels: Mapping[str, str],
         conditions: Sequence[Condition],
         newest_first: bool,
+        quick: bool,
         limit: int,
         offset: int,
     ) -> Page[ListedRequest]:
@@ -379,11 +380,14 @@ class ListingQueries(Queries):
         where.among(_REQUEST_STATE, states)
         add_words(where, words, "asked.task_id", "run_id", "dag_id", _QUESTION_TEXT, has_json=True)
         add_labels(where, label_keys(labels))
+        # What the requests' own indexes serve.
+        own = Where()
         for condition in conditions:
-            condition.add_to(where, {"created_at": "asked_at"})
+            condition.add_to(own, {"created_at": "asked_at"})
         if states and {WAITING, WITHDRAWN}.issuperset(states):
             # Spelt out, so that the index of unclosed requests serves.
-            where.add(f"asked.state = '{WAITING}'")
+            own.add(f"asked.state = '{WAITING}'")
+        where.add_all(own)
         direction = " DESC" if newest_first else ""
         order = ", ".join(
             column + direction for column in ("asked_at", "asked.run", "asked.task_id", "asked.map_index", "number")
@@ -392,9 +396,18 @@ class ListingQueries(Queries):
         one_run = chosen.dag_id and chosen.run_id
         first = ("runs", "input_requests AS asked") if one_run else ("input_requests AS asked", "runs")
         tables = f"FROM {' CROSS JOIN '.join(first)} CROSS JOIN tasks"
-        page, unseal = await self._page(_REQUEST_COLUMNS, tables, where, order, limit, offset), self.codec.unseal
-        found = [ListedRequest._make((*row, unseal(question), unseal(answer))) for *row, question, answer in page.items]
-        return Page(found, page.total)
+        edge = f"SELECT asked_at FROM input_requests AS asked {own.sql} ORDER BY asked_at{direction} LIMIT 1 OFFSET ?"
+        last = await self.value(edge, *own.values, searches.WINDOW) if quick and words and not one_run else None
+        if last is not None:
+            window = f"{where.sql} AND asked_at {'>' if newest_first else '<'}= ? ORDER BY {order} LIMIT ?"
+            matching = f"SELECT asked.run {tables} {window}", (*where.values, last, offset + limit + _SHOWN_AHEAD)
+            keys = await searches.keys_of(self, [matching]) + await searches.runs_named(self, words, chosen.dag_id)
+            where.among_keys("runs.key", keys)
+            tables = "FROM runs CROSS JOIN input_requests AS asked CROSS JOIN tasks"
+        rows, unseal = await self._rows(_REQUEST_COLUMNS, tables, where, order, limit, offset), self.codec.unseal
+        page = await self._with_total(rows, tables, where, limit, offset, exact=not quick)
+        found = [ListedRequest._make((*row, unseal(question), unseal(answer))) for *row, question, answer in rows]
+        return Page(found, page.total, page.capped, in_part=last is not None)
 
     async def _has_many_runs(self, dag_id: str | None) -> bool:
         return bool(await self.rows("SELECT 1 FROM runs WHERE dag_id = ? LIMIT 1 OFFSET ?", dag_id, COUNT_LIMIT))

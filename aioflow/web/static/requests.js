@@ -27,7 +27,9 @@ export const title = "Requests";
 const read = (route, query) => get(`${runPath(route.query.dag ?? "~", "~")}/hitlDetails`, { ...filtersOf(route, "created_at"), ...query });
 
 /** @param {Route} route */
-export const load = (route) => read(route, { ...paging(route), ...(route.query.show === "all" ? { order_by: "-created_at" } : { request_state: "waiting" }) });
+export const load = (route) => read(route, {
+  ...paging(route), quick: !route.query.thorough, ...(route.query.show === "all" ? { order_by: "-created_at" } : { request_state: "waiting" }),
+});
 
 /** A task's latest request, if it has made any. @param {string} dag @param {string} run @param {string} task @param {number} index */
 export async function latestOf(dag, run, task, index) {
