@@ -33,6 +33,8 @@ nav:
           - guides/retries.md
           - guides/sensors.md
           - guides/approvals.md
+          - guides/messages.md
+          - guides/saga.md
           - guides/rate-limits.md
           - guides/testing.md
       - Start runs:
@@ -52,6 +54,7 @@ nav:
           - guides/heavy-work.md
           - guides/production.md
           - guides/postgresql.md
+          - guides/console.md
           - guides/access.md
           - guides/deploys.md
           - guides/repair.md
