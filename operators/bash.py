@@ -27,7 +27,14 @@ _LONGEST_ARGUMENT = 100_000
 
 
 class BashOperator(BaseOperator):
-    """Run `bash_command`. The last line of its output is the task's result, and exit status 99 skips the task."""
+    """Run `bash_command`. The last line of its output is the task's result, and exit status 99 skips the task.
+
+    `env` replaces the environment, unless `append_env` is set. Without `cwd` it runs in an empty folder, which is then
+    removed. Once the process uses three quarters of its open files, further commands wait for their turn.
+
+    The task waits for background work that holds its output, and then ends all that the command started, so it cannot
+    leave a daemon. A timeout or a cancel sends SIGTERM, and SIGKILL 3 s later.
+    """
 
     template_fields: Sequence[str] = ("bash_command", "env", "cwd")
     template_ext: Sequence[str] = (".sh", ".bash")

@@ -42,6 +42,10 @@ def test_every_exported_name_and_error_is_listed():
     assert {*aioflow.__all__, *errors} - set(reference.anchors()) == set()
 
 
+def test_every_entry_is_described():
+    assert [found.name for found in reference.entries() if not reference.text_of(found.thing)] == []
+
+
 @pytest.mark.parametrize("kind", [Engine, Run])
 def test_every_method_is_listed_with_its_arguments(kind):
     assert shown(kind) - {"dag_id", "run_id"} == methods_of(kind.__name__)

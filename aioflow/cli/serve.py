@@ -51,6 +51,9 @@ def serve(
     """Schedule a folder or file of DAGs, with the web UI and REST API.
 
     AIOFLOW_TOKEN sets the access token. Otherwise one is made, and kept in the home.
+
+    A folder's DAGs start paused, and changed files are loaded again. On a terminal, the printed link signs in one
+    browser within 15 minutes. SIGTERM or Ctrl-C gives running tasks their grace, and a second signal ends it at once.
     """
     from aioflow import airflow
     from aioflow.engine.api.engine import Engine

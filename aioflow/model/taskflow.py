@@ -92,7 +92,10 @@ class _Decorated(Generic[P, T, Options]):
 
 
 class Task(_Decorated[P, T, Options], Generic[P, T, R, Options]):
-    """A function that returns `T`, and whose task gives `R`: they differ for an `async def`."""
+    """A function that returns `T`, and whose task gives `R`: they differ for an `async def`.
+
+    Each call adds a task, and a repeated one is numbered: `load`, `load__1`. `function` is the plain function.
+    """
 
     is_setup = False
     is_teardown = False
@@ -238,7 +241,16 @@ def _kind(
 
 
 class _TaskDecorators(TaskDecorator[Options]):
-    """`@task`, with a variant for each operator that calls a function."""
+    """`@task` makes a function, `async def` or `def`, into a task. It takes the arguments of `BaseOperator`.
+
+    A parameter is filled by an explicit argument, else a key of `Context`, else one of the engine's `resources`, else
+    its default. `**kwargs` gets the context, but no resources. A parameter that is annotated with a Pydantic model, a
+    list of them or `Model | None` gets its value as that type. An annotation written as text must name a module-level
+    class. A `dict` as the return annotation turns on `multiple_outputs`.
+
+    Each variant takes its operator's arguments: `.branch`, `.short_circuit`, `.bash`, `.sensor`, `.virtualenv`,
+    `.external_python`, `.branch_virtualenv` and `.branch_external_python`. Providers add others.
+    """
 
     python = _kind("", "operators.python:PythonOperator", options.python, returns_result=True)
     branch = _kind(".branch", "operators.python:BranchPythonOperator", options.python)
@@ -334,7 +346,11 @@ def teardown(function: Callable[..., Any], *, on_failure_fail_dagrun: bool = Fal
 @overload
 def teardown(*, on_failure_fail_dagrun: bool = False) -> Callable[[Callable[..., Any]], Task[..., Any, Any, ...]]: ...
 def teardown(function: Any = None, *, on_failure_fail_dagrun: bool = False) -> Any:
-    """Make a function, or a `@task`, a teardown."""
+    """Make a function, or a `@task`, a teardown.
+
+    It runs after the work, failed or not, if one of its setups succeeded. It fails the run only with
+    `on_failure_fail_dagrun`.
+    """
     mark = functools.partial(_marked, is_teardown=True, on_failure_fail_dagrun=on_failure_fail_dagrun)
     return mark if function is None else mark(function)
 
@@ -372,6 +388,17 @@ class TaskGroupFunction(_Decorated[P, T, ...]):
         """Repeat the group's tasks until `until` says to stop, or without one, exactly `max_iterations` times.
 
         `until` takes context keys as a task does. It fails its gate if it has not said so by `max_iterations`.
+
+        The gate is a task after the body, named for `until`, with its settings from `default_args`. `until` returns
+        True, False or a `LoopDecision`. If the gate is skipped or fails, the loop ends in that state.
+
+        Inside the loop a task's result is that of the same iteration. Outside, it is a sequence over all of them, and
+        an edge starts at the last gate. In a run, a task's id is `TASK@ITERATION`. Its declared id means every
+        iteration to lists, `clear` and `mark`, and the latest to logs and tries. Clearing a gate removes the later
+        iterations, and it decides anew.
+
+        A loop cannot be inside another or a mapped group, or hold a SubDAG. Its iterations may have 250,000 tasks in
+        all, and are in memory whenever the run is.
         """
         group = self._open(LoopTaskGroup, max_iterations=max_iterations, until=until)
         self._fill(group, (), {})

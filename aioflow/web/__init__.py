@@ -1,4 +1,24 @@
-"""The web UI and the REST API, as an ASGI app. It needs the `web` extra."""
+"""The web UI and the REST API, as an ASGI app. It needs the `web` extra.
+
+It is the everyday part of Airflow's `/api/v2`, so `apache-airflow-client` works with it. In a list's address, `~`
+stands for every DAG or run. Write a slash in an id as `%2F`. A request's body may have 1 MB.
+
+A page has 50 items, or up to 1,000. Runs and task instances are counted up to 10,000, and `total_entries_limit` then
+says so. `limit=0` counts them all. A `_pattern` is found anywhere and in any case, with `%` and `_` as in SQL and `|`
+for "or". A `_prefix_pattern` is literal. In `order_by`, `-` descends.
+
+Replies are masked, except for ids. Passwords and sensitive variables read as `***`, and sending that back keeps them. A
+change is refused if the browser says that it comes from another origin.
+
+Unlike in Airflow:
+
+- A parameter or a field that aioflow lacks is refused with 422. Among them are `include_past`, `include_future`, a
+  trigger's own data interval, and cursors.
+- The same run id and `conf` again give the same run. Another `conf` or `logical_date` is 409.
+- One call clears the tasks of one run. Runs and DAGs cannot be deleted, and XComs cannot be written.
+- Across runs, only the task instances that have a state are listed. `dag_versions` is empty.
+- A backfill cannot run backwards, and is paused only with its DAG.
+"""
 
 from collections.abc import Collection
 from importlib.util import find_spec

@@ -80,12 +80,14 @@ class Run(Generic[Result]):
         return store.codec.run_info(row)
 
     async def tasks(self) -> list[TaskInfo]:
+        """Its task instances, by the graph that it ran."""
         found = await self._engine._store.history.tasks(self._key, self.dag_id)
         if not found:
             await self._stored_state()
         return found
 
     async def tries(self, task_id: str, map_index: int = -1) -> list[TaskInfo]:
+        """Every try of one task instance, as it really went, also if the task was marked afterwards."""
         history = self._engine._store.history
         found = await history.tries(self._key, await history.latest(self._key, self.dag_id, task_id), map_index)
         if not found:
@@ -123,6 +125,9 @@ class Run(Generic[Result]):
         """Wait for the run's end, and give what the DAG's result task returned, or else its only last task.
 
         If the run or that task has failed, it raises `RunFailed`. Cancelling this leaves the run alone.
+
+        A mapped task gives the list of its results, and a skipped one None. Pydantic models and Enums come back as they
+        were, if this process has imported their classes. With no single such task it raises `InvalidRequest`.
         """
         while True:
             await self.wait()
@@ -204,6 +209,12 @@ class Run(Generic[Result]):
         `charge:undo`, tries only that again.
 
         One that an `ExternalTaskMarker` led to has its DAG's and run's ids in `notes["other_run"]`.
+
+        Their setups and teardowns run again too. Tasks that wait below them now wait for them, and one that is running
+        keeps the results that it began with. Clearing resumes a run that was cancelled or timed out.
+
+        A mapping that has work left follows its input, so it grows or shrinks with its source's new list. An instance
+        that runs on another item than before gets a new `idempotency_key`.
         """
         touched = await self._engine._submit(
             Repairs.clear,

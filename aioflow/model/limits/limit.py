@@ -31,6 +31,23 @@ class Limit:
     """For each value of `key`: at most `slots` at once, and at most `rate` starts, such as `"20/s"`.
 
     `key` is a template or a function. Limits with the same name count together.
+
+    A rate is per second, minute, hour or day: "20/s", "100/m", "5/h" or "1000/d". No window sees more starts, across a
+    crash too. If limits with one name differ, all of them hold.
+
+    A key sees the context and the task's arguments. It is worked out on the engine's loop, so it must be quick, and it
+    is compared as text. In an Airflow file it must be a template that uses only the context.
+
+    A task takes all its limits at once, or none. A key's tasks go in order of arrival, and keys take turns. A parked
+    task gives its slots back, and its checks are not further starts.
+
+    On a DAG it bounds runs, which are counted apart from tasks. A run holds its slots until it has ended, also while it
+    is parked or held. A task fails if it would wait for a child run that needs a key which its own run holds. Such a
+    DAG cannot use `depends_on_past`. After a deploy that adds a limit, runs that were running do not count.
+
+    One of a DAG's limits may have an `overlap`: "queue", "skip", "replace" or "latest". That acts on triggers from
+    outside, while an engine has the DAG loaded. Runs that tasks, schedules, assets or backfills start always queue. The
+    `run_id` of a trigger that made no run then names the run that it got.
     """
 
     name: str
@@ -67,6 +84,8 @@ class RetryAfter(AirflowException):
     """Raise this in a task to try it again after `delay`, without using a retry.
 
     With `limit`, no other task starts under this task's key of that limit until then.
+
+    It passes over `retry_on`, `retry_policy` and `on_retry_callback`. `limit` must be one of the task's own.
     """
 
     def __init__(self, delay: timedelta | float | str, limit: Limit | str | None = None) -> None:

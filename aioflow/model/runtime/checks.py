@@ -47,6 +47,10 @@ class Check:
     """One question that many waits share. Make a subclass a frozen dataclass of all that affects the answer.
 
     Equal checks share calls, so whatever selects the credentials, such as a connection id, must be a field.
+
+    `ask` gets up to `batch_size` keys (500), and `host.resources` has the engine's resources. If it raises, all its
+    keys fail, so check a sensor's own arguments in `watch`. An `Outage` means "not yet". The checks of one class make
+    up to `concurrency` calls at once (8).
     """
 
     __slots__ = ()

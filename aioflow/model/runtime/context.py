@@ -181,7 +181,26 @@ STORE_KEYS = frozenset({*_FROM_STORE, "prev_execution_date_success"})
 
 
 class Context(MutableMapping[str, Any]):
-    """A view of one attempt. Every view of an attempt shares its values, and what is written to them."""
+    """What a try knows of itself. A task gets a key by naming it as a parameter, by `**context`, or in a template.
+
+    - `params`: the run's `conf`, over the task's params, over the DAG's.
+    - `ti` or `task_instance`, `task`, `dag`, `dag_run`, `run_id`, `try_number`.
+    - `idempotency_key`: the same for every try of this instance, also after a clear or a rename.
+    - `logical_date`, `data_interval_start`, `data_interval_end`: pendulum dates in UTC.
+    - `ds`, `ds_nodash`, `ts`, `ts_nodash`, `ts_nodash_with_tz`: the logical date as text.
+    - `var.value.NAME`, `var.json.NAME`, `conn.ID`: variables and connections. `.get(name, default)` allows for a
+      missing one.
+    - `task_state_store`, `asset_state_store`: each a `StateStore`.
+    - `inlets`, `outlets`, `inlet_events`, `outlet_events`, `triggering_asset_events`, `partition_key`,
+      `partition_date`.
+    - `loop`: a `LoopContext`, inside a loop. `exception`, `reason`: in callbacks.
+    - `prev_start_date_success`, and the same for `end_date`, `data_interval_start` and `data_interval_end`: from the
+      latest earlier run that succeeded. In `**context` each is a lazy proxy, which async code awaits. Test it with
+      `if value`, not with `is None`.
+    - `macros`, and Airflow's other keys. `execution_date`, `prev_ds` and their kin are absent in Airflow 3 files.
+
+    A key is worked out when it is first read. Every view of a try shares its values, and what is written to them.
+    """
 
     def __init__(self, ti: "TaskInstance") -> None:
         self._ti = ti
@@ -291,6 +310,7 @@ class DictContext(Context, dict[str, Any]):  # type: ignore[misc]
 
 
 def get_current_context() -> Context:
+    """The running task's `Context`, for code that was not given it."""
     ti = running.get()
     if ti is None:
         raise AirflowException(

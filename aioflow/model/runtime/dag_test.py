@@ -14,7 +14,10 @@ from aioflow.model.values import codec
 
 @dataclass(frozen=True)
 class DagTestResult:
-    """A finished run, which outlives its temporary engine."""
+    """A finished run, which outlives its temporary engine.
+
+    It has the run's `state` and its `tasks`.
+    """
 
     dag: DAG
     run_id: str

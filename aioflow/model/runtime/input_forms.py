@@ -23,6 +23,8 @@ LONGEST_NAME = 250
 
 
 class HITLUser(TypedDict):
+    """A person who may answer a request, or who has: a dict with `id` and `name`."""
+
     id: str
     name: str
 

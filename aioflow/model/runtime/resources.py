@@ -20,7 +20,11 @@ class PerAttempt:
 
 
 def per_attempt(factory: Callable[[], AbstractAsyncContextManager[Any]]) -> PerAttempt:
-    """A resource such as `per_attempt(pool.acquire)`: each attempt gets what `async with factory()` gives."""
+    """A resource such as `per_attempt(pool.acquire)`: each attempt gets what `async with factory()` gives.
+
+    It is entered on the engine's loop, also for a `def`. It sees the task's error, and is left before the result is
+    stored.
+    """
     # What an @asynccontextmanager function returns is callable too, as a decorator.
     if not callable(factory) or isinstance(factory, AsyncContextDecorator):
         raise TypeError(

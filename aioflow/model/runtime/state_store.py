@@ -15,7 +15,12 @@ NEVER_EXPIRE = timedelta.max
 
 
 class StateStore:
-    """Each method is awaited in async code and blocks anywhere else. `aget` and the like are for async code."""
+    """Each method is awaited in async code and blocks anywhere else. `aget` and the like are for async code.
+
+    A value is anything that an XCom can hold, and is on disk when `set` returns. `task_state_store` belongs to one task
+    instance over all its tries, also after a clear, until its run is pruned. An asset's values stay until they are
+    deleted. `set(..., retention=)` ends one sooner.
+    """
 
     def __init__(self, ti: "TaskInstance") -> None:
         # Not `ti` itself, which holds this in its context.

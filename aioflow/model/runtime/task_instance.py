@@ -43,6 +43,12 @@ class TaskInstanceKey(NamedTuple):
 
 
 class TaskInstance:
+    """`ti` in a task's context: one try, with its `dag_id`, `run_id`, `task_id`, `map_index` and `try_number`.
+
+    If the try is being stopped and `stopping` is an `EngineStopped`, the task will run again after the restart. So a
+    job that it can find again may be left running.
+    """
+
     # Defaults live on the class, since one of these is made for every attempt.
     _state: str = "running"
     wait: Wait | None = None
@@ -244,6 +250,7 @@ class TaskInstance:
 
     @property
     def log_url(self) -> str:
+        """The log's page in the web UI, under the engine's `base_url`."""
         return task_url(self.host, self.run, self.task.stored_id, self.map_index)
 
     # Tasks are marked on the page that shows their log.
@@ -251,6 +258,7 @@ class TaskInstance:
 
     @property
     def log(self) -> logging.Logger:
+        """A logger for this try's log, which keeps up to 64 MB and masks secrets."""
         return TryLogger(self)
 
     get_dagrun_state = staticmethod(stored_runs.get_dagrun_state)

@@ -78,7 +78,11 @@ class TaskSkippedEvent(BaseTaskEndEvent):
 
 
 class BaseTrigger:
-    """Waits for a deferred task. It is rebuilt from `serialize()`, at first and after each restart."""
+    """Waits for a deferred task. It is rebuilt from `serialize()`, at first and after each restart.
+
+    It runs on the engine's loop. With `may_block = True`, as every provider's has, it runs on a second loop that all
+    such triggers share. `self.task_instance` has the waiting task's ids.
+    """
 
     log = logging.getLogger("aioflow.trigger")
     task_instance: "TaskInstanceKey | None" = None
@@ -137,7 +141,10 @@ class TriggerSpec:
 
 @dataclass
 class StartTriggerArgs:
-    """What an operator with `start_from_trigger = True` defers to, in place of calling `execute`."""
+    """What an operator with `start_from_trigger = True` defers to, in place of calling `execute`.
+
+    Give it as `start_trigger_args`. Those `trigger_kwargs` that are named in `template_fields` are rendered.
+    """
 
     trigger_cls: str
     next_method: str

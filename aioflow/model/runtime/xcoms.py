@@ -99,7 +99,12 @@ def xcom_pull(
     default: Any = None,
     run_id: str | None = None,
 ) -> Any:
-    """Read what tasks pushed. Await the result in async code if it names another DAG, run or date."""
+    """Read what tasks pushed. Await the result in async code if it names another DAG, run or date.
+
+    One id gives a value, several give a list in their order, and none gives the latest value of any task. A mapped task
+    gives the list of its results, or within the same mapped group the one with this index. `map_indexes` chooses
+    others. A task sees its own pushes at once, and other tasks see them when its try ends.
+    """
     key = RETURN_VALUE if key is None else key
     if key in ("pipeline_inlets", "pipeline_outlets") and ti.task.dag.dialect.stores_lineage_in_xcom:
         raise AirflowException(f"aioflow stores no XCom {key!r}. Read the other task's `inlets` or `outlets` instead.")
