@@ -1,4 +1,8 @@
-"""Which folder a path leads to, and whether its entries have changed. Everything here blocks, and runs in a thread."""
+"""Which folder a path leads to, and whether its entries have changed. Everything here blocks, and runs in a thread.
+
+A local folder's change time vouches for its entries, so an unchanged folder costs one `stat`. That holds only once the
+time is 2 s old, since a younger one could hide a second change in the same tick.
+"""
 
 import functools
 import os

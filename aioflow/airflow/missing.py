@@ -1,4 +1,7 @@
-"""Names that Airflow has and aioflow lacks. Shared modules import much that a DAG never uses, so only use fails."""
+"""Names that Airflow has and aioflow lacks. Shared modules import much that a DAG never uses, so only use fails.
+
+A library gets a placeholder only in a plain `import`, since it finds its way by trying paths until one exists.
+"""
 
 import ast
 import dis

@@ -1,4 +1,7 @@
-"""What a declared `Limit` comes to for each key: slots like a pool's, and a gate that its rate or a rest closes."""
+"""What a declared `Limit` comes to for each key: slots like a pool's, and a gate that its rate or a rest closes.
+
+Keys are held weakly: one goes with its last waiter, holder or timer, so no count can drift.
+"""
 
 from array import array
 from bisect import bisect_right

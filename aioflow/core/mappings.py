@@ -1,4 +1,8 @@
-"""Mapped tasks and groups in a run: sized once their input is settled, and made as there is room."""
+"""Mapped tasks and groups in a run: sized once their input is settled, and made as there is room.
+
+An instance whose key of a limit has its share of the queue is kept only as an index. So every key takes turns, for 4
+bytes an item.
+"""
 
 from collections import OrderedDict, deque
 from collections.abc import Iterator

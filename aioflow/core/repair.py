@@ -1,4 +1,7 @@
-"""Clearing tasks and marking their states by hand. The caller rebuilds the run afterwards."""
+"""Clearing tasks and marking their states by hand. The caller rebuilds the run afterwards.
+
+What an abort skipped is told by its time and not by a flag, so that runs which older releases aborted resume too.
+"""
 
 from collections.abc import Collection, Iterable
 from functools import cache, lru_cache

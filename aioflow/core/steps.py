@@ -1,4 +1,8 @@
-"""The records of durable calls: what a replay is held to, and what the end or repair of a caller does to them."""
+"""The records of durable calls: what a replay is held to, and what the end or repair of a caller does to them.
+
+A call that was cancelled, or that followed a failure which is to be retried, is loose: a replay may leave it out. If it
+is made again, it keeps its row and its idempotency key.
+"""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any

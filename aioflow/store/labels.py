@@ -1,4 +1,7 @@
-"""The index of runs' labels. The labels themselves are among a run's facts."""
+"""The index of runs' labels. The labels themselves are among a run's facts.
+
+Combinations are indexed too, since no index of single labels can quickly show that two common ones seldom meet.
+"""
 
 import hashlib
 from collections.abc import Iterable, Mapping

@@ -1,4 +1,7 @@
-"""The PostgreSQL dialect, on asyncpg. Its tables live in a schema of their own."""
+"""The PostgreSQL dialect, on asyncpg. Its tables live in a schema of their own.
+
+Each leader numbers its commits from a random start, since an epoch that a failover has lost may be given out again.
+"""
 
 import asyncio
 import itertools

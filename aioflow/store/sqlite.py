@@ -1,4 +1,9 @@
-"""The SQLite dialect. A whole transaction is one job for its connection's thread."""
+"""The SQLite dialect. A whole transaction is one job for its connection's thread.
+
+Waking the loop costs as much as a fast commit, so while commits are fast the loop blocks for one, at most once a turn.
+Rows go in multi-row statements with no NULL, since `sqlite3` gives up the GIL for each statement and binds None slowly.
+Savepoints are never used, since SQLite 3.35.0 to 3.37.1 has a bug in them.
+"""
 
 import asyncio
 import contextvars

@@ -1,4 +1,8 @@
-"""Masking a reply by its shape: users' values lose their secrets, and the structure around them stays whole."""
+"""Masking a reply by its shape: users' values lose their secrets, and the structure around them stays whole.
+
+Only a route's response model tells a user's value from a state or a field's name. What it does not describe is masked
+whole.
+"""
 
 from datetime import datetime
 from enum import Enum

@@ -1,4 +1,7 @@
-"""Routes for variables, connections and pools. A secret can be written and never read."""
+"""Routes for variables, connections and pools. A secret can be written and never read.
+
+A revision is a keyed digest of the stored value: it needs no column, and confirms no guess at a secret.
+"""
 
 import asyncio
 import hashlib

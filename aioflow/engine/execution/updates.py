@@ -1,4 +1,8 @@
-"""The command behind `publish`. An attempt numbers its values from 1, which is how a repeat is known."""
+"""The command behind `publish`. An attempt numbers its values from 1, which is how a repeat is known.
+
+A stream reads the table, and the event `published` only wakes it: events are not encrypted, and are pruned apart from
+runs.
+"""
 
 import asyncio
 from weakref import WeakValueDictionary

@@ -1,6 +1,8 @@
 """Counts the work that ends in each minute, and samples how long tasks wait for a slot.
 
 It has no timer, and its rows only join commits that have events. So an idle engine neither wakes nor writes for it.
+
+A sample says when the oldest task began to wait, so that the quiet minutes before it can be filled in.
 """
 
 from typing import Any

@@ -1,4 +1,7 @@
-"""The audit trail: a row for each change that a named actor makes, in the commit of that change."""
+"""The audit trail: a row for each change that a named actor makes, in the commit of that change.
+
+Calls with no actor are not recorded, since a program's own triggers and signals would each cost another row.
+"""
 
 import json
 from collections.abc import Iterator, Mapping

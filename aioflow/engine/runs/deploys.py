@@ -1,4 +1,8 @@
-"""Moving runs onto changed code. A run that could repeat or bypass work there is held instead."""
+"""Moving runs onto changed code. A run that could repeat or bypass work there is held instead.
+
+A function can change while the graph does not. So a run that is held for its steps is held by its DAG's `load_id`, and
+each new load replays it once.
+"""
 
 import json
 import logging

@@ -1,4 +1,8 @@
-"""Declared limits under a leader: their terms, their keys, and the starts and rests that outlive a restart."""
+"""Declared limits under a leader: their terms, their keys, and the starts and rests that outlive a restart.
+
+A start is stored as pending, and again when its code begins. Otherwise a slow commit would move starts into the next
+window. A new leader counts a pending start from its own start.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping

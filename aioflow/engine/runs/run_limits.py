@@ -1,4 +1,7 @@
-"""Limits on DAGs. A run that waits for one is `queued` in a lane, outside its DAG's own queue."""
+"""Limits on DAGs. A run that waits for one is `queued` in a lane, outside its DAG's own queue.
+
+With many keys, most runs are their lane's only run. So one that finds its keys free makes no gate or heap entry.
+"""
 
 from collections import defaultdict, deque
 from contextlib import suppress

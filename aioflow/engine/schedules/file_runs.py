@@ -1,4 +1,8 @@
-"""Makes one run for each new file. The run and the row that says so share a commit, so a crash repeats neither."""
+"""Makes one run for each new file. The run and the row that says so share a commit, so a crash repeats neither.
+
+A file's version leaves out its inode, and a missing file is remembered for 30 days. So a remount, or a share that is
+briefly gone, repeats no run.
+"""
 
 import logging
 from collections.abc import Sequence

@@ -3,6 +3,10 @@
 Each thread that computes makes the loop wait for the GIL at every system call. So jobs of one kind wait in a queue,
 which a few threads work off, and more of them only as those are seen to block. The loop does all the counting, and a
 thread only takes the next job, so there is no lock.
+
+A running thread cannot be paused, so a kind remembers how long it blocked and computed, and its next jobs are held
+back. A thread counts as computing if its own clock moves while the loop's timers are late. Its share of a core says
+little, since the GIL divides one core among all threads.
 """
 
 import asyncio

@@ -1,4 +1,8 @@
-"""The waits that share one check, and the rounds in which it is asked."""
+"""The waits that share one check, and the rounds in which it is asked.
+
+A round visits only the waits that have an answer or a near deadline. The rest take their count of checks from the group
+when it is read, so idle waits stay out of the processor's cache.
+"""
 
 import asyncio
 import functools

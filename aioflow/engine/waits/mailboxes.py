@@ -2,6 +2,8 @@
 
 A message is a row, which names the task that took it. The run's facts count its messages and the unread ones, so a run
 with nothing unread needs no look at the store. Memory has only the first few unread messages of each name.
+
+Their indexes hold digests of names and ids, since either may contain a secret.
 """
 
 import asyncio

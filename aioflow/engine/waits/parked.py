@@ -1,4 +1,9 @@
-"""Tasks that hold no slot: parked ones, and those that wait for a retry."""
+"""Tasks that hold no slot: parked ones, and those that wait for a retry.
+
+A sensor looks for its signal once, and again only if that name was sent lately: a second look would double the cost of
+parking. One read finds a signal's waiters and fetches their runs, so that they end in the signal's own commit. If they
+all do, and no run has left memory since that read began, no run need be marked as needed.
+"""
 
 import asyncio
 from collections import Counter

@@ -1,4 +1,8 @@
-"""Questions that gather while their answerer is busy share its next turn."""
+"""Questions that gather while their answerer is busy share its next turn.
+
+On PostgreSQL, lookups with the same text then become one `LATERAL` statement. Planning a lookup takes ten times as long
+as running it, and a kept plan goes stale as the tables grow.
+"""
 
 import asyncio
 import contextvars

@@ -1,4 +1,8 @@
-"""XCom, `conf` and signals as JSON, with tags for the types that JSON lacks. Nothing is pickled."""
+"""XCom, `conf` and signals as JSON, with tags for the types that JSON lacks. Nothing is pickled.
+
+orjson would silently turn a tuple into a list, so a value is first surveyed, and only what JSON lacks is walked in
+Python.
+"""
 
 import asyncio
 import json

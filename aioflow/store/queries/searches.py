@@ -2,6 +2,8 @@
 
 Finding a word anywhere in a million ids means reading them all. A quick search reads a window of rows in full, and
 finds the others through indexes, by how an id begins or how the part from its first digit on begins.
+
+An index of trigrams would add dozens of entries to each new run, and PostgreSQL's needs an extension.
 """
 
 import json

@@ -1,4 +1,8 @@
-"""Listing and counting what parked tasks wait for."""
+"""Listing and counting what parked tasks wait for.
+
+A quick list takes keys from its narrowest filter's index, and then reads their rows in batches. So its work is bounded
+wherever the matches lie, and neither planner is tempted to read the table.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence

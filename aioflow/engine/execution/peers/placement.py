@@ -1,4 +1,8 @@
-"""Which process gets an attempt: the leader while it keeps up, and otherwise the one that will be free first."""
+"""Which process gets an attempt: the leader while it keeps up, and otherwise the one that will be free first.
+
+It measures some attempts of each task, since a count cannot tell sleeping from computing. Tasks that cost less than
+sending them stay. Those that no process has room for wait at a limit of their own, and so hold up no other task.
+"""
 
 import inspect
 import time
