@@ -13,7 +13,9 @@ from aioflow.model.support.backoff import seconds_to_wait
 from aioflow.model.support.names import check_id
 
 _SECONDS = {"s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
-_RATE = re.compile(r"\s*([1-9][0-9]{0,8})\s*/\s*([smhd])\s*")
+_RATE = re.compile(r"\s*([1-9][0-9]{0,8})\s*/\s*([1-9][0-9]{0,2})? ?(s|m|min|h|d)\s*")
+# For a 429 that has no Retry-After header.
+_DEFAULT_DELAY = 60
 _overlap = check.one_of({mode: mode for mode in ("queue", "skip", "replace", "latest")})
 
 
@@ -23,7 +25,9 @@ class Rate(NamedTuple):
     """In seconds."""
 
     def __str__(self) -> str:
-        return f"{self.starts}/{next(unit for unit, seconds in _SECONDS.items() if seconds == self.window)}"
+        unit = next(unit for unit in reversed(_SECONDS) if self.window % _SECONDS[unit] == 0)
+        count = int(self.window / _SECONDS[unit])
+        return f"{self.starts}/{count if count > 1 else ''}{unit}"
 
 
 @dataclass(frozen=True)
@@ -32,8 +36,8 @@ class Limit:
 
     `key` is a template or a function. Limits with the same name count together.
 
-    A rate is per second, minute, hour or day: "20/s", "100/m", "5/h" or "1000/d". No window sees more starts, across a
-    crash too. If limits with one name differ, all of them hold.
+    A rate's window is in seconds, minutes, hours or days: "20/s", "100/m", "300/15min", "5/h" or "1000/d". No window
+    sees more starts, across a crash too. If limits with one name differ, all of them hold.
 
     A key sees the context and the task's arguments. It is worked out on the engine's loop, so it must be quick, and it
     is compared as text. In an Airflow file it must be a template that uses only the context.
@@ -42,8 +46,9 @@ class Limit:
     task gives its slots back, and its checks are not further starts.
 
     On a DAG it bounds runs, which are counted apart from tasks. A run holds its slots until it has ended, also while it
-    is parked or held. A task fails if it would wait for a child run that needs a key which its own run holds. Such a
-    DAG cannot use `depends_on_past`. After a deploy that adds a limit, runs that were running do not count.
+    is parked or held. A task fails if it would wait for a child run that needs a key which its own run holds. A DAG
+    with limits cannot use `depends_on_past`, since a run could hold the slot that its previous run needs. After a
+    deploy that adds a limit, runs that were running do not count.
 
     One of a DAG's limits may have an `overlap`: "queue", "skip", "replace" or "latest". That acts on triggers from
     outside, while an engine has the DAG loaded. Runs that tasks, schedules, assets or backfills start always queue. The
@@ -65,7 +70,7 @@ class Limit:
             _check_key(self.key)
             if self.rate is not None and not (isinstance(self.rate, str) and _RATE.fullmatch(self.rate)):
                 raise DagDefinitionError(
-                    f"rate must be a count per s, m, h or d, such as '20/s', but it is {self.rate!r}."
+                    f"rate must be a count per s, m, h or d, such as '20/s' or '100/10s', but it is {self.rate!r}."
                 )
             if self.slots is None and self.rate is None:
                 raise DagDefinitionError("it limits nothing. Give it slots, a rate or both.")
@@ -77,7 +82,7 @@ class Limit:
     @property
     def parsed_rate(self) -> Rate | None:
         found = _RATE.fullmatch(self.rate or "")
-        return Rate(int(found[1]), _SECONDS[found[2]]) if found else None
+        return Rate(int(found[1]), int(found[2] or 1) * _SECONDS[found[3][0]]) if found else None
 
 
 class RetryAfter(AirflowException):
@@ -88,9 +93,11 @@ class RetryAfter(AirflowException):
     It passes over `retry_on`, `retry_policy` and `on_retry_callback`. `limit` must be one of the task's own.
     """
 
-    def __init__(self, delay: timedelta | float | str, limit: Limit | str | None = None) -> None:
-        """`delay` may be the text of a `Retry-After` header: seconds, or an HTTP date."""
-        if isinstance(delay, str):
+    def __init__(self, delay: timedelta | float | str | None, limit: Limit | str | None = None) -> None:
+        """`delay` may be a `Retry-After` header: seconds, an HTTP date, or None for a missing one, which is 60 s."""
+        if delay is None:
+            delay = _DEFAULT_DELAY
+        elif isinstance(delay, str):
             try:
                 delay = float(delay)
             except ValueError:
@@ -102,7 +109,8 @@ class RetryAfter(AirflowException):
         super().__init__(self.delay, self.limit)
 
     def __str__(self) -> str:
-        return f"The task is tried again in {self.delay:g} s{f', and {self.limit!r} rests' if self.limit else ''}."
+        others = f", and others with its key of the limit {self.limit!r} wait too" if self.limit else ""
+        return f"The task is tried again in {self.delay:g} s{others}."
 
 
 def _check_key(key: object) -> None:

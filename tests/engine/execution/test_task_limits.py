@@ -116,6 +116,16 @@ async def test_declarations_of_one_name_that_differ_all_hold(home, clock):
     assert desk.times == [0, 0, 1, 60, 60, 61]
 
 
+@pytest.mark.parametrize(("rate", "shown", "window"), [("2/10s", "2/10s", 10), ("2/15min", "2/15m", 900)])
+async def test_a_window_may_be_several_units_long(home, clock, rate, shown, window):
+    desk = Desk(clock)
+    async with Engine([desk.dag(limits=[Limit("crm", rate=rate)])], home=home, clock=clock) as engine:
+        await desk.trigger(engine, "a1 a2 a3 a4 a5")
+        assert f"its rate of {shown}," in await engine.explain("work", "a5")
+        await clock.advance(2 * window)
+    assert desk.times == [0, 0, window, window, 2 * window]
+
+
 async def test_a_pause_just_before_the_code_begins_does_not_shorten_the_window(home, clock):
     began, times = clock.now(), []
     with DAG("work") as dag:
@@ -436,7 +446,8 @@ def test_a_mistake_is_refused_where_it_is_made(declare, words):
         declare()
 
 
-def test_retry_after_takes_a_header_that_is_a_date():
+def test_retry_after_takes_a_header_that_is_a_date_or_missing():
+    assert RetryAfter(None).delay == 60
     assert RetryAfter("Wed, 21 Oct 2015 07:28:00 GMT").delay == 0
     assert RetryAfter("Fri, 01 Jan 2300 00:00:00 GMT").delay > 86400
 
