@@ -218,8 +218,11 @@ class Admission:
 
     def _lane_for(self, task: LiveTask, requests: SlotRequests, overdue: bool) -> _TaskLane:
         declared = self.declared_limits(task)
-        keyed = bool(declared) and any(limit.key is not None for limit in task.node.operator.limits)
-        slots = (*requests.slots, *((limit, 1) for limit in declared))
+        keyed, slots = False, requests.slots
+        for limit in declared:
+            slots += ((limit, 1),)
+        for terms in task.node.operator.limits if declared else ():
+            keyed |= terms.key is not None
         requests = SlotRequests(requests.pool, requests.dag, slots, keyed)
         home = declared[0] if declared else requests.dag
         if task.run.calls is not None or task.run.facts.lenders:
@@ -321,7 +324,7 @@ class Admission:
         obstacle = None if task is None else lane.obstacle(line)
         if task is not None and obstacle is None and line is lane.home and self._saving:
             obstacle = next((limit for limit, _ in lane.slots if limit in self._saving and limit is not line), None)
-        crowds = task is not None and self._crowds(lane.requests.dag, free)
+        crowds = task is not None and free <= self.reserve and self._crowds(lane.requests.dag, free)
         fits_some_day = obstacle is not line or dict(lane.slots)[line] <= line.size
         if (obstacle is line and fits_some_day and not crowds) or (crowds and line is lane.requests.dag):
             # It keeps its place at the front, as a task does.
@@ -331,7 +334,7 @@ class Admission:
             self._offer_lanes(line)
             return None
         served = task is not None and obstacle is None and not crowds
-        line.lanes.remove_first(served)
+        line.lanes.remove_first(lane, served)
         self._offer_lanes(line)
         if crowds:
             self._wait_at(lane.requests.dag, lane)

@@ -5,7 +5,8 @@ Keys are held weakly: one goes with its last waiter, holder or timer, so no coun
 
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from hashlib import blake2b
 from math import inf
 from typing import Any
@@ -60,6 +61,8 @@ class LimitKeys:
         return found
 
 
+# A busy key comes again soon.
+@lru_cache(maxsize=256)
 def _digest(key: str) -> str:
     """A key may be long, or hold a secret, so only this is stored."""
     return blake2b(key.encode("utf-8", "surrogatepass"), digest_size=12).hexdigest()
@@ -89,7 +92,8 @@ class KeySlots(Limit):
         """Made on first use, since a run that finds a free slot needs one only under a rate."""
         if self._gate is None:
             self._gate = Gate(self.of)
-            self._gate.refresh(-inf)
+            if self.of.rates:
+                self._gate.refresh(-inf)
         self._gate.key = self.key
         return self._gate
 
@@ -141,6 +145,6 @@ class Gate(Limit):
         return again
 
 
-def in_order(limits: Iterable[declared.Limit]) -> list[declared.Limit]:
+def in_order(limits: Sequence[declared.Limit]) -> Sequence[declared.Limit]:
     """The first limit that has a key comes first, since that is the key which takes turns with others."""
-    return sorted(limits, key=lambda limit: limit.key is None)
+    return sorted(limits, key=lambda limit: limit.key is None) if len(limits) > 1 else limits

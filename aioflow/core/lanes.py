@@ -50,22 +50,23 @@ class Turns(OrderedDict["Limit", list[tuple[Any, int, L]]]):
         heappush(self.setdefault(lane.home, []), (order, next(_ties), lane))
 
     def first(self) -> L:
-        return self[next(iter(self))][0][2]
+        for key in self:
+            return self[key][0][2]
+        raise IndexError
 
-    def remove_first(self, served: bool) -> None:
+    def remove_first(self, lane: L, served: bool) -> None:
         """If it was `served`, its key goes to the back."""
-        lanes = self[key := next(iter(self))]
+        lanes = self[key := lane.home]
         heappop(lanes)
         if not lanes:
             del self[key]
         elif served:
             self.move_to_end(key)
 
-    def reorder_first(self, order: Any) -> None:
+    def reorder_first(self, lane: L, order: Any) -> None:
         """It has been served, and waits here again."""
-        lanes = self[key := next(iter(self))]
-        heapreplace(lanes, (order, next(_ties), lanes[0][2]))
-        self.move_to_end(key)
+        heapreplace(self[lane.home], (order, next(_ties), lane))
+        self.move_to_end(lane.home)
 
     def lanes(self) -> list[L]:
         return [lane for lanes in self.values() for _, _, lane in lanes]

@@ -10,6 +10,8 @@ from aioflow.core.lanes import Lane
 
 # Most lanes only ever have holders, and share this.
 _NO_LINE = array("q")
+# A line is not worth trimming for fewer runs that have gone from its front.
+_LEAST_TRIMMED = 16
 
 
 class RunLane(Lane):
@@ -51,7 +53,7 @@ class RunLane(Lane):
 
     def join(self, run: int, at_front: bool = False) -> None:
         if not self.slots:
-            self.slots = tuple((limit, 1) for limit in (*self.keys, *(key.gate for key in self.keys), self.room))
+            self.slots = tuple([(limit, 1) for limit in (*self.keys, *[key.gate for key in self.keys], self.room)])
         if not self.waiting:
             self._line = array("q")
         if at_front:
@@ -91,7 +93,7 @@ class RunLane(Lane):
         self.waiting -= 1
         if not self.waiting:
             self._line, self._first, self._left = _NO_LINE, 0, None
-        elif self._first * 2 > len(self._line):
+        elif self._first > _LEAST_TRIMMED and self._first * 2 > len(self._line):
             del self._line[: self._first]
             self._first = 0
 
@@ -135,7 +137,8 @@ class RunAdmission:
             self.unpick(lane, run)
         for key in lane.keys:
             key.used -= 1
-            self.look_at(key)
+            if key.lanes:
+                self.look_at(key)
 
     def pick(self) -> tuple[RunLane, int] | None:
         """Take the keys' slots for the next run. The caller counts its start, and its share of `room`."""
@@ -147,13 +150,14 @@ class RunAdmission:
                 if lane.waiting and obstacle is None:
                     self.hold(lane, run := lane.pop())
                     if lane.waiting and at is lane.home:
-                        at.lanes.reorder_first(lane.front())
+                        at.lanes.reorder_first(lane, lane.front())
                     else:
-                        at.lanes.remove_first(served=True)
+                        at.lanes.remove_first(lane, served=True)
                         self._place(lane, lane.home)
-                    self.look_at(at)
+                    if at.used < at.size:
+                        self.look_at(at)
                     return lane, run
-                at.lanes.remove_first(served=False)
+                at.lanes.remove_first(lane, served=False)
                 self._place(lane, obstacle or lane.home)
         return None
 

@@ -224,7 +224,7 @@ class Attempts(Part):
     def _note_limited(self, at_once: list[Attempt], starting: list[Attempt]) -> None:
         tasks, self.admission.limited = self.admission.limited, []
         for task in tasks:
-            starts = self._limits.task_admitted(task.slot_requests.limits)
+            starts = self._limits.task_admitted(task.slot_requests)
             attempt = task.attempt
             if attempt is None:
                 # It has turned out to wait for stuck code. Counting a start too many is safe.

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from math import inf
 from typing import NamedTuple
 
-from aioflow.core.admission import Limit
+from aioflow.core.admission import Limit, SlotRequests
 from aioflow.core.keyed_limits import KeySlots, LimitKeys, in_order
 from aioflow.core.records import LiveRun, LiveTask
 from aioflow.engine.runs.catalog import Catalog, LiveDag
@@ -95,9 +95,10 @@ class Limits(Part):
         """Those that a loaded DAG declares, by kind and name."""
         return {name: keys for name, keys in self._names.items() if keys.dag_ids}
 
-    def task_admitted(self, limits: Collection[Limit]) -> Starts | None:
+    def task_admitted(self, requests: SlotRequests) -> Starts | None:
         """Put its starts in the commit that starts it. None if no rate counts it."""
-        return self._pending([key for key in limits if isinstance(key, KeySlots) and key.gate in limits])
+        rated = [key for key, _ in requests.slots if type(key) is KeySlots and key.of.rates]
+        return self._pending([key for key in rated if (key.gate, 1) in requests.slots]) if rated else None
 
     def run_admitted(self, keys: list[KeySlots]) -> Starts | None:
         rated = False
@@ -194,8 +195,9 @@ class Limits(Part):
 
     def fault_of(self, task: LiveTask) -> NoKey | None:
         """A task that has no key is admitted without its limits, only to fail with this."""
-        if any(isinstance(limit, KeySlots) for limit in task.slot_requests.limits):
-            return None
+        for limit, _ in task.slot_requests.slots:
+            if type(limit) is KeySlots:
+                return None
         try:
             self._keys_of(task)
         except NoKey as fault:
@@ -231,4 +233,4 @@ class Limits(Part):
         except NoKey:
             return []
         # A parked task goes on with the same try, which is no start.
-        return [*keys, *(key.gate for key in keys if task.wait is None)]
+        return [*keys, *[key.gate for key in keys if task.wait is None]]

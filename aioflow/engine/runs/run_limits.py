@@ -180,11 +180,11 @@ class RunLimits(Part):
         return lane
 
     def _set_lane(self, run: LiveRun, name: str) -> None:
-        run.lane = name
-        # A run is mostly about to be written anyway, as it is made or ends.
-        if not (run.dirty and run in self.core.changes.runs):
-            run.dirty = True
-            self.transitions().touch(run)
+        changes = self.core.changes
+        # Otherwise a commit is already due, as it mostly is when a run is made or ends.
+        if not changes.runs:
+            self.commits.wake()
+        run.lane, run.dirty, changes.runs[run] = name, True, None
 
     def _add_lane(self, live: LiveDag, name: str, keys: list[KeySlots]) -> RunLane:
         lane = self._lanes[live.dag_id][name] = RunLane(live.dag_id, name, keys, self._room(live))

@@ -87,15 +87,20 @@ def _arguments(ti: TaskInstance, names: Collection[str]) -> dict[str, Any]:
     """Only those of these names, since another argument may be a large result."""
     task = ti.task
     written: dict[str, Any] = {}
+    is_mapped_itself = False
     if isinstance(task, CallsPython):
-        keywords = task.op_kwargs.shared if isinstance(task.op_kwargs, MappedKeywords) else task.op_kwargs
-        written = {name: literal(value) for name, value in task.signature.defaults.items() if name not in ti.context}
-        if isinstance(task.op_args, list | tuple):
-            written.update(zip(task.signature.positional, task.op_args, strict=False))
-        written.update(keywords if isinstance(keywords, Mapping) else {})
+        signature, keywords = task.signature, task.op_kwargs
+        if isinstance(keywords, MappedKeywords):
+            keywords, is_mapped_itself = keywords.shared, True
+        for name in signature.defaults:
+            if name in names and name not in ti.context:
+                written[name] = literal(signature.defaults[name])
+        if task.op_args and isinstance(task.op_args, list | tuple):
+            written.update(zip(signature.positional, task.op_args, strict=False))
+        if keywords and isinstance(keywords, Mapping):
+            written.update(keywords)
     elif isinstance(task, MappedOperator):
-        written = task.written_arguments()
-    is_mapped_itself = isinstance(task, MappedOperator) or isinstance(getattr(task, "op_kwargs", None), MappedKeywords)
+        written, is_mapped_itself = task.written_arguments(), True
     items = task.expansion.arguments(ti) if task.expansion is not None and ti.map_index >= 0 else {}
     found = {}
     for name in names:
@@ -104,6 +109,6 @@ def _arguments(ti: TaskInstance, names: Collection[str]) -> dict[str, Any]:
             found[name] = items[name]
         elif name in written:
             found[name] = render_value(written[name], ti, field="limits")
-    if isinstance(task, CallsPython):
+    if found and isinstance(task, CallsPython):
         validate_arguments(task.signature, (), found)
     return found

@@ -4,10 +4,12 @@ import re
 from functools import lru_cache
 from typing import Any
 
+import orjson
+
 from aioflow.model.host import RunData
 from aioflow.model.operator import BaseOperator
 from aioflow.model.templates.rendering import renders_natively
-from aioflow.model.values import codec
+from aioflow.model.values.value_size import TAG
 
 _STEP = r"""\.[A-Za-z]\w*|\['\w+'\]|\["\w+"\]"""
 _LOOKUP = re.compile(rf"\{{\{{ *(?:params|dag_run\.conf)((?:{_STEP})+) *\}}\}}", re.ASCII)
@@ -22,11 +24,15 @@ class Lookups:
 
     def read(self, run: RunData) -> str | None:
         """None unless `conf` has text or a whole number for each. Defaults and errors are left to Jinja."""
-        conf, key = codec.decode(run.conf or "{}"), self._start
+        try:
+            # What only the codec can read, such as NaN, a huge integer or a tagged value, is left to Jinja too.
+            conf, key = orjson.loads(run.conf), self._start
+        except ValueError:
+            return None
         for path, text in self._parts:
             value: Any = conf
             for name in path:
-                value = value.get(name) if type(value) is dict else None
+                value = value[name] if type(value) is dict and name in value and TAG not in value else None
             if type(value) is not str and type(value) is not int:
                 return None
             key = f"{key}{value}{text}"
