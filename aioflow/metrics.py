@@ -30,8 +30,11 @@ def export_metrics(engine: Engine, registry: CollectorRegistry = REGISTRY, *, na
     - `aioflow_oldest_waiting_task_seconds`: how long each DAG's oldest ready task has waited for a slot. Only the
       leader's own registry has it, and not in multiprocess mode.
 
-    For workers behind one port, use prometheus_client's multiprocess mode. The counting is the subscription `name`. It
-    needs the `prometheus` extra.
+    Each has the label `dag_id`. The totals and the durations of runs also have `state`, and tasks' totals and durations
+    have `task_id`.
+
+    For workers behind one port, use prometheus_client's multiprocess mode. The counting is the subscription `name`:
+    unsubscribe it if you stop exporting, or it keeps events from being pruned. It needs the `prometheus` extra.
     """
     engine.subscribe(name, _Metrics(engine, registry).count, retries=3)
     registry.register(_LongestWaits(engine))

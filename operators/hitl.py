@@ -189,6 +189,7 @@ class HITLOperator(BaseOperator):
         options: str | Sequence[str] | None = None,
         params_input: Mapping[str, Any] | None = None,
     ) -> str:
+        """`generate_link_to_ui` for a notifier, which has only the context."""
         task = context["task"]
         if not isinstance(task, HITLOperator):
             raise ValueError(f"Task {task.task_id!r} is no HITLOperator. Link to its page with ti.log_url.")

@@ -9,12 +9,14 @@ from pathlib import Path
 
 import pytest
 import reference
+from click.testing import CliRunner
 from support.embedding import single
 from support.insides import config_of
 
 import aioflow
 from aioflow import Client, Engine, Run, exceptions
 from aioflow.cli.main import COMMANDS, main
+from aioflow.engine.api.front_ends import period
 from aioflow.testing import ThrowawayEngine
 
 ARGUMENTS = set(inspect.signature(Engine).parameters)
@@ -62,6 +64,17 @@ def test_every_command_and_option_is_listed():
         for path, part in (parts | {name: command}).items():
             options = [parameter for parameter in part.params if parameter.param_type_name == "option"]
             assert {flag for option in options for flag in option.opts} <= words(entry(f"aioflow {path}"))
+
+
+def test_the_help_cuts_no_summary_short_and_shows_no_bounds():
+    assert "..." not in CliRunner().invoke(main, ["--help"]).output.partition("Options:")[2]
+    assert "<=" not in CliRunner().invoke(main, ["logs", "--help"]).output
+
+
+def test_the_periods_that_the_help_suggests_are_accepted():
+    suggested = re.findall(r"(?:uch as|as in) (\d+[a-z]+)", reference.pages()["reference/cli.md"])
+    assert len(suggested) > 3
+    assert all(period(text) for text in suggested)
 
 
 def shown(thing):

@@ -28,6 +28,7 @@ API = {
         "model.deadline:DeadlineAlert,DeadlineReference,DeadlineCallback,BaseDeadlineReference",
         "model.notifier:BaseNotifier",
         "model.priority:PriorityWeightStrategy",
+        "model.options:OperatorOptions,SensorOptions",
     ),
     "runtime": (
         "Inside a task",
@@ -45,7 +46,7 @@ API = {
     "hooks": ("Hooks", "hooks", "model.host:dual"),
     "timetables": ("Timetables", "timetables"),
     "partitions": ("Partitions", "partitions"),
-    "testing": ("Testing", "testing:ThrowawayEngine,Fake,in_turn,VirtualClock", "pytest_plugin"),
+    "testing": ("Testing", "testing:ThrowawayEngine,Fake,in_turn,VirtualClock", "pytest_plugin", "airflow:install"),
     "errors": (
         "Errors",
         "exceptions",
@@ -59,7 +60,8 @@ TOP_LEVEL = {
     "model.runtime.(task_info|input_forms)": "engine",
     "model.runtime.dag_test": "testing",
     "model.runtime.resources": "dags",
-    "model.(runtime|settings)": "runtime",
+    "model.support.access": "engine",
+    "model.(runtime|settings|durable)": "runtime",
     "model|operators": "dags",
     "": "engine",
 }
@@ -235,7 +237,7 @@ def commands(command: click.Command = main, path: str = "aioflow") -> Iterator[t
 def command_section(level: int, path: str, command: click.Command) -> str:
     context = click.Context(command)
     usage = " ".join([path, *command.collect_usage_pieces(context)])
-    records = filter(None, (option.get_help_record(context) for option in command.params))
+    records = filter(None, (one.get_help_record(context) for one in command.params if isinstance(one, click.Option)))
     options = "\n".join(f"- `{flags}`{': ' * bool(text)}{text}" for flags, text in records)
     if path == "aioflow serve":
         settings = inspect.signature(aioflow.Engine).parameters

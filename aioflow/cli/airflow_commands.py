@@ -237,7 +237,7 @@ async def list_tasks(dag_id: str, home: Path | None) -> None:
 @click.argument("dag_id")
 @click.argument("task_id")
 @click.argument("run_id_or_date")
-@click.option("--map-index", type=click.IntRange(-1, 2**31 - 1), default=-1)
+@click.option("--map-index", type=common.whole(-1, 2**31 - 1), default=-1)
 @common.home_option
 @common.asynchronous
 async def task_state(dag_id: str, task_id: str, run_id_or_date: str, map_index: int, home: Path | None) -> None:

@@ -26,7 +26,7 @@ from aioflow.secrets.masking import mask
     show_default=True,
     help="Which of the range's existing runs to run again.",
 )
-@click.option("--max-active-runs", type=click.IntRange(1), help="How many at once.  [default: the DAG's, or 16]")
+@click.option("--max-active-runs", type=common.whole(1), help="How many at once.  [default: the DAG's, or 16]")
 @click.option("--conf", metavar="JSON", help="The conf of the runs that it creates or runs again.")
 @click.option("--cancel", "cancelling", is_flag=True, help="Cancel the DAG's backfill that is under way.")
 @common.dry_run_option

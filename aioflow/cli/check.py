@@ -34,7 +34,7 @@ from aioflow.model.settings.environment import register_environment
 @common.airflow_version_option
 @click.option(
     "--timeout",
-    type=click.FloatRange(0, 86400, min_open=True),
+    type=common.Number(click.FloatRange(0, 86400, min_open=True)),
     default=LOAD_TIMEOUT,
     show_default=True,
     help="Seconds that one file may take to load.",
@@ -52,7 +52,7 @@ def check(
 
     It exits with 1 if there is an error or no DAG, or if --against finds runs that would be held. That judges the runs
     as they are now, and is safe beside a running engine. To read the store's variables and connections, it needs the
-    key in AIOFLOW_SECRET_KEY or in the home.
+    key in AIOFLOW_SECRET_KEY or in the home. Where the store is out of reach, check against a copy from `db backup`.
     """
     # Otherwise Python takes every DAG apart as it exits, which takes a third as long as loading it.
     atexit.register(gc.freeze)

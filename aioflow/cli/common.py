@@ -18,13 +18,32 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 F = TypeVar("F", bound=Callable[..., Any])
 
+
+class Number(click.ParamType):
+    """A number within bounds. Click's own ranges print theirs in the help, where most are only noise."""
+
+    name = "number"
+
+    def __init__(self, bounds: click.ParamType) -> None:
+        self._bounds = bounds
+        # Its errors would otherwise speak of an "integer range".
+        bounds.name = "whole number" if isinstance(bounds, click.IntRange) else "number"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return self._bounds.convert(value, param, ctx)
+
+
+def whole(least: int, most: int | None = None) -> Number:
+    return Number(click.IntRange(least, most))
+
+
 home_option = click.option(
     "--home", type=click.Path(path_type=Path), envvar="AIOFLOW_HOME", help="The state folder.  [default: .aioflow]"
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
 dag_option = click.option("--dag", "dag_id", metavar="ID", help="Which DAG, if the file has several.")
 dry_run_option = click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
-index_option = click.option("--map-index", type=click.IntRange(0, 2**31), help="One instance of a mapped task.")
+index_option = click.option("--map-index", type=whole(0, 2**31), help="One instance of a mapped task.")
 logical_date_option = click.option(
     "--logical-date", metavar="T", help="An ISO date or time, in UTC unless it says.  [default: now]"
 )
@@ -43,14 +62,14 @@ airflow_version_option = click.option(
 _ENGINE_OPTIONS = (
     click.option("--database", metavar="URL", help="The store.  [default: SQLite in the home]"),
     click.option("--base-url", metavar="URL", help="The address at which users see the web UI."),
-    click.option("--parallelism", type=click.IntRange(1), help="How many tasks may run at once.  [default: 1000]"),
+    click.option("--parallelism", type=whole(1), help="How many tasks may run at once.  [default: 1000]"),
+    click.option("--workers", type=whole(1), help="How many tasks may run in worker processes at once.  [default: 64]"),
     click.option(
-        "--workers", type=click.IntRange(1), help="How many tasks may run in worker processes at once.  [default: 64]"
+        "--grace", type=Number(click.FloatRange(0)), help="Seconds that running tasks get at a stop.  [default: 10]"
     ),
-    click.option("--grace", type=click.FloatRange(0), help="Seconds that running tasks get at a stop.  [default: 10]"),
     click.option(
         "--lease",
-        type=click.FloatRange(1),
+        type=Number(click.FloatRange(1)),
         help="Seconds before a silent process's work passes to another.  [default: 15]",
     ),
     trust_conf_option,
@@ -59,7 +78,7 @@ _ENGINE_OPTIONS = (
 _LEADER_OPTIONS = (
     click.option(
         "--callback-timeout",
-        type=click.FloatRange(0),
+        type=Number(click.FloatRange(0)),
         help="Seconds that a callback may take, or 0 for no limit.  [default: 600]",
     ),
     click.option(
@@ -83,7 +102,7 @@ def engine_options(command: Callable[P, None]) -> Callable[P, None]:
 
 
 def paging(default: int) -> Callable[[F], F]:
-    amount = click.IntRange(0, 2**31)
+    amount = whole(0, 2**31)
     limit = click.option("-n", "--limit", type=amount, default=default, show_default=True, help="How many to list.")
     offset = click.option("--offset", type=amount, default=0, help="How many to skip.")
     return lambda command: limit(offset(command))
@@ -137,7 +156,7 @@ def parse_json(text: str | bytes | None, what: str) -> Any:
 
 
 def period_or_text(text: str) -> str | float:
-    """The seconds of a period such as 5m. The engine reads, or refuses, any other text."""
+    """The seconds of a period such as 5min. The engine reads, or refuses, any other text."""
     from aioflow.engine.api.front_ends import period
 
     try:

@@ -29,8 +29,8 @@ EVENTS_SHOWN = 50
 @names.argument("dag_id")
 @names.argument("run_id")
 @names.argument("task_id")
-@click.option("--map-index", type=click.IntRange(-1, 2**31), default=-1, help="Which instance of a mapped task.")
-@click.option("--try", "chosen", type=click.IntRange(1, 2**31), help="Which try.  [default: the latest]")
+@click.option("--map-index", type=common.whole(-1, 2**31), default=-1, help="Which instance of a mapped task.")
+@click.option("--try", "chosen", type=common.whole(1, 2**31), help="Which try.  [default: the latest]")
 @click.option("-f", "--follow", is_flag=True, help="Go on printing, through retries, until the task ends.")
 @common.on_home
 async def logs(
@@ -65,7 +65,7 @@ async def logs(
 @names.argument("dag_id", required=False)
 @names.argument("run_id", required=False)
 @names.argument("task_id", required=False)
-@click.option("--since", type=click.IntRange(0, 2**62), metavar="SEQ", help="Those after this one. 0 is all.")
+@click.option("--since", type=common.whole(0, 2**62), metavar="SEQ", help="Those after this one. 0 is all.")
 @click.option("--state", type=click.Choice([state.value for state in TaskState]), multiple=True, help="Only these.")
 @click.option("-f", "--follow", is_flag=True, help="Go on printing them as they come.")
 @common.home_option
@@ -80,7 +80,10 @@ async def events(
     as_json: bool,
     **chosen: Any,
 ) -> None:
-    """Print changes of state: the last 50, or all since SEQ."""
+    """Print changes of state: the last 50, or all since SEQ.
+
+    Without --since, it looks for those that match only among the last 10,000.
+    """
 
     def show(batch: Sequence[Event]) -> None:
         if batch:

@@ -63,7 +63,7 @@ async def requests(
 @click.option("--param", "params", metavar="NAME=VALUE", multiple=True, help="A field of the form: text, or JSON.")
 @click.option("--user", metavar="ID", help="Who answers. A request with assigned users needs it.")
 @common.index_option
-@click.option("--number", type=click.IntRange(1, 2**31), help="Answer only if this is still the task's latest request.")
+@click.option("--number", type=common.whole(1, 2**31), help="Answer only if this is still the task's latest request.")
 @common.on_home_with_json
 async def answer(
     dag_id: str,

@@ -10,51 +10,64 @@ import click
 from aioflow.exceptions import AirflowException, AirflowNotFoundException, HomeInUse, InvalidRequest, UnusableHome
 from aioflow.model.support.access import Actor, Role, acting
 
-COMMANDS = {
-    "run": "aioflow.cli.run:run",
-    "serve": "aioflow.cli.serve:serve",
-    "worker": "aioflow.cli.admin.processes:worker",
-    "processes": "aioflow.cli.admin.processes:processes",
-    "check": "aioflow.cli.check:check",
-    "preview": "aioflow.cli.preview:preview",
-    "dags": "aioflow.cli.listing:dags",
-    "runs": "aioflow.cli.listing:runs",
-    "result": "aioflow.cli.listing:result",
-    "tasks": "aioflow.cli.listing:tasks",
-    "waits": "aioflow.cli.listing:waits",
-    "logs": "aioflow.cli.follow:logs",
-    "events": "aioflow.cli.follow:events",
-    "graph": "aioflow.cli.graph:graph",
-    "trigger": "aioflow.cli.sending:trigger",
-    "send": "aioflow.cli.sending:send",
-    "steps": "aioflow.cli.steps:steps",
-    "post": "aioflow.cli.messages:post",
-    "messages": "aioflow.cli.messages:messages",
-    "updates": "aioflow.cli.messages:updates",
-    "requests": "aioflow.cli.input_requests:requests",
-    "answer": "aioflow.cli.input_requests:answer",
-    "update-asset": "aioflow.cli.sending:update_asset",
-    "pause": "aioflow.cli.steer:pause",
-    "unpause": "aioflow.cli.steer:unpause",
-    "schedules": "aioflow.cli.schedules:schedules",
-    "backfill": "aioflow.cli.backfill:backfill",
-    "clear": "aioflow.cli.steer:clear",
-    "mark": "aioflow.cli.steer:mark",
-    "cancel": "aioflow.cli.steer:cancel",
-    "clear-runs": "aioflow.cli.steer:clear_runs",
-    "cancel-runs": "aioflow.cli.steer:cancel_runs",
-    "adopt": "aioflow.cli.steer:adopt",
-    "why": "aioflow.cli.steer:why",
-    "render": "aioflow.cli.render:render",
-    "connections": "aioflow.cli.settings:connections",
-    "variables": "aioflow.cli.settings:variables",
-    "pools": "aioflow.cli.settings:pools",
-    "tokens": "aioflow.cli.admin.people:tokens",
-    "audit": "aioflow.cli.admin.people:audit",
-    "providers": "aioflow.cli.providers:providers",
-    "db": "aioflow.cli.admin.db:db",
-    "completion": "aioflow.cli.names:completion",
+SECTIONS = {
+    "Try a file": {
+        "run": "aioflow.cli.run:run",
+        "check": "aioflow.cli.check:check",
+        "preview": "aioflow.cli.preview:preview",
+        "render": "aioflow.cli.render:render",
+        "graph": "aioflow.cli.graph:graph",
+    },
+    "Run a service": {
+        "serve": "aioflow.cli.serve:serve",
+        "worker": "aioflow.cli.admin.processes:worker",
+    },
+    "Look": {
+        "dags": "aioflow.cli.listing:dags",
+        "runs": "aioflow.cli.listing:runs",
+        "tasks": "aioflow.cli.listing:tasks",
+        "steps": "aioflow.cli.steps:steps",
+        "result": "aioflow.cli.listing:result",
+        "logs": "aioflow.cli.follow:logs",
+        "why": "aioflow.cli.steer:why",
+        "waits": "aioflow.cli.listing:waits",
+        "requests": "aioflow.cli.input_requests:requests",
+        "messages": "aioflow.cli.messages:messages",
+        "updates": "aioflow.cli.messages:updates",
+        "events": "aioflow.cli.follow:events",
+        "processes": "aioflow.cli.admin.processes:processes",
+        "audit": "aioflow.cli.admin.people:audit",
+    },
+    "Start and answer": {
+        "trigger": "aioflow.cli.sending:trigger",
+        "backfill": "aioflow.cli.backfill:backfill",
+        "schedules": "aioflow.cli.schedules:schedules",
+        "update-asset": "aioflow.cli.sending:update_asset",
+        "send": "aioflow.cli.sending:send",
+        "post": "aioflow.cli.messages:post",
+        "answer": "aioflow.cli.input_requests:answer",
+    },
+    "Pause and repair": {
+        "pause": "aioflow.cli.steer:pause",
+        "unpause": "aioflow.cli.steer:unpause",
+        "clear": "aioflow.cli.steer:clear",
+        "mark": "aioflow.cli.steer:mark",
+        "cancel": "aioflow.cli.steer:cancel",
+        "clear-runs": "aioflow.cli.steer:clear_runs",
+        "cancel-runs": "aioflow.cli.steer:cancel_runs",
+        "adopt": "aioflow.cli.steer:adopt",
+    },
+    "Administer": {
+        "connections": "aioflow.cli.settings:connections",
+        "variables": "aioflow.cli.settings:variables",
+        "pools": "aioflow.cli.settings:pools",
+        "tokens": "aioflow.cli.admin.people:tokens",
+        "providers": "aioflow.cli.providers:providers",
+        "db": "aioflow.cli.admin.db:db",
+        "completion": "aioflow.cli.names:completion",
+    },
 }
+COMMANDS = {name: path for section in SECTIONS.values() for name, path in section.items()}
 
 
 _SHARED_WITH_AIRFLOW = ("dags", "tasks", "backfill", "db")
@@ -90,6 +103,14 @@ class _Commands(click.Group):
         module, _, name = COMMANDS[cmd_name].partition(":")
         command: click.Command = getattr(importlib.import_module(module), name)
         return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """By job, and with each first sentence whole."""
+        widest = max(map(len, COMMANDS))
+        for title, names in SECTIONS.items():
+            found = {name: command for name in names if (command := self.get_command(ctx, name))}
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(widest), one.get_short_help_str(200)) for name, one in found.items()])
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]

@@ -58,7 +58,7 @@ async def messages(dag_id: str, run_id: str, limit: int, offset: int, home: Path
 @click.command()
 @names.argument("dag_id")
 @names.argument("run_id")
-@click.option("--since", type=click.IntRange(0, 2**61), default=0, metavar="N", help="Leave out the first N.")
+@click.option("--since", type=common.whole(0, 2**61), default=0, metavar="N", help="Leave out the first N.")
 @click.option("-f", "--follow", is_flag=True, help="Go on printing them until the run ends.")
 @common.home_option
 @click.option("--json", "as_json", is_flag=True, help="Print each with its number, time and task.")

@@ -21,7 +21,7 @@ _FIELDS = ("logical_date", "data_interval_start", "data_interval_end", "run_afte
 @click.argument("file", type=click.Path(exists=True, path_type=Path))
 @common.dag_option
 @click.option("--now", metavar="T", help="Preview as at this ISO time, in UTC unless it says.  [default: now]")
-@click.option("-n", "count", type=click.IntRange(0, 1_000_000), default=10, show_default=True, help="How many runs.")
+@click.option("-n", "count", type=common.whole(0, 1_000_000), default=10, show_default=True, help="How many runs.")
 @click.option("--from", "since", metavar="T", help="Leave out runs due before this, as `unpause --from` does.")
 @common.home_option
 @common.airflow_version_option

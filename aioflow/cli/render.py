@@ -26,7 +26,7 @@ from aioflow.store.records import timestamp
 @common.logical_date_option
 @common.partition_option
 @common.conf_option
-@click.option("--map-index", type=click.IntRange(0), default=0, help="Which instance of a mapped task.")
+@click.option("--map-index", type=common.whole(0), default=0, help="Which instance of a mapped task.")
 @common.trust_conf_option
 @common.home_option
 @common.airflow_version_option

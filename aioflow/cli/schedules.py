@@ -49,7 +49,7 @@ async def list_(dag_id: str | None, search: str, limit: int, offset: int, home: 
 @click.option("--paused", is_flag=True, help="Keep it, but make no runs.")
 @common.on_home
 async def set_(name: str, dag_id: str, schedule: str, conf: str | None, home: Path | None, **options: Any) -> None:
-    """Run a DAG by a cron expression, or every period such as 5m. This replaces all of a schedule of that name."""
+    """Run a DAG by a cron expression, or every period such as 5min. This replaces a schedule of that name."""
     step = common.period_or_text(schedule)
     async with common.existing(home) as engine:
         await engine.set_schedule(name, dag_id, step, conf=common.parse_json(conf, "--conf"), **options)

@@ -24,12 +24,7 @@ from aioflow.secrets.masking import mask
 @common.logical_date_option
 @common.partition_option
 @run_filters.label_option("A label to find it by.")
-@click.option(
-    "--run-after",
-    metavar="T",
-    callback=lambda _, __, text: None if text is None else common.period_or_text(text),
-    help="Start no sooner than this ISO time, or after a period such as 5m.",
-)
+@click.option("--run-after", metavar="T", help="Start no sooner than this ISO time, or after a period such as 5min.")
 @click.option("--wait", is_flag=True, help="Wait for its end, and exit with 1 if it fails.")
 @common.on_home_with_json
 async def trigger(dag_id: str, conf: str | None, wait: bool, home: Path | None, as_json: bool, **given: Any) -> None:

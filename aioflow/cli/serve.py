@@ -31,7 +31,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 @common.home_option
 @click.option("--host", default="127.0.0.1", envvar="AIOFLOW_HOST", show_default=True, help="The address to listen on.")
 @click.option(
-    "--port", type=click.IntRange(0, 65535), default=8080, envvar="AIOFLOW_PORT", show_default=True, help="0 is any."
+    "--port", type=common.whole(0, 65535), default=8080, envvar="AIOFLOW_PORT", show_default=True, help="0 is any."
 )
 @click.option("--unpause", is_flag=True, help="Run a folder's DAGs at once, except those that someone has paused.")
 @click.option(
@@ -50,7 +50,9 @@ def serve(
 ) -> None:
     """Schedule a folder or file of DAGs, with the web UI and REST API.
 
-    AIOFLOW_TOKEN sets the access token. Otherwise one is made, and kept in the home.
+    AIOFLOW_TOKEN sets the access token. Otherwise one is made, and kept in the home's file `token`: to change it,
+    delete that and restart. A browser sends its cookie to every port of a host, so on a shared host give the server a
+    name of its own.
 
     A folder's DAGs start paused, and changed files are loaded again. On a terminal, the printed link signs in one
     browser within 15 minutes. SIGTERM or Ctrl-C gives running tasks their grace, and a second signal ends it at once.

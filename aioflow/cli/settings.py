@@ -33,9 +33,10 @@ format_option = click.option(
 
 
 def _group(kind: Kind[Any]) -> click.Group:
+    masked, included = ("", "") if kind.noun == "pool" else (" Secrets are masked.", ", secrets included,")
     group = click.Group(f"{kind.noun}s", help=f"List, change, import and export {kind.noun}s.")
 
-    @group.command("list", help=f"Show the {kind.noun}s. Secrets are masked.")
+    @group.command("list", help=f"Show the {kind.noun}s.{masked}")
     @common.on_home_with_json
     async def list_(home: Path | None, as_json: bool) -> None:
         records = [kind.shown(entry) | {"source": source} for entry, source in (await _visible(kind, home)).values()]
@@ -66,7 +67,7 @@ def _group(kind: Kind[Any]) -> click.Group:
                 raise AirflowNotFoundException(f"The store has no {kind.noun} {name!r}.{advice}")
         _report(as_json, {"deleted": name}, f"Deleted the {kind.noun} {name!r}.")
 
-    @group.command(help=f"Write the stored {kind.noun}s, secrets included, to a private file or to stdout.")
+    @group.command(help=f"Write the stored {kind.noun}s{included} to a private file or to stdout.")
     @click.argument("file", default="-", type=click.Path(dir_okay=False, allow_dash=True))
     @format_option
     @common.on_home_with_json
@@ -229,7 +230,7 @@ async def set_variable(key: str, value: str, description: str | None, home: Path
 
 @pools.command("set", context_settings=_DASHED_ARGUMENTS)
 @click.argument("name")
-@click.argument("slots", type=click.IntRange(-1))
+@click.argument("slots", type=common.whole(-1))
 @click.argument("description", required=False)
 @common.on_home_with_json
 async def set_pool(name: str, slots: int, description: str | None, home: Path | None, as_json: bool) -> None:

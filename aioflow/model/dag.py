@@ -76,6 +76,8 @@ class DAG(Generic[Result]):
     - `on_success_callback`, `on_failure_callback`: get the context of the task that failed, or else of the last to end,
       with `reason`. Its `exception` is a `RemoteError`.
     - `sla_miss_callback`: gets `dag, task_list, blocking_task_list, slas, blocking_tis` when a task misses its `sla`.
+    - `is_paused_upon_creation`: whether it is paused when an engine first sees it.
+    - `description`, `doc_md`, `tags`, `dag_display_name`, `default_view`: how the web UI shows it.
     - `deadline`: a `DeadlineAlert`, or a list of them.
     - `pipelined`: a task starts before its upstream's end is on disk. That is faster, but after a crash a task may run
       again although its successor had begun.

@@ -65,7 +65,8 @@ class BaseOperator(TaskSettings, TaskNode):
     - `pool`, `pool_slots`, `limits`, `max_active_tis_per_dag`, `max_active_tis_per_dagrun`: how many run at once.
     - `priority_weight`, `weight_rule`: the order within a DAG, and within a named pool. Otherwise DAGs take turns.
     - `on_success_callback`, `on_failure_callback`, `on_retry_callback`, `on_skipped_callback`: a function of the
-      context, or a list. They run at least once, after the state is on disk. One that raises is logged.
+      context, or a list. They run at least once, after the state is on disk. One that raises is logged. A cancel, a
+      `dagrun_timeout` and a mark as failed call the failure callback too. `run.wait()` does not wait for callbacks.
     - `on_execute_callback`, `pre_execute`, `post_execute`: called within the try.
     - `email`, `email_on_failure`, `email_on_retry`: alerts, sent as `SmtpHook` describes.
     - `sla`: counts from when the run was due. A task that has not succeeded or been skipped by then goes on, with an

@@ -118,7 +118,8 @@ def register(secret: str | None) -> None:
 
     A secret of 4 to 6 bytes is masked only as a whole word. A shorter one, or a stock word such as `postgres`, is
     masked only in a URL or after `password=`. One that a task has cut up or hashed is not found. Ids and XCom keys are
-    stored and listed as they are, so keep secrets out of them.
+    stored and listed as they are, so keep secrets out of them. A secret in a DAG's source is shown until the engine
+    knows it as one.
     """
     if not secret or secret in _known:
         return

@@ -199,7 +199,8 @@ class Engine(
     ) -> Run[Result]:
         """Start a run, and return once it is on disk. The same `run_id` and `conf` again give the same run.
 
-        `runs(labels=)` finds it by its `labels`. Until `run_after`, a time or a duration, it waits and holds no slot.
+        `runs(labels=)` finds it by its `labels`. Until `run_after`, a time or a duration such as "3d", it waits and
+        holds no slot.
 
         `dag_id` may be the DAG itself, which gives `run.result()` its type. `conf` is a dict or a Pydantic model of up
         to 16 MB. A `run_id` has up to 250 printable characters, and is not `.`, `..` or `~`. If it is taken by a run

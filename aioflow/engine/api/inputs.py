@@ -1,5 +1,6 @@
 """What callers hand to the engine, checked and turned into stored text."""
 
+import re
 import reprlib
 from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
@@ -7,6 +8,7 @@ from typing import Any
 
 from aioflow.engine.runs.names import check_name
 from aioflow.engine.support.clock import Clock
+from aioflow.engine.support.config import period
 from aioflow.exceptions import InvalidRequest
 from aioflow.model.values.inputs import Conf as Conf
 from aioflow.model.values.inputs import encode_conf as encode_conf
@@ -21,7 +23,7 @@ _LONGEST_DELAY = 30 * 365 * 86400
 
 Labels = Mapping[str, str]
 RunAfter = datetime | str | timedelta | float
-"""A time, or a duration from now."""
+"""A time, or a duration from now. Text is an ISO time, or a period such as "3d"."""
 
 
 def checked_labels(labels: Any) -> dict[str, str]:
@@ -57,6 +59,11 @@ def trigger_options(labels: Labels | None, run_after: RunAfter | None, clock: Cl
 
 
 def _due(run_after: Any, now: float) -> float:
+    if isinstance(run_after, str) and re.fullmatch(r"[\d.]+ ?[a-z]+", run_after):
+        try:
+            run_after = period(run_after)
+        except ValueError as error:
+            raise InvalidRequest(f"run_after cannot be {run_after!r:.80}: {error}.") from None
     if isinstance(run_after, datetime | str):
         return timestamp(run_after, "run_after")
     seconds = run_after.total_seconds() if isinstance(run_after, timedelta) else run_after

@@ -72,7 +72,7 @@ class OverviewMethods(ListingMethods):
     async def read_log(
         self, run: Run, task_id: str, map_index: int, try_number: int, after: int = 0, *, tail: bool = False
     ) -> LogPiece:
-        """About `LOG_PIECE` characters of a try's log, past a position that an earlier piece gave.
+        """About 500,000 characters of a try's log, past a position that an earlier piece gave.
 
         With `tail` they are the last ones, and `more` says that some before them were left out.
         """

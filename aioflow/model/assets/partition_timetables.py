@@ -89,6 +89,8 @@ class PartitionedAssetTimetable(AssetTriggeredTimetable):
     `partition_mapper_config` gives single assets their own mappers. Under `&` or a roll-up, updates wait on disk until
     their partition is complete, and a later update of a key replaces the earlier. An update whose key is missing or
     refused starts nothing, and `explain()` says so. When the mappers are edited, waiting keys that still fit are kept.
+
+    An update that has a key does not count for a DAG that is scheduled on the whole asset.
     """
 
     partitioned = True

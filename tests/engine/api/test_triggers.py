@@ -103,6 +103,7 @@ async def test_child_runs_inherit_labels_and_pruning_takes_them_along(home, cloc
         ({"labels": {"a=b": "c"}}, "without the `=`"),
         ({"labels": {str(n): "x" for n in range(33)}}, "up to 32"),
         ({"run_after": "soon"}, "run_after cannot be 'soon'"),
+        ({"run_after": "5m"}, "such as 30d, 12h or 90min"),
         ({"run_after": float("nan")}, "run_after cannot be nan"),
         ({"run_after": 1.8e9}, "under 30 years"),
     ],
@@ -117,7 +118,7 @@ async def test_bad_options_are_refused(home, options, words):
 async def test_a_delayed_run_holds_no_slot_and_starts_on_time_after_a_restart(home, clock):
     dag, ran = noting(max_active_runs=1, task_options={"depends_on_past": True})
     async with Engine([dag], home=home, clock=clock) as engine:
-        await engine.trigger(dag, run_id="second", run_after=2 * HOUR)
+        await engine.trigger(dag, run_id="second", run_after="2h")
         first = await engine.trigger(dag, run_id="first", run_after=3600, logical_date="2020-01-01")
         await (await engine.trigger(dag, run_id="now", run_after=-5)).wait()
         assert "waits for its run_after" in await engine.explain("one", "first")
