@@ -31,7 +31,8 @@ async def prune(older_than: str, dry_run: bool, home: Path | None, as_json: bool
         output.print_json(asdict(pruned))
         return
     verb = "Would delete" if dry_run else "Deleted"
-    click.echo(f"{verb} {pruned.runs:,} runs, {pruned.events:,} events and {pruned.signals:,} signals.")
+    runs, events = output.count(pruned.runs, "run"), output.count(pruned.events, "event")
+    click.echo(f"{verb} {runs}, {events} and {output.count(pruned.signals, 'signal')}.")
     if pruned.held_by is not None:
         click.echo(
             f"Old events are kept for the subscription {pruned.held_by!r}, which has not handled them. "
