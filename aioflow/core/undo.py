@@ -23,6 +23,7 @@ from aioflow.model.runtime.task_instance import TaskInstance
 from aioflow.model.runtime.xcoms import RETURN_VALUE
 from aioflow.model.states import FINISHED
 from aioflow.model.support.names import is_undo, split_iteration, undo_id
+from aioflow.model.values.large_text import whole
 
 
 class Owed(NamedTuple):
@@ -94,7 +95,8 @@ class Undos:
             # The item that it ran on can no longer be read.
             key = f"{self.run.dag_id} {self.run.run_id} {task.task_id} {task.index} {at}"
         at = self._last_at = max(at, nextafter(self._last_at, inf))
-        owed = Owed(at, key, (task.xcom or {}).get(RETURN_VALUE, ""), task.node.operator.undo_name)
+        # Facts are JSON, with no room for binary data beside the text.
+        owed = Owed(at, key, whole((task.xcom or {}).get(RETURN_VALUE, "")), task.node.operator.undo_name)
         earlier = [each for each in owed_by(task) if each.key != key]
         task.facts = task.facts._replace(owed=(*earlier, owed), undo_noted=True)
         self.owing[task] = None
