@@ -39,7 +39,7 @@ from aioflow.store.database import (
     storable,
 )
 from aioflow.store.election import FileElection, refuse_network_file_system
-from aioflow.store.schema import MIGRATIONS, pending_statements
+from aioflow.store.schema import LARGE_XCOMS, MIGRATIONS, pending_statements
 from aioflow.store.sqlite_locks import SqliteLocks, close_unused
 
 T = TypeVar("T")
@@ -50,6 +50,10 @@ OLDEST_SQLITE = (3, 32, 0)
 LOCK_WAIT = 2.0
 # The longest that the loop blocks on a connection's thread, in seconds.
 LONGEST_HOLD = 0.0005
+# A small WAL is reused rather than grown, which makes each sync cheaper.
+_CHECKPOINT_PAGES = 200
+# A checkpoint writes a value a second time. For a value of so many bytes it comes so many seconds after the commit.
+_HUGE_VALUE, _CHECKPOINT_DELAY = 2**22, 0.25
 # sqlite3 gives up the GIL for each statement, so rows go in few large ones, of few sizes that stay compiled.
 _LARGEST_STATEMENT = 128
 # The last two come from sqlite3 itself: a number past 64 bits, and text that is not Unicode.
@@ -59,6 +63,7 @@ _BAD_VALUE = (sqlite3.IntegrityError, sqlite3.DataError, OverflowError, UnicodeE
 class _Connection(sqlite3.Connection):
     locks: SqliteLocks
     journals_in_memory = False
+    owes_checkpoint = False
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -181,6 +186,10 @@ class _Thread:
             raise job.error
         return job.result  # type: ignore[no-any-return]
 
+    def post(self, function: Callable[[_Connection], object]) -> None:
+        """Nobody waits for it, or hears of its failure."""
+        self._jobs.put(_Job(function, self._loop.create_future()))
+
     def _next_turn(self) -> None:
         self._has_held = False
 
@@ -223,6 +232,7 @@ class SqliteDatabase:
         self.name = str(path)
         self._threads: list[_Thread] = []
         self._held: list[SqliteLocks] = []
+        self._checkpoint: asyncio.TimerHandle | None = None
 
     @classmethod
     async def open(cls, path: Path) -> Self:
@@ -256,7 +266,14 @@ class SqliteDatabase:
     async def write(self, steps: Sequence[Step]) -> None:
         if self.damage is not None:
             raise StoreDamaged(self.damage)
-        await self._threads[0].call(partial(_write, steps), brief=True)
+        if await self._threads[0].call(partial(_write, steps), brief=True) and self._checkpoint is None:
+            loop = asyncio.get_running_loop()
+            self._checkpoint = loop.call_later(_CHECKPOINT_DELAY, self._catch_up, context=contextvars.Context())
+
+    def _catch_up(self) -> None:
+        self._checkpoint = None
+        if self.damage is None:
+            self._threads[0].post(_checkpoint)
 
     async def sift(self, steps: Sequence[Step]) -> list[Refusal]:
         return await self._threads[0].call(partial(_as_writer, _sift, steps))
@@ -277,6 +294,8 @@ class SqliteDatabase:
         return FileElection(self, self.path, partial(self._threads[0].call, lambda _: None))
 
     async def aclose(self) -> None:
+        if self._checkpoint is not None:
+            self._checkpoint.cancel()
         for thread in reversed(self._threads):
             if thread is self._threads[0]:
                 # In its thread, and so after any commit that is still there.
@@ -288,10 +307,9 @@ class SqliteDatabase:
     def _prepare(self, connection: _Connection) -> None:
         outdated = _when_unlocked(partial(_use_wal, self.path))
         self._attach(connection)
-        # A small WAL is reused rather than grown, which makes each sync cheaper.
         connection.executescript(
-            "PRAGMA synchronous = FULL; PRAGMA wal_autocheckpoint = 200; PRAGMA journal_size_limit = 8388608;"
-            "PRAGMA cache_size = -8000; PRAGMA busy_timeout = 0"
+            f"PRAGMA synchronous = FULL; PRAGMA wal_autocheckpoint = {_CHECKPOINT_PAGES};"
+            "PRAGMA journal_size_limit = 8388608; PRAGMA cache_size = -8000; PRAGMA busy_timeout = 0"
         )
         if outdated:
             _when_unlocked(partial(_as_writer, _migrate, self.path, connection))
@@ -364,11 +382,16 @@ def _migrate(path: Path, connection: sqlite3.Connection) -> None:
         connection.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
 
 
-def _write(steps: Sequence[Step], connection: _Connection) -> None:
-    """A statement first copies each page that it changes, to a file once those pass 64 KB.
+def _write(steps: Sequence[Step], connection: _Connection) -> bool:
+    """True if a checkpoint is owed.
 
+    A statement first copies each page that it changes, to a file once those pass 64 KB.
     That doubles the writing of scattered rows. Only an upsert is sure to change few enough pages for memory.
     """
+    for step in steps:
+        if step[0] is LARGE_XCOMS and any(sum(map(len, row[-3:])) > _HUGE_VALUE for row in step.rows):
+            connection.execute("PRAGMA wal_autocheckpoint = 0").fetchall()
+            connection.owes_checkpoint = True
     wanted = connection.journals_in_memory
     for step in steps:
         if not isinstance(step, Upsert):
@@ -379,6 +402,18 @@ def _write(steps: Sequence[Step], connection: _Connection) -> None:
         connection.execute(f"PRAGMA temp_store = {'MEMORY' if wanted else 'DEFAULT'}")
         connection.journals_in_memory = wanted
     _as_writer(_commit, steps, connection)
+    return connection.owes_checkpoint
+
+
+def _checkpoint(connection: _Connection) -> None:
+    """If it cannot be made now, the next commit makes it."""
+    connection.execute(f"PRAGMA wal_autocheckpoint = {_CHECKPOINT_PAGES}").fetchall()
+    connection.owes_checkpoint = False
+    if connection.locks.begin_write():
+        try:
+            connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+        finally:
+            connection.locks.end_write()
 
 
 def _commit(steps: Sequence[Step], connection: sqlite3.Connection) -> None:
