@@ -68,7 +68,7 @@ async def leading(server, followers, **settings):
             try:
                 while len(await engine.processes()) <= followers:
                     await asyncio.sleep(0.05)
-                await asyncio.sleep(0.5)
+                await asyncio.sleep(0.3 if followers else 0)
                 yield engine
             finally:
                 for other in others:
@@ -96,15 +96,11 @@ async def task_rate(server, followers, n):
     return n / seconds, 1 - pids.count(os.getpid()) / n
 
 
-async def first_line(server, followers, n):
-    delays = []
-    async with leading(server, followers) as engine:
-        for _ in range(n):
-            began = time.perf_counter()
-            await finish(engine, stamping)
-            delays.append(1000 * (first_lines.pop() - began))
-            await asyncio.sleep(0.005)
-    return statistics.median(delays), sorted(delays)[len(delays) * 99 // 100]
+async def first_line(engine):
+    await asyncio.sleep(0.005)
+    began = time.perf_counter()
+    await finish(engine, stamping)
+    return 1000 * (first_lines.pop() - began)
 
 
 async def leader_cost(server, is_remote, n):
@@ -123,22 +119,27 @@ async def in_turns(rounds, measure, server, choices, n):
     return [list(map(statistics.median, zip(*column, strict=True))) for column in zip(*samples, strict=True)]
 
 
-async def spread(rounds, store, server, n=2000):
+async def spread(rounds, store, server, n=1000):
     (one, _), (two, share) = await in_turns(rounds, task_rate, server, (0, 1), n)
     figure = f"{two:,.0f} a second, {share:.0%} of them in the follower"
     row(f"Async tasks of 3 ms of CPU on two processes, {store}", figure, f"{two / one:.2f} times one's {one:,.0f}", 1.6)
 
 
-async def latency(rounds, store, server, n=500):
-    figures = await in_turns(rounds, first_line, server, (3, 0), n)
-    followed, alone = (f"{median:.2f} ms (p99 {worst:.2f})" for median, worst in figures)
+async def latency(rounds, store, server, n=150):
+    """Single triggers take turns, since a disk's pace drifts by more than the difference."""
+    async with leading(server, 3) as first, leading(server, 0) as second:
+        delays = [(await first_line(first), await first_line(second)) for _ in range(rounds * n)]
+    followed, alone = (
+        f"{statistics.median(each):.2f} ms (p99 {sorted(each)[len(each) * 99 // 100]:.2f})"
+        for each in zip(*delays, strict=True)
+    )
     row(f"Trigger to first line with three idle followers, {store}", followed, f"{alone} with none", "No slower")
 
 
-async def cost(rounds, store, server, n=20_000):
+async def cost(rounds, store, server, n=4000):
     remote, local = await in_turns(rounds, leader_cost, server, (True, False), n)
     for shape, far, near in zip(("mapped", "in runs of four"), remote, local, strict=True):
-        fed = f"feeds {1e6 * CPU_SECONDS / far:.0f} processes with tasks of 3 ms"
+        fed = f"{1e6 / far:,.0f} a second, or {1e6 * CPU_SECONDS / far:.0f} processes with tasks of 3 ms"
         row(f"The leader's CPU for a remote task, {shape}, {store}", f"{far:.0f} µs", f"{near:.0f} µs for its own", fed)
 
 

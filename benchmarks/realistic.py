@@ -24,6 +24,7 @@ from peers.orders import SECONDS, Order, do_stage, expect, order_form, sustain
 from aioflow import DAG, Engine, task
 from aioflow.cli.common import collect_seldom
 from aioflow.operators import BashOperator
+from aioflow.secrets.masking import mask_secret
 from aioflow.sensors import HttpSensor, SignalSensor
 
 COMMANDS_AT_ONCE = 16
@@ -282,12 +283,18 @@ def large_values(megabytes):
             for at in range(megabytes * 11_000)
         ]
 
+    def secret():
+        mask_secret(token := os.urandom(16).hex())
+        return [token, os.urandom(megabytes << 20)]
+
     return {
         "records": records,
         "wrapped": lambda: {"rows": records()},
         "text": lambda: 'A line of a "report", as text.\n' * (megabytes << 15),
         "bytes": lambda: os.urandom(megabytes << 20),
         "frame": lambda: pandas.DataFrame(numpy.random.rand(megabytes << 14, 8), columns=list("abcdefgh")),
+        # Last, since every value is searched once a secret is known.
+        "secret": secret,
     }
 
 
@@ -305,10 +312,11 @@ async def large_result(n=50):
     with DAG("large") as dag:
         take(give())
     figures = {}
-    async with running(dag) as engine:
-        value = large_values(1)["frame"]()
-        await finish(engine, "large")
-        for kind, make in large_values(n).items():
+    for kind, make in large_values(n).items():
+        # A store for each, since SQLite's checkpoint comes after the run's end, and would fall in the next run.
+        async with running(dag) as engine:
+            value = large_values(1)["frame"]()
+            await finish(engine, "large")
             value = make()
             async with watching() as seen:
                 run = await finish(engine, "large")
