@@ -72,7 +72,6 @@ class _Index:
         self._places: dict[int, frozenset[tuple[int, int]]] = {}
         self._shifts = 1
         self._stride = 3
-        self.secrets = 0
 
     def add(self, form: bytes) -> None:
         self.forms.add(form)
@@ -129,7 +128,6 @@ def register(secret: str | None) -> None:
             _index.add(data)
             # `masked_json` looks for it in text that is already encoded.
             _index.add(json.dumps(form)[1:-1].encode())
-    _index.secrets += 1
     for listener in tuple(listeners):
         listener(secret)
 
@@ -211,17 +209,12 @@ def any_known() -> bool:
     return bool(_known)
 
 
-def count_known() -> int:
-    """It only ever rises."""
-    return _index.secrets
-
-
 def known() -> list[str]:
     return list(_known)
 
 
-def holds_secret(text: str) -> bool:
-    return bool(_known) and any(_index.spans(_encode(text)))
+def holds_secret(text: str | bytes) -> bool:
+    return bool(_known) and any(_index.spans(_encode(text) if isinstance(text, str) else text))
 
 
 def mask(text: str) -> str:

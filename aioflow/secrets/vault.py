@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 
 KEY_VARIABLE = "AIOFLOW_SECRET_KEY"
+# Longer text is encrypted in pieces of so many characters, since one call into C holds up every thread.
+_PIECE = 2**18
 
 
 class Vault:
@@ -28,14 +30,15 @@ class Vault:
 
     def encrypt(self, text: str) -> str:
         self._have_key()
-        return "!" + self._cipher.encrypt(text.encode("utf-8", "surrogatepass")).decode()
+        pieces = (text[at : at + _PIECE].encode("utf-8", "surrogatepass") for at in range(0, len(text) or 1, _PIECE))
+        return "".join(["!" + self._cipher.encrypt(piece).decode() for piece in pieces])
 
     def decrypt(self, text: str) -> str:
         """Text that is not ciphertext comes back as it is."""
         if not text.startswith("!"):
             return text
         with self._needing_the_key():
-            return self._cipher.decrypt(text[1:]).decode("utf-8", "surrogatepass")
+            return "".join([self._cipher.decrypt(token).decode("utf-8", "surrogatepass") for token in _tokens(text)])
 
     def encrypt_name(self, name: str) -> str:
         """The same name always gives the same text, so that rows can be found by it."""
@@ -46,12 +49,17 @@ class Vault:
         with self._needing_the_key():
             return self._name_cipher.decrypt(base64.b64decode(text), None).decode("utf-8", "surrogatepass")
 
-    def sign(self, data: bytes) -> bytes:
-        return hashlib.blake2b(data, key=self._signing_key, digest_size=32, person=b"signature").digest()
+    def encrypt_message(self, data: bytes, label: bytes) -> bytes:
+        """For another process. It can be read only with the same key and label, and only if it is unchanged."""
+        return self._message_cipher.encrypt(data, [label])
+
+    def decrypt_message(self, data: bytes, label: bytes) -> bytes:
+        with self._needing_the_key():
+            return self._message_cipher.decrypt(data, [label])
 
     def key_id(self) -> str:
         """Equal for two vaults only if they have the same key."""
-        return self.sign(b"").hex()[:16]
+        return hashlib.blake2b(key=self._sharing_key, digest_size=8, person=b"key id").hexdigest()
 
     def _have_key(self) -> None:
         if not self._given_key and "_key" not in vars(self) and not self.key_file.exists():
@@ -78,7 +86,7 @@ class Vault:
         return hashlib.pbkdf2_hmac("sha256", key.encode("utf-8", "surrogatepass"), b"aioflow", 50_000)
 
     @cached_property
-    def _signing_key(self) -> bytes:
+    def _sharing_key(self) -> bytes:
         try:
             self._have_key()
             return self._key
@@ -98,6 +106,12 @@ class Vault:
 
         return AESSIV(hashlib.blake2b(b"names", key=self._key).digest())
 
+    @cached_property
+    def _message_cipher(self) -> "AESSIV":
+        from cryptography.hazmat.primitives.ciphers.aead import AESSIV
+
+        return AESSIV(hashlib.blake2b(b"messages", key=self._sharing_key).digest())
+
     def _make_key_file(self) -> None:
         folder = self.key_file.parent
         folder.mkdir(parents=True, exist_ok=True)
@@ -114,3 +128,11 @@ class Vault:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _tokens(ciphertext: str) -> Iterator[str]:
+    start = 1
+    while (end := ciphertext.find("!", start)) > 0:
+        yield ciphertext[start:end]
+        start = end + 1
+    yield ciphertext[start:]

@@ -17,7 +17,6 @@ from aioflow.model.runtime.waits import Wait
 from aioflow.model.runtime.xcoms import RETURN_VALUE
 from aioflow.model.states import TASK_STATES, RunState, RunType
 from aioflow.model.values import codec, large_text
-from aioflow.model.values.large_text import LargeText
 from aioflow.secrets import masking as secrets
 from aioflow.secrets.vault import Vault
 from aioflow.store.database import Row, Table, storable
@@ -213,7 +212,7 @@ class RowCodec:
         )
 
     def of_tasks(self, tasks: Iterable[LiveTask]) -> tuple[list[Row], list[Row]]:
-        """Their rows, and those of their large XComs."""
+        """Their rows, and the instances that have large XComs, each with those, for `of_large_xcoms`."""
         rows: list[Row] = []
         large: list[Row] = []
         sealing = secrets.any_known()
@@ -223,17 +222,13 @@ class RowCodec:
             task.dirty = False
             result = others = ""
             if xcom := task.xcom:
-                if sealing:
-                    xcom = {key: self._seal_xcom(text) for key, text in xcom.items()}
                 result = xcom.get(RETURN_VALUE, "")
-                if len(xcom) > bool(result):
-                    others = _other_xcoms(xcom, result)
-                if len(result) + len(others) > LARGE_XCOM or (others and LargeText in map(type, xcom.values())):
-                    data = b""
-                    if others or type(result) is LargeText:
-                        data = large_text.join_binary([result, *xcom.values()])
-                    large.append((task.run.key, task.task_id, task.index, result, others, data))
-                    result, others = result and LARGE_MARK, others and LARGE_MARK
+                has_others = len(xcom) > bool(result)
+                if (_size(xcom) if has_others else len(result)) > LARGE_XCOM:
+                    large.append((task.run.key, task.task_id, task.index, dict(xcom)))
+                    result, others = result and LARGE_MARK, LARGE_MARK * has_others
+                elif has_others or sealing:
+                    result, others, _ = self._of_xcoms(xcom)
             if task.facts is not facts or task.notes is not notes:
                 facts, notes = task.facts, task.notes
                 extra = self._extra((notes or {}) | ({} if facts is NO_FACTS else non_defaults(facts)))
@@ -252,6 +247,21 @@ class RowCodec:
                 )
             )
         return rows, large
+
+    async def of_large_xcoms(self, large: list[Row]) -> list[Row]:
+        def rows() -> list[Row]:
+            return [(run, task_id, index, *self._of_xcoms(xcom)) for run, task_id, index, xcom in large]
+
+        # Many middling values together must not cost each commit a thread.
+        return await large_text.off_loop_if_large(sum([_size(row[-1]) for row in large]) // 8, rows)
+
+    def _of_xcoms(self, xcom: dict[str, str]) -> tuple[str, str, bytes]:
+        if secrets.any_known():
+            xcom = {key: self._seal_xcom(text) for key, text in xcom.items()}
+        result = xcom.get(RETURN_VALUE, "")
+        others = _other_xcoms(xcom, result) if len(xcom) > bool(result) else ""
+        has_binary = large_text.LargeText in map(type, xcom.values())
+        return result, others, large_text.join_binary([result, *xcom.values()]) if has_binary else b""
 
     def _seal_xcom(self, text: str) -> str:
         return self.vault.encrypt(large_text.whole(text)) if large_text.holds_secret(text) else text
@@ -290,7 +300,10 @@ class RowCodec:
         # Each row is freed as its record is made, or a large run would need twice its memory.
         tasks.reverse()
         while tasks:
-            task = self._task(tasks.pop(), run)
+            *columns, result, others, data = tasks.pop()
+            task = self._task(columns, run)
+            if result or others:
+                task.xcom = await self.xcoms(result, others, data) or None
             if type(task) is not Step:
                 records[task.task_id][task.index] = task
             if len(tasks) % SLICE == SLICE - 1:
@@ -305,7 +318,7 @@ class RowCodec:
         return run
 
     def _task(self, row: Row, run: LiveRun) -> LiveTask:
-        _, task_id, index, state, try_number, started_at, ended_at, extra, result, others, data = row
+        _, task_id, index, state, try_number, started_at, ended_at, extra = row
         task: LiveTask
         if extra.startswith(CALL):
             record, extra = split_call(extra)
@@ -325,11 +338,14 @@ class RowCodec:
                 facts = {name: stored.pop(name) for name in _TASK_FACTS.intersection(stored)}
                 self._last_extra = extra, TaskFacts(**facts) if facts else NO_FACTS, stored or None
             _, task.facts, task.notes = self._last_extra
-        if result or others:
-            task.xcom = self.xcoms(result, others, data) or None
         return task
 
-    def xcoms(self, result: str, others: str, data: bytes | None) -> dict[str, str]:
+    async def xcoms(self, result: str, others: str, data: bytes | None) -> dict[str, str]:
+        # A plain result alone is used as it is.
+        size = len(others) + len(data or b"") + len(result) * bool(others or result[:1] == "!")
+        return await large_text.off_loop_if_large(size, self._xcoms, result, others, data)
+
+    def _xcoms(self, result: str, others: str, data: bytes | None) -> dict[str, str]:
         found = {RETURN_VALUE: self.unseal(result)} if result else {}
         for key, text in json.loads(others).items() if others else ():
             found[key] = self.unseal(text) if type(text) is str else result[text[0] : text[1]]
@@ -348,6 +364,10 @@ class RowCodec:
             last_answer=sys.intern(answer),
             since=since,
         )
+
+
+def _size(xcom: dict[str, str]) -> int:
+    return sum(map(len, (*xcom, *xcom.values())))
 
 
 def _other_xcoms(xcom: dict[str, str], result: str) -> str:

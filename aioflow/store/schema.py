@@ -273,7 +273,7 @@ MIGRATIONS: list[str] = [
         PRIMARY KEY (run, id)
     ) {clustered};
     CREATE TABLE process_batches (
-        seq {serial}, recipient TEXT NOT NULL, sender TEXT NOT NULL, more BIGINT NOT NULL, body TEXT NOT NULL
+        seq {serial}, recipient TEXT NOT NULL, sender TEXT NOT NULL, more BIGINT NOT NULL, body {binary}
     );
     CREATE INDEX process_batches_by_recipient ON process_batches (recipient, seq)
     """,

@@ -26,6 +26,7 @@ from aioflow.engine.support.clock import Clock
 from aioflow.engine.support.config import Config
 from aioflow.engine.support.log import log
 from aioflow.engine.support.stopping import until
+from aioflow.model.values.large_text import off_loop_if_large
 from aioflow.store.database import Step
 from aioflow.store.queries.processes import REPORTS
 from aioflow.store.retry import read_with_retry, retry_store
@@ -181,8 +182,10 @@ class _Term:
             steps.append(queries.describe(process, self._profile.dump()))
         entries = hosting.news()
         if entries:
-            batch = protocol.write_batch(queries, REPORTS, process, (next(self._numbers), entries))
-            steps += batch, queries.count_sent(process)
+            self._is_sending = True
+            data = protocol.pack((next(self._numbers), entries))
+            steps.append(await off_loop_if_large(len(data), queries.send, REPORTS, process, data))
+            steps.append(queries.count_sent(process))
         leaves = (protocol.LEFT,) in entries
         if leaves:
             steps += queries.leave(process)
@@ -202,9 +205,10 @@ class _Term:
             # A task must see the variables that those above it have set.
             await read_with_retry(self._follower.refresh_secrets, stamp)
         for batch in batches:
+            entries = await protocol.read_batch(self._store.processes, self._lease.id, batch)
             # The leader sends no job to a process that cannot read it, and `processes()` says why.
-            with suppress(protocol.Unreadable):
-                self._hosting.take(protocol.read_batch(self._store.processes, self._lease.id, batch))
+            if not isinstance(entries, protocol.Unreadable):
+                self._hosting.take(entries)
         return [seq for batch in batches for seq in batch.seqs]
 
     async def _until_read(self) -> None:

@@ -86,11 +86,13 @@ class Receipt:
 class Batch:
     """What the next commit holds besides runs and tasks, and what follows it."""
 
-    __slots__ = ("after", "receipts", "rows", "starting", "statements", "waiters")
+    __slots__ = ("after", "large_xcoms", "receipts", "rows", "starting", "statements", "waiters")
 
     def __init__(self) -> None:
         self.rows: dict[Table, dict[Row, Row | None]] = {}
         self.statements: dict[str, list[Row]] = {}
+        self.large_xcoms: list[list[Row]] = []
+        """The rows of steps, which still hold values that have yet to be searched for secrets."""
         self.starting: list[Any] = []
         self.after: list[Callable[[], object]] = []
         self.waiters: list[asyncio.Future[None]] = []
@@ -114,7 +116,7 @@ class Draft:
         self.tasks += later.tasks
         self.errors |= later.errors
         self.leaving = [run for run in self.leaving if run not in touched] + later.leaving
-        for name in ("starting", "after", "waiters", "receipts"):
+        for name in ("starting", "after", "waiters", "receipts", "large_xcoms"):
             getattr(self.batch, name).extend(getattr(later.batch, name))
 
 
@@ -329,6 +331,10 @@ class Commits:
     async def _land(self, draft: Draft, at: float) -> None:
         unexplained = False
         while True:
+            while draft.batch.large_xcoms:
+                rows = draft.batch.large_xcoms.pop()
+                rows[:] = await self._store.codec.of_large_xcoms(rows)
+                self.on_large_xcoms(rows)
             steps, events = draft.steps, draft.events
             if events:
                 steps = [Upsert(EVENTS, [(self._last_seq + len(events), at, orjson.dumps(events).decode())]), *steps]
@@ -353,7 +359,7 @@ class Commits:
             steps.append(Upsert(TASKS, task_rows))
             if large:
                 steps.append(Upsert(LARGE_XCOMS, large))
-                self.on_large_xcoms(large)
+                batch.large_xcoms.append(large)
         if changes.tries:
             steps.append(Upsert(TRIES, self._store.codec.of_tries(changes.tries)))
         for table, rows in batch.rows.items():

@@ -22,7 +22,7 @@ from zoneinfo import ZoneInfo
 from aioflow.exceptions import UnstorableValue
 from aioflow.model.runtime.pending import Pending, WouldBlock, force
 from aioflow.model.values import json_text, large_text, stored_objects
-from aioflow.model.values.large_text import LargeText
+from aioflow.model.values.large_text import LargeText, base64_of
 from aioflow.model.values.value_size import LARGE, MAX_DEPTH, PIECE, SCALARS, SMALL_JSON, TAG, least_size, survey
 
 MAX_BYTES = 256 * 2**20
@@ -92,8 +92,6 @@ def encode(
                 text = "\n".join([f"#{len(value)}", *chunks])
             else:
                 text = _write(value, style, binary)
-            if binary:
-                text = large_text.searched(text)
     except UnstorableValue:
         raise
     except ValueError as error:
@@ -115,7 +113,7 @@ def join_items(texts: Mapping[str, str]) -> str:
     if sum(map(len, texts.values())) > MAX_BYTES:
         raise _too_large(MAX_BYTES)
     writer = large_text.Writer()
-    return large_text.searched(writer.text({key: writer.add_stored(text) for key, text in texts.items()}))
+    return writer.text({key: writer.add_stored(text) for key, text in texts.items()})
 
 
 def spell_out(value: Any) -> str:
@@ -313,15 +311,10 @@ def _tag(value: Any, depth: int, style: int, writer: large_text.Writer | None) -
     else:
         name, content = (style & _CLASSES and stored_objects.with_class(value)) or _take_apart(value)
     if type(content) is bytes and name in _BINARY:
-        content = writer.add_binary(content) if writer and len(content) >= _LEAST_BINARY else _base64(content)
+        content = writer.add_binary(content) if writer and len(content) >= _LEAST_BINARY else base64_of(content)
         return {TAG: name, "value": content}
     content = _tag(content, depth, style & ~_PLAIN_JSON if name else style, writer)
     return {TAG: name, "value": content} if name else content
-
-
-def _base64(data: bytes) -> str:
-    step = PIECE * 3
-    return "".join([b64encode(data[at : at + step]).decode() for at in range(0, len(data), step)])
 
 
 def _take_apart(value: Any) -> tuple[str, Any]:

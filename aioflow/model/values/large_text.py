@@ -9,15 +9,19 @@ Each id and size is of some binary data, which is not in the text, but beside it
 store in a binary column. Where there is no room for that, `whole` appends it in base64.
 """
 
+import asyncio
 import os
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 from aioflow.model.values import json_text
 from aioflow.model.values.value_size import LARGE, PIECE, TAG, survey
 from aioflow.secrets import masking
+
+T = TypeVar("T")
 
 MARK = "&"
 _LONG_TEXT = f'{{"{TAG}":"long text"'
@@ -27,8 +31,6 @@ class LargeText(str):
     """Its length counts its binary data, since lengths are what the engine budgets memory by."""
 
     binary: Mapping[str, bytes] = {}
-    secrets_absent = -1
-    """How many secrets this process knew when the text was found to hold none."""
 
     def __len__(self) -> int:
         return super().__len__() + sum(map(len, self.binary.values()))
@@ -43,20 +45,25 @@ def binary_of(text: str) -> Mapping[str, bytes]:
 
 def whole(text: str) -> str:
     """Plain text that decodes to the same value."""
-    return "".join([text, *(b64encode(data).decode() for data in binary_of(text).values())])
+    return "".join([text, *map(base64_of, binary_of(text).values())])
+
+
+def base64_of(data: bytes) -> str:
+    return "".join([b64encode(data[at : at + 3 * PIECE]).decode() for at in range(0, len(data), 3 * PIECE)])
 
 
 def holds_secret(text: str) -> bool:
-    return not (type(text) is LargeText and text.secrets_absent == masking.count_known()) and masking.holds_secret(text)
+    return masking.holds_secret(text) or any(map(masking.holds_secret, binary_of(text).values()))
 
 
-def searched(text: str) -> str:
-    """Look for secrets in the caller's thread, so that the loop need not when it stores the text."""
-    if len(text) <= PIECE or not (known := masking.count_known()) or masking.holds_secret(text):
-        return text
-    marked = text if type(text) is LargeText else LargeText(text)
-    marked.secrets_absent = known
-    return marked
+async def off_loop_if_large(size: int, function: Callable[..., T], *args: Any) -> T:
+    """Call a function that passes over so many bytes. Commits wait for it, so it never queues in the host's pool."""
+    if size <= PIECE:
+        return function(*args)
+    thread = ThreadPoolExecutor(1, "aioflow value")
+    called = thread.submit(function, *args)
+    thread.shutdown(wait=False)
+    return await asyncio.wrap_future(called)
 
 
 def join_binary(texts: Iterable[str]) -> bytes:
@@ -170,7 +177,7 @@ def read(text: str, parse: Callable[[str, Builders], Any], binary: Mapping[str, 
     found, at = dict(binary or binary_of(text)), layout.end
     for name, size in layout.sizes.items() if at < str.__len__(text) else ():
         start, at = at, at + (size + 2) // 3 * 4
-        found[name] = b64decode(text[start:at])
+        found[name] = b"".join([b64decode(text[cut : min(cut + 4 * PIECE, at)]) for cut in range(start, at, 4 * PIECE)])
 
     def cut(span: list[int]) -> str:
         return text[layout.body + span[0] : layout.body + span[1]]

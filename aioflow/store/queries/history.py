@@ -114,7 +114,7 @@ class HistoryQueries(Queries):
     async def _xcoms(self, clauses: str, *parameters: Any) -> list[XComRow]:
         sql = f"SELECT task_id, map_index, state, {XCOM_COLUMNS} FROM tasks {clauses}"
         rows, texts = await self.rows(sql, *parameters), self.codec.xcoms
-        return [XComRow(task_id, index, state, texts(*xcoms)) for task_id, index, state, *xcoms in rows]
+        return [XComRow(task_id, index, state, await texts(*xcoms)) for task_id, index, state, *xcoms in rows]
 
     # What tasks ask about other runs.
 
@@ -200,7 +200,7 @@ class HistoryQueries(Queries):
             *(*runs.values, task_id or "", prefix, map_index, task_id or "", offset),
         ):
             for row in rows:
-                if (text := self.codec.xcoms(*row).get(key)) is not None:
+                if (text := (await self.codec.xcoms(*row)).get(key)) is not None:
                     return text
             offset += len(rows)
         return None

@@ -1,14 +1,11 @@
 """The processes that work beside the leader: their leases, the attempts that they own, and what the two send."""
 
-import base64
-import hmac
+import os
 from collections.abc import Sequence
 from itertools import groupby
 from operator import itemgetter
 from typing import NamedTuple
 
-from aioflow.exceptions import StoreError
-from aioflow.secrets import masking
 from aioflow.store.database import Execute, Query, Row, Step, Upsert, marks
 from aioflow.store.queries.base import Queries
 from aioflow.store.schema import ASSIGNMENTS, IN_MEMORY, PROCESSES
@@ -17,9 +14,9 @@ from aioflow.store.schema import ASSIGNMENTS, IN_MEMORY, PROCESSES
 LEADER_PROFILE = "leader"
 # The recipient of the batches that go to the leader, whichever process that is.
 REPORTS = "reports"
-# A longer batch takes several rows, since both databases limit the size of a value.
-_PART = 2**23
-_SIGNATURE_SIZE = 32
+# A longer batch takes several rows, each of which is encrypted without holding up other threads for long.
+_PART = 2**20
+_ID_SIZE = 8
 _LEASES = "SELECT id, beat, edition FROM processes ORDER BY id"
 _BATCHES = "SELECT seq, sender, more, body FROM process_batches WHERE recipient = ? ORDER BY seq"
 _ADD_BATCH = "INSERT INTO process_batches (recipient, sender, more, body) VALUES (?, ?, ?, ?)"
@@ -54,7 +51,7 @@ class StoredAssignment(NamedTuple):
 class Batch(NamedTuple):
     seqs: list[int]
     sender: str
-    body: str
+    parts: list[bytes]
 
 
 class Listed(NamedTuple):
@@ -129,19 +126,20 @@ class ProcessQueries(Queries):
         return [Execute("DELETE FROM processes WHERE id = ?", [(process,)]), Execute(_DROP_UNREAD, [(process,)])]
 
     def open(self, recipient: str, batch: Batch) -> bytes:
-        signed = base64.b64decode(self.codec.unseal(batch.body))
-        signature, data = signed[:_SIGNATURE_SIZE], signed[_SIGNATURE_SIZE:]
-        if not hmac.compare_digest(signature, self.codec.vault.sign(recipient.encode() + data)):
-            raise StoreError("It was not signed with this process's secret key.")
-        return data
+        decrypt, parts = self.codec.vault.decrypt_message, batch.parts
+        batch_id = parts[0][:_ID_SIZE]
+        return b"".join(
+            [decrypt(part[_ID_SIZE:], _label(recipient, batch_id, at, len(parts))) for at, part in enumerate(parts)]
+        )
 
     def send(self, recipient: str, sender: str, data: bytes) -> Execute:
-        """It is signed, so that someone who can write to the database but lacks the key cannot have it unpickled."""
-        body = base64.b64encode(self.codec.vault.sign(recipient.encode() + data) + data).decode()
-        if masking.any_known() and masking.holds_secret(data.decode(errors="replace")):
-            body = self.codec.seal(body, always=True)
-        starts = range(0, len(body), _PART)
-        return Execute(_ADD_BATCH, [(recipient, sender, int(at != starts[-1]), body[at : at + _PART]) for at in starts])
+        """It may hold secrets, and the right to write to the database must not be enough to get it unpickled."""
+        batch_id, parts, rows = os.urandom(_ID_SIZE), -(-len(data) // _PART), []
+        for at in range(parts):
+            label = _label(recipient, batch_id, at, parts)
+            body = batch_id + self.codec.vault.encrypt_message(data[at * _PART : (at + 1) * _PART], label)
+            rows.append((recipient, sender, int(at < parts - 1), body))
+        return Execute(_ADD_BATCH, rows)
 
     @staticmethod
     def drop(seqs: Sequence[int]) -> Execute:
@@ -152,15 +150,20 @@ class ProcessQueries(Queries):
         return _DROP_UNREAD, (recipient,)
 
 
+def _label(recipient: str, batch_id: bytes, number: int, parts: int) -> bytes:
+    """It ties a part to its place, so that a batch cannot be made from parts of others."""
+    return f"{recipient} {batch_id.hex()} {number} {parts}".encode()
+
+
 def _joined(parts: list[Row]) -> list[Batch]:
     """Each sender's batches stay in order. Another's rows may lie between the parts of one."""
     batches = []
     for sender, rows in groupby(sorted(parts, key=itemgetter(1)), itemgetter(1)):
-        seqs, texts = [], []
-        for seq, _, more, text in rows:
+        seqs, bodies = [], []
+        for seq, _, more, body in rows:
             seqs.append(seq)
-            texts.append(text)
+            bodies.append(body)
             if not more:
-                batches.append(Batch(seqs, sender, "".join(texts)))
-                seqs, texts = [], []
+                batches.append(Batch(seqs, sender, bodies))
+                seqs, bodies = [], []
     return batches

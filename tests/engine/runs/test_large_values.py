@@ -2,10 +2,13 @@
 
 import random
 import threading
+from functools import partialmethod
 
 import pytest
+from cryptography.fernet import Fernet
 from support.insides import left_memory, stored_rows, stored_value
 from support.single_run import run_once
+from support.waiting import until
 
 from aioflow import DAG, Engine, task
 from aioflow.model.values.value_size import PIECE
@@ -81,6 +84,56 @@ async def test_a_secret_across_two_pieces_encrypts_the_value_with_its_bytes(home
     async with Engine(home=home) as engine:
         result, others = (await stored_rows(engine, "SELECT result, xcom FROM large_xcoms"))[0]
         assert result[0] == "!" and secret[:10] not in others
+
+
+async def test_a_secret_in_binary_data_encrypts_it(home, clock):
+    masking.register(secret := "inside-the-bytes-77c2")
+    value = BINARY + secret.encode()
+    (_, binary), taken, _ = await pass_on(home, clock, value)
+    assert (binary, taken) == (0, value)
+
+
+async def test_a_large_secret_is_encrypted_and_decrypted_off_the_loop_in_pieces(home, clock, monkeypatch):
+    masking.register(secret := "in-a-large-value-0e41")
+    calls = []
+
+    def note(self, real, data):
+        calls.append((real.__name__, threading.current_thread(), len(data)))
+        return real(self, data)
+
+    for real in Fernet.encrypt, Fernet.decrypt:
+        monkeypatch.setattr(Fernet, real.__name__, partialmethod(note, real))
+    value = [secret, BINARY * 25]
+    assert (await pass_on(home, clock, value))[1] == value
+    assert {name for name, _, _ in calls} == {"encrypt", "decrypt"}
+    assert all(thread is not threading.current_thread() and size < 2 * PIECE for _, thread, size in calls)
+
+
+async def test_an_undo_gets_a_binary_result_after_a_restart(home, clock):
+    undone = []
+
+    async def delete(result):
+        undone.append(result)
+
+    with DAG("d") as dag:
+        task(lambda: BINARY, task_id="upload", undo=delete)() >> SignalSensor(task_id="go", name="go")
+    async with Engine([dag], home=home, clock=clock) as engine:
+        await engine.trigger("d", run_id="r")
+        await clock.advance()
+    async with Engine([dag], home=home, clock=clock) as engine:
+        run = await engine.get_run("d", "r")
+        await run.cancel()
+        assert (await run.wait(), undone) == ("failed", [BINARY])
+
+
+@pytest.mark.sqlite
+async def test_a_checkpoint_that_was_put_off_for_a_huge_value_needs_no_further_commit(home, monkeypatch):
+    monkeypatch.setattr("aioflow.store.sqlite._HUGE_VALUE", 2**20)
+    with DAG("d") as dag:
+        task(lambda: BINARY * 20, task_id="give")()
+    async with Engine([dag], home=home) as engine:
+        assert await (await engine.trigger("d")).wait() == "success"
+        await until(lambda: (home / "aioflow.db").stat().st_size > len(BINARY) * 20)
 
 
 async def test_bytes_pass_through_worker_processes_and_mappings(home, tmp_path):

@@ -130,6 +130,8 @@ class Hosting(Part):
             elif kind == protocol.STOP:
                 self._stop_for_leader(*fields)
             elif kind == protocol.HELLO:
+                # The leader's settings count, so that a task does the same wherever it runs.
+                self._host.trust_conf, self._host.base_url = fields
                 self._tell_all()
         self._pacer.add(self._accepted)
         self._accepted.clear()

@@ -118,7 +118,7 @@ class Members(Part):
             await self._learn_own_code()
             changed = True
         for batch in batches:
-            changed |= self._take(batch)
+            changed |= await self._take(batch)
         present = {lease.id for lease in leases}
         for member in [member for member in self._members.values() if member.id not in present]:
             if began >= member.may_run_until:
@@ -141,7 +141,7 @@ class Members(Part):
             if member.lease is None or member.lease.edition != lease.edition:
                 outdated.append(lease.id)
             if member.lease is None:
-                self._assignments.tell(member, (protocol.HELLO,))
+                self._assignments.tell(member, (protocol.HELLO, self.config.trust_conf, self.config.base_url))
             if member.lease is None or member.lease.beat != lease.beat:
                 member.renewed_at = now
             member.lease = lease
@@ -163,18 +163,18 @@ class Members(Part):
         if not self.background.stopping:
             self.commits.put(META, (LEADER_PROFILE, self._profile.dump()))
 
-    def _take(self, batch: Batch) -> bool:
+    async def _take(self, batch: Batch) -> bool:
         """Its removal shares a commit with what it causes, so it counts once. True at a process's first word."""
+        read = await protocol.read_batch(self.store.processes, REPORTS, batch)
         self._execute(self.store.processes.drop(batch.seqs))
         if (member := self._members.get(batch.sender)) is None:
             return False
-        try:
-            number, entries = protocol.read_batch(self.store.processes, REPORTS, batch)
-        except protocol.Unreadable as error:
+        if isinstance(read, protocol.Unreadable):
             if member.owned and not member.may_run_until:
-                log(logging.ERROR, "a process's report cannot be read", process=member.label, reason=str(error))
+                log(logging.ERROR, "a process's report cannot be read", process=member.label, reason=read.reason)
                 member.may_run_until = float("inf")
             return False
+        number, entries = read
         # Its sender may never have heard that its first write had landed.
         if number > member.last_batch:
             member.last_batch = number
@@ -211,5 +211,5 @@ class Members(Part):
         while addressed:
             peer, _ = addressed.popitem()
             entries, peer.outbox = peer.outbox, []
-            self._execute(protocol.write_batch(self.store.processes, peer.id, "", entries))
+            self._execute(self.store.processes.send(peer.id, "", protocol.pack(entries)))
             self.commits.then(partial(self.election.notify, peer.id))

@@ -295,11 +295,15 @@ class Placement(Part):
         admission, now = self.admission, time.monotonic()
         self._now, here = now, admission.used
         for peer in self._peers:
-            used = peer.used if peer.owned else 0
+            peer.room = peer.profile.parallelism if peer.profile else 0
+            if not peer.owned:
+                peer.busy_until = now
+                continue
+            used = peer.used
             # What this process took before it came to lead counts towards its own parallelism.
             if peer.profile is None or peer.profile.name != self._profile.name:
                 here -= used
-            peer.room = peer.profile.parallelism - used if peer.profile else 0
+            peer.room -= used
             age = now - next(iter(peer.unbegun.values()), now)
             peer.busy_until = max(peer.busy_until if used else 0, now + age * (age > STALLED))
         self._room = self.config.parallelism - here
@@ -317,7 +321,7 @@ class Placement(Part):
 
 
 def _room_of(peers: list[Peer]) -> int:
-    return sum(peer.room for peer in peers if peer.room > 0)
+    return sum([peer.room for peer in peers if peer.room > 0])
 
 
 def _names_durable_call(operator: BaseOperator) -> bool:

@@ -51,10 +51,12 @@ class Profile(NamedTuple):
     resources: Sequence[str]
     parallelism: int
     lease: float
+    looks_up_secrets: bool = False
+    """It was given `secrets=`, which may answer in place of the store."""
     dags: int = 0
     stopping: bool = False
     key: str = ""
-    """A signature that only its secret key gives. A leader that is alone leaves this and the next empty."""
+    """A digest that only its secret key gives. A leader that is alone leaves this and the next empty."""
     codes: Mapping[str, str] = {}
 
     @classmethod
@@ -74,6 +76,7 @@ class Profile(NamedTuple):
             resources=sorted(config.resources),
             parallelism=config.parallelism,
             lease=config.lease,
+            looks_up_secrets=config.secrets is not None,
         )
 
     @classmethod
@@ -97,6 +100,8 @@ class Profile(NamedTuple):
             return "is on another host than the leader, and was not given work=True"
         if self.key and leader.key and self.key != leader.key:
             return "has another secret key than the leader; give both the same AIOFLOW_SECRET_KEY"
+        if leader.looks_up_secrets and not self.looks_up_secrets:
+            return "was not given secrets=, as the leader was, so it would find other connections and variables"
         return ""
 
     def cannot_take(self, needs: Needs, leader: "Profile", reserved: Collection[str]) -> str:

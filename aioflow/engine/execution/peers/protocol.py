@@ -14,14 +14,15 @@ from aioflow.model.runtime.iteration import seen_in_iteration
 from aioflow.model.runtime.run_facts import RunFacts
 from aioflow.model.runtime.task_instance import TaskInstance
 from aioflow.model.runtime.triggers import TriggerSpec
-from aioflow.store.database import Execute
+from aioflow.model.values.large_text import off_loop_if_large
 from aioflow.store.queries.processes import Batch, ProcessQueries
 
 Entry = tuple[Any, ...]
 Result = dict[str, str] | bytes
 """The XComs of a plain success, or else a packed outcome."""
 
-# From the leader: a `Job`'s fields; an attempt's id and the cause; and a new leader's request for all that is known.
+# From the leader: a `Job`'s fields; an attempt's id and the cause; and a new leader's settings for tasks, which
+# also ask for all that is known.
 RUN, STOP, HELLO = "run", "stop", "hello"
 # To the leader, about an attempt, whose id follows.
 BEGUN, IDLE, LOG, PUSH = "begun", "idle", "log", "push"
@@ -35,19 +36,22 @@ _RESULTS_SENT = 256
 _RESULT_SIZE = 2**15
 
 
-class Unreadable(Exception):
-    """A batch that another key has signed, or that another release has written."""
+class Unreadable(NamedTuple):
+    """A batch that was written with another key, or by another release."""
+
+    reason: str
 
 
-def write_batch(queries: ProcessQueries, recipient: str, sender: str, value: Any) -> Execute:
-    return queries.send(recipient, sender, pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
+def pack(value: Any) -> bytes:
+    return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
 
 
-def read_batch(queries: ProcessQueries, recipient: str, batch: Batch) -> Any:
+async def read_batch(queries: ProcessQueries, recipient: str, batch: Batch) -> Any:
+    """Gives its value, or else an `Unreadable`."""
     try:
-        return pickle.loads(queries.open(recipient, batch))
+        return pickle.loads(await off_loop_if_large(sum(map(len, batch.parts)), queries.open, recipient, batch))
     except Exception as error:
-        raise Unreadable(str(error)) from None
+        return Unreadable(str(error))
 
 
 class SentRun(NamedTuple):

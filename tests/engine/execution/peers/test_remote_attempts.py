@@ -3,7 +3,6 @@
 import asyncio
 import pickle
 import threading
-from base64 import b64decode, b64encode
 from datetime import timedelta
 
 import pytest
@@ -13,6 +12,7 @@ from support.insides import change_store, count, stored_rows, taken_on
 from support.waiting import until
 
 from aioflow import DAG, AirflowSkipException, Asset, TaskGroup, Variable, publish, task, task_group
+from aioflow.operators import BashOperator
 from aioflow.secrets.masking import register
 from aioflow.sensors import SignalSensor
 
@@ -171,6 +171,34 @@ async def test_a_running_attempt_shows_its_log_and_its_process(remote):
     assert ", in the process " in await leader.explain("one", run.run_id)
 
 
+async def test_the_leader_s_settings_for_tasks_count(engines):
+    with DAG("d") as dag:
+        BashOperator(task_id="say", bash_command="echo {{ dag_run.conf.words }} {{ ti.log_url | quote }}")
+    leader = await engines.start("leader", [dag], work=False, trust_conf=True, base_url="https://flows.example")
+    await engines.worker("worker", [dag])
+    run = await leader.trigger(dag, {"words": "$((1 + 1))"})
+    assert (await run.result()).startswith("2 https://flows.example/")
+
+
+async def test_a_process_without_the_leader_s_source_of_secrets_gets_no_work(engines):
+    async def read():
+        return Variable.get("region", "none")
+
+    def look_up(kind, name):
+        return "eu"
+
+    leader = await engines.start("leader", dags := [single(read)], work=False, secrets=look_up)
+    await engines.worker("without", dags)
+    run = await leader.trigger("one")
+
+    async def is_explained():
+        return "was not given secrets=" in await leader.explain("one", run.run_id)
+
+    await until(is_explained)
+    await engines.worker("with", dags, secrets=look_up)
+    assert await run.result() == "eu"
+
+
 async def test_variables_assets_and_signals(remote):
     seen = Asset("seen")
     with DAG("d") as dag:
@@ -202,30 +230,31 @@ async def test_a_secret_that_a_task_learns_is_never_stored_plain(remote):
         return "tok-5f1d9c77"
 
     leader = await remote([single(fetch)])
-    await change_store(leader, "CREATE TABLE kept (body TEXT)")
+    await change_store(leader, "CREATE TABLE kept (body BLOB)")
     await change_store(
         leader, "CREATE TRIGGER keep AFTER INSERT ON process_batches BEGIN INSERT INTO kept VALUES (NEW.body); END"
     )
     run = await leader.trigger("one")
     assert await run.result() == "tok-5f1d9c77"
     assert "got ***" in await run.log("only")
-    plain = [b64decode(body) for (body,) in await stored_rows(leader, "SELECT body FROM kept") if body[0] != "!"]
-    assert plain and not any(b"5f1d9c77" in data for data in plain)
+    kept = await stored_rows(leader, "SELECT body FROM kept")
+    assert kept and not any(b"5f1d9c77" in body for (body,) in kept)
     assert [result[0] for (result,) in await stored_rows(leader, "SELECT result FROM tasks")] == ["!"]
 
 
-async def test_a_batch_that_was_not_signed_is_never_unpickled(remote, tmp_path):
+@pytest.mark.sqlite
+async def test_a_batch_that_was_not_made_with_the_key_is_never_unpickled(remote, tmp_path):
     class Payload:
         def __reduce__(self):
             return (tmp_path / "unpickled").touch, ()
 
     leader = await remote([single()])
     [(process,)] = await stored_rows(leader, "SELECT id FROM processes")
-    body = b64encode(bytes(32) + pickle.dumps(Payload())).decode()
+    body = (bytes(8) + pickle.dumps(Payload())).hex()
     await change_store(
         leader,
         "INSERT INTO process_batches (recipient, sender, more, body) "
-        f"VALUES ('{process}', '', 0, '{body}'), ('reports', '{process}', 0, '{body}')",
+        f"VALUES ('{process}', '', 0, x'{body}'), ('reports', '{process}', 0, x'{body}')",
     )
     await until(lambda: no_rows(leader, "process_batches"))
     assert await (await leader.trigger("one")).wait() == "success"
