@@ -13,6 +13,7 @@ from types import coroutine
 from typing import Any, TypeVar
 
 from aioflow.core.admission import UNLIMITED, Limit, SlotRequests
+from aioflow.core.plan import Node
 from aioflow.core.records import LiveTask
 from aioflow.core.steps import calls_of
 from aioflow.engine.execution.attempts import Attempt, Attempts
@@ -284,7 +285,9 @@ class Placement(Part):
     def _turn_back(self, task: LiveTask, route: Route) -> None:
         node = task.node
         if route.gate not in node.slot_requests.limits:
-            node.slot_requests = node.slot_requests.plus(route.gate)
+            # The calls of one step share their settings, as attributes of a class.
+            holder = node if type(node) is Node else type(node)
+            holder.slot_requests = node.slot_requests.plus(route.gate)
         if route.here or route.peers:
             self._crowded[route] = None
         self.admission.release(task.slot_requests)

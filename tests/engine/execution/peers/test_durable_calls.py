@@ -45,6 +45,20 @@ async def test_it_moves_to_the_leader_at_its_first_call_and_repeats_no_step(engi
     assert begun.count("follower") == 3
 
 
+async def test_steps_wait_for_a_full_leader_while_another_process_has_room(engines):
+    @task
+    async def step(n, place):
+        return place
+
+    async def agent():
+        return await asyncio.gather(*map(step, range(10)))
+
+    leader = await engines.start("leader", dags := [single(agent)], parallelism=2)
+    await engines.start("follower", dags)
+    await taken_on(leader, 1)
+    assert await (await leader.trigger("one")).result() == ["leader"] * 10
+
+
 async def test_a_new_leader_that_is_full_keeps_a_replay_for_itself(engines):
     places, go = [], asyncio.Event()
 
