@@ -43,7 +43,8 @@ def calls_named(run: LiveRun, caller: str) -> Calls:
 
 
 def calls_of(task: LiveTask) -> Calls | None:
-    return task.run.calls.get(caller_id(task.task_id, task.index)) if task.run.calls else None
+    calls = task.run.calls
+    return calls.get(task.task_id if task.index < 0 else caller_id(task.task_id, task.index)) if calls else None
 
 
 def restore_step(run: LiveRun, step_id: str, state: str, record: str) -> Step:
@@ -52,7 +53,14 @@ def restore_step(run: LiveRun, step_id: str, state: str, record: str) -> Step:
     kind, digest, seen, order, joined = record.split()
     step = Step(calls_named(run, caller), step_id, NO_CODE, kind, name, number, digest)
     step.seen, step.order, step.joined, step.state = int(seen), int(order), joined == "1", state
-    _enter(step)
+    calls = step.calls
+    calls.steps[number] = step
+    if number > calls.last_number:
+        calls.last_number = number
+    if step.order > calls.last_order:
+        calls.last_order = step.order
+    if state not in FINISHED and (state or step.seen != LOOSE):
+        calls.unfinished[step] = None
     return step
 
 
@@ -64,30 +72,20 @@ def regroup(run: LiveRun, renames: Mapping[str, str]) -> None:
     run.calls = {calls.caller_id: calls for calls in every}
 
 
-def _enter(step: Step) -> None:
-    calls = step.calls
-    calls.steps[step.number] = step
-    if step.number > calls.last_number:
-        calls.last_number = step.number
-    if step.order > calls.last_order:
-        calls.last_order = step.order
-    if step.state not in FINISHED and (step.state or step.seen != LOOSE):
-        calls.unfinished[step] = None
-
-
 class Steps:
     def __init__(self, transitions: "Transitions") -> None:
         self._transitions = transitions
 
     def bind(self, step: Step, seen: int) -> None:
         """Hold replays to a call that is new or loose. One that has an answer gives that again."""
-        step.seen = seen
-        _enter(step)
+        step.seen, step.calls.steps[step.number] = seen, step
         # A new one has a row once it starts, or really has to wait.
         if step.try_number or step.state:
             self._transitions.save(step)
         if step.state in FINISHED:
             self._answer(step)
+        else:
+            step.calls.unfinished[step] = None
 
     def ended(self, task: LiveTask) -> bool:
         """True if it is a step, whose end concerns only its caller."""
@@ -139,8 +137,7 @@ class Steps:
         if step.state in FINISHED:
             return
         if not step.state and not step.try_number:
-            step.state = SKIPPED
-            _enter(step)
+            step.state, step.calls.steps[step.number] = SKIPPED, step
         if step.facts.child:
             transitions.shell.abandon_child(step)
         transitions.end(step, SKIPPED, reason)

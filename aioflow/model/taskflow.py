@@ -116,7 +116,8 @@ class Task(_Decorated[P, T, Options], Generic[P, T, R, Options]):
         A task makes up to 1,000,000 durable calls, nested until an id has 1,000 characters. A step's state
         callback that a crash cuts off is not run again.
         """
-        kwargs = {**self._shared, **kwargs}
+        if self._shared:
+            kwargs = {**self._shared, **kwargs}
         self._signature.check_call(len(args), kwargs)
         if (ti := running.get()) is not None and scope.current.get() is None and self._is_step_in(ti.task):
             return call_step(ti, self, args, kwargs)  # type: ignore[no-any-return]

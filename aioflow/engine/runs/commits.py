@@ -134,8 +134,8 @@ class Commits:
         self.fault: StoreError | None = None
         self.starts_early = False
         """Whether some DAG is pipelined, so that attempts are worth admitting during a commit."""
-        self.code_goes_on = False
-        """Some task has been given the answer to a durable call, and gets its turn before the next commit."""
+        self.code_goes_on: list[Callable[[], None]] = []
+        """For each task that has been given the answer to a durable call, what to call once it has had its turn."""
         self.starter: Starter | None = None
         self.cache: Cache | None = None
         self.before_start: list[Callable[[], None]] = []
@@ -243,8 +243,9 @@ class Commits:
                 await give_way()
             if self.code_goes_on:
                 # So that a step's end shares this commit with the start of the next.
-                self.code_goes_on = False
                 await asyncio.sleep(0)
+                while self.code_goes_on:
+                    self.code_goes_on.pop()()
             if self._advance():
                 # Checks that have just begun often end at once, and then share this commit with their successors.
                 await asyncio.sleep(0)

@@ -17,12 +17,12 @@ from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.runs.run_cache import RunCache
 from aioflow.engine.steps.children import Children
 from aioflow.engine.steps.journal import Journal
-from aioflow.engine.steps.nodes import StepNodes, give_code
+from aioflow.engine.steps.nodes import StepNode, StepNodes
 from aioflow.engine.steps.receives import Receives, message_in
 from aioflow.engine.waits.mailboxes import Mailboxes
 from aioflow.engine.waits.parked import Waits
 from aioflow.exceptions import AirflowException, AirflowFailException, AirflowSkipException
-from aioflow.model.durable.calls import STEP, Request
+from aioflow.model.durable.calls import STEP
 from aioflow.model.durable.errors import ERROR, decode_error, encode_error
 from aioflow.model.runtime.attempt import Outcome, outcome_of
 from aioflow.model.runtime.human_input import RERUN
@@ -77,37 +77,46 @@ class DurableCalls(Part):
 
     # Calls.
 
-    def begin(self, journal: Journal, step: Step, request: Request, seen: int) -> None:
+    def begin(self, journal: Journal, step: Step, details: Any, seen: int) -> None:
         """Carry out a call that is new, or that the record does not hold the code to."""
         transitions = self.transitions()
-        if journal.attempt.task.facts.crashes and not step.state:
-            self.acquit(journal.attempt.task)
-        if step.state in FINISHED and step.state != "success" and not step.facts.stands:
-            repair.reset(transitions, step)
-        elif step.facts.stands and not step.facts.marked_at:
-            step.facts = step.facts._replace(stands=False)
-        transitions.steps.bind(step, seen)
-        if step.state in FINISHED:
-            return
         if step.state:
-            self.carry_on(journal, step, request)
-        elif step.kind == STEP:
-            self._give_code(journal, step, request)
-            transitions.requeue(step)
+            self._take_up(journal, step, details, seen)
+            return
+        if journal.attempt.task.facts.crashes and not step.try_number:
+            self.acquit(journal.attempt.task)
+        transitions.steps.bind(step, seen)
+        if step.kind == STEP:
+            _give_code(journal, step, details)
+            if not step.run.facts.held:
+                transitions.ready(step)
         else:
-            wait = self._wait_for(step, request.details)
+            wait = self._wait_for(step, details)
             wait.deferred, step.try_number, step.started_at = True, step.try_number + 1, transitions.now
             self._waits.park(step, Outcome("parked", {}, wait=wait), 0.0)
             if step.kind == RECEIVE:
                 self.receives.join(step)
 
-    def carry_on(self, journal: Journal, step: Step, request: Request) -> None:
+    def _take_up(self, journal: Journal, step: Step, details: Any, seen: int) -> None:
+        """A loose call keeps its answer, unless that was a failure or a cancellation which is to be tried again."""
+        transitions = self.transitions()
+        if step.state in FINISHED and step.state != "success" and not step.facts.stands:
+            repair.reset(transitions, step)
+            self.begin(journal, step, details, seen)
+            return
+        if step.facts.stands and not step.facts.marked_at:
+            step.facts = step.facts._replace(stands=False)
+        transitions.steps.bind(step, seen)
+        if step.state not in FINISHED:
+            self.carry_on(journal, step, details)
+
+    def carry_on(self, journal: Journal, step: Step, details: Any) -> None:
         """A replay has come to a call that is under way."""
         if step.kind == RECEIVE:
             self.receives.join(step)
         if step.kind != STEP or step.attempt is not None or step.ticket:
             return
-        self._give_code(journal, step, request)
+        _give_code(journal, step, details)
         wanted, step.wanted = step.wanted, False
         if step.state == "running":
             engine_crashed(self.transitions(), step)
@@ -115,12 +124,6 @@ class DurableCalls(Part):
             self._waits.resume(step)
         elif wanted:
             self.transitions().requeue(step)
-
-    @staticmethod
-    def _give_code(journal: Journal, step: Step, request: Request) -> None:
-        if journal.identity is None:
-            journal.identity = journal.ti.identity
-        give_code(step, request.details, journal.identity, journal.ti.untrusted_reads > 0)
 
     def _wait_for(self, step: Step, details: Any) -> Wait:
         if step.kind == RUN_DAG:
@@ -182,7 +185,8 @@ class DurableCalls(Part):
         if any((step.kind, step.name) == (missed.kind, missed.name) for step in unknown):
             problem = (
                 f"Task {caller!r} ran again and called {missed.name} with other arguments than {missed.task_id!r} "
-                "had, so the call is not repeated. Get times, random values and the results of I/O from steps. "
+                "had, so the call is not repeated. Get times, random values and the results of I/O from steps, and "
+                "sort a set before you await steps in a loop over it. "
                 "To start afresh, clear the task with its steps."
             )
         else:
@@ -198,10 +202,10 @@ class DurableCalls(Part):
         """For each attempt in a run that has durable calls, before its task is settled."""
         task, ti = attempt.task, attempt.ti
         journal: Any = ti.journal
-        is_current = task.attempt is attempt
         if journal is None and (calls := calls_of(task)) is not None and calls.steps:
             journal = Journal(self, attempt, calls)
         if journal is not None:
+            is_current = task.attempt is attempt
             if is_current and outcome.state == "success" and (missed := journal.first_unmade()) is not None:
                 self.diverged(journal, missed, [])
                 outcome = outcome_of(ti, ti.stopping or Park(Wait("", CALLS)))
@@ -211,7 +215,7 @@ class DurableCalls(Part):
                 self.core.steps.reopen(blamed)
                 if outcome.wait is not None and outcome.wait.kind == CALLS:
                     self._describe(journal, outcome.wait)
-        if type(task) is Step and outcome.state == "failed" and outcome.exception is not None:
+        if outcome.exception is not None and type(task) is Step and outcome.state == "failed":
             outcome.xcom = {**outcome.xcom, ERROR: encode_error(outcome.exception)}
         return outcome
 
@@ -245,6 +249,12 @@ class DurableCalls(Part):
         # Otherwise its run is held, or its DAG is not loaded. The stored wait then wakes it.
         if caller in (caller.run.sleepers or ()):
             self._waits.resume(caller)
+
+
+def _give_code(journal: Journal, step: Step, node: StepNode) -> None:
+    if journal.identity is None:
+        journal.identity = journal.ti.identity
+    step.node, node.call = node, (step.task_id, *journal.identity, step.name, step.number, step.digest)
 
 
 def _behind(error: BaseException | None, raised: list[tuple[BaseException, Step]]) -> list[Step]:

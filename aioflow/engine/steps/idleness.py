@@ -8,9 +8,10 @@ import gc
 import re
 from collections.abc import Container, Iterable, Iterator
 from math import inf
-from types import MethodType
+from types import CellType, MethodType
 from typing import Any
 
+_COLLECTIONS = (list, tuple, set, dict, type({}.values()))
 _LOCKS = ("asyncio.locks", "asyncio.queues")
 # How asyncio, anyio and async-timeout name theirs.
 _TIMEOUT = re.compile("[Tt]imeout|CancelScope|fail_a")
@@ -41,8 +42,9 @@ def _behind(future: Any, durable: Container[Any], locks_too: bool) -> Iterable[A
     coroutines = list(_stack(future.get_coro()))
     if waiter is None or waiter.done() or not coroutines or any(map(_has_timeout, coroutines)):
         return None
+    spawned = [task for coroutine in coroutines for task in _spawned(coroutine)]
     if waiter in durable or isinstance(waiter, asyncio.Task) or hasattr(waiter, "_children"):
-        return [waiter]
+        return [waiter, *spawned]
     frame = coroutines[-1].cr_frame
     module, names = frame.f_globals.get("__name__"), frame.f_locals
     awaited = None
@@ -51,8 +53,23 @@ def _behind(future: Any, durable: Container[Any], locks_too: bool) -> Iterable[A
     elif module == "asyncio.tasks" and frame.f_code.co_name == "_wait" and names.get("timeout") is None:
         awaited = names.get("fs")
     elif module in _LOCKS and locks_too:
-        return ()
-    return awaited or None
+        return spawned
+    return [*awaited, *spawned] if awaited else None
+
+
+def _spawned(coroutine: Any) -> Iterator[Any]:
+    """The tasks that it has in hand, singly, in a collection or in a task group. They run beside what it awaits."""
+    for value in gc.get_referents(coroutine, coroutine.cr_frame):
+        if type(value) is CellType:
+            value = next(iter(gc.get_referents(value)), None)
+        elif type(value) is MethodType and value.__name__ == "__aexit__":
+            value = getattr(value.__self__, "_tasks", None)
+        for group in (value, value.values()) if type(value) is dict else (value,):
+            for member in group if type(group) in _COLLECTIONS else (group,):
+                if not isinstance(member, asyncio.Future):
+                    break
+                if isinstance(member, asyncio.Task) or hasattr(member, "_children"):
+                    yield member
 
 
 def _stack(coroutine: Any) -> Iterator[Any]:

@@ -2,6 +2,8 @@
 
 Code goes the same way again if it gets the same answers at the same points. So an answer is given only once every call
 that first came before it has been made, and the code gets a few turns of the loop to act on it before the next.
+A replay that can get no further in that order is given the earliest answer that it waits for: a loop over a set, such
+as the one that `asyncio.wait` returns, makes the same calls in another order each time.
 """
 
 import asyncio
@@ -18,7 +20,6 @@ from aioflow.engine.runs.run_loader import HORIZON
 from aioflow.engine.steps.idleness import only_waits
 from aioflow.engine.support.clock import Timer, resolve
 from aioflow.exceptions import AirflowFailException
-from aioflow.model.durable.calls import Request
 from aioflow.model.runtime.waits import RECEIVE
 from aioflow.model.states import FINISHED
 from aioflow.model.support.names import step_id
@@ -40,6 +41,7 @@ LOCK_PATIENCE = 5.0
 # The same for one that stands at anything else, since that may be only another library's way to wait for a branch.
 PATIENCE = 600.0
 _REPLAYED_PER_TURN = 500
+_FIRST_LOOK = 0.001
 
 
 class Journal:
@@ -50,23 +52,23 @@ class Journal:
         self.calls = calls
         self.ti = attempt.ti
         self.identity: tuple[Any, ...] | None = None
-        self.holds_slots = self.closed = self._asleep = False
+        self.holds_slots = self.closed = self._asleep = self._out_of_turn = False
         self.raised: list[tuple[BaseException, Step]] = []
         self.delivered = self._made = self._turns_left = 0
-        """The order of the last answer that the code got."""
+        """The highest order among the answers that the code has got."""
         self._waiters: dict[Step, asyncio.Future[None]] = {}
         self._branches: dict[asyncio.Task[Any], None] = {}
         self._offers: dict[Step, None] = {}
         """Receives for which there may be a message, or whose time is up."""
         self._receiving: Step | None = None
         """The one whose turn it is to look."""
-        self._held: dict[Step, tuple[Request, int]] = {}
+        self._held: dict[Step, tuple[Any, int]] = {}
         """Calls that start only after the replay, which may yet cancel them, or show that they are not to be made."""
         self._last_called: tuple[Any, Any] = None, None
         self._timer: Timer | None = None
         self._stall_check: asyncio.TimerHandle | None = None
 
-        recorded = [calls.steps[number] for number in sorted(calls.steps, reverse=True)]
+        recorded = list(map(calls.steps.__getitem__, sorted(calls.steps, reverse=True)))
         self._recorded: dict[str, list[Step]] = {}
         for step in recorded:
             if step.state != "removed":
@@ -81,7 +83,7 @@ class Journal:
 
     @property
     def replaying(self) -> bool:
-        return bool(self._unmade) or (bool(self._answers) and self.delivered < self._last_recorded)
+        return bool(self._unmade) or (bool(self._answers) and 0 < self._answers[0].order <= self._last_recorded)
 
     @property
     def has_news(self) -> bool:
@@ -96,32 +98,30 @@ class Journal:
             self._last_called = decorated, self._part.nodes.of(decorated, self.ti.task.dag)
         return self._last_called[1]
 
-    async def call(self, request: Request) -> Any:
+    async def call(self, kind: str, name: str, digest: str, details: Any) -> Any:
         if self._is_leaving():
             raise self.ti.leaving or asyncio.CancelledError
-        step, branch = self._claim(request), asyncio.current_task(self._loop)
-        answers = self._answers
-        is_alone = branch is self.attempt.future and not self._waiters and not self._turns_left
-        if is_alone and answers and answers[0] is step and self._is_due(step) and self._made % _REPLAYED_PER_TURN:
-            self.delivered = answers.popleft().order
+        step, branch = self._claim(kind, name, digest), asyncio.current_task(self._loop)
+        if branch is not self.attempt.future or self._waiters or self._turns_left:
+            self._branches[branch] = None  # type: ignore[index]
+        elif self._answers and self._answers[0] is step and self._is_due(step) and self._made % _REPLAYED_PER_TURN:
+            self.delivered = max(self.delivered, self._answers.popleft().order)
             return self._part.value_of(self, step)
-        if not is_alone and branch is not None:
-            self._branches[branch] = None
         try:
             self._waiters[step] = future = self._loop.create_future()
             if step.seen == LOOSE and not (self._holding or self._held or step.state):
                 # An answer that is there at once waits for `_go_on` below.
                 self._turns_left += 1
-                self._part.begin(self, step, request, self.delivered)
+                self._part.begin(self, step, details, self.delivered)
                 self._turns_left -= 1
             elif step.seen == LOOSE:
-                self._held[step] = request, self.delivered
+                self._held[step] = details, self.delivered
             elif step.state not in FINISHED:
-                self._part.carry_on(self, step, request)
+                self._part.carry_on(self, step, details)
             self._go_on()
             # An answer that is there at once takes a turn too, or a loop of such calls would hold up the engine.
             await (asyncio.sleep(0) if future.done() else future)
-            while step.kind == RECEIVE and not 0 < step.order <= self.delivered and not await self._receive(step):
+            while kind == RECEIVE and not 0 < step.order <= self.delivered and not await self._receive(step):
                 self._waiters[step] = future = self._loop.create_future()
                 self._go_on()
                 await future
@@ -138,9 +138,9 @@ class Journal:
     def _is_leaving(self) -> bool:
         return self.closed or self.ti.stopping is not None or self.ti.leaving is not None
 
-    def _claim(self, request: Request) -> Step:
+    def _claim(self, kind: str, name: str, digest: str) -> Step:
         self._made += 1
-        if recorded := self._recorded.get(request.digest):
+        if recorded := self._recorded.get(digest):
             step, owed, unmade = recorded.pop(), self._owed, self._unmade
             unmade.discard(step)
             while owed and owed[0] not in unmade:
@@ -148,18 +148,18 @@ class Journal:
             return step
         calls = self.calls
         number = calls.last_number = calls.last_number + 1
-        name = step_id(calls.caller_id, request.name, number)
+        own_id = step_id(calls.caller_id, name, number)
         if self._made > MOST_CALLS:
             raise AirflowFailException(
                 f"Task {calls.caller_id!r} has made {MOST_CALLS:,} durable calls, the most that one may. "
                 "Go on in a new run."
             )
-        if len(name) > LONGEST_ID:
+        if len(own_id) > LONGEST_ID:
             raise AirflowFailException(
-                f"Steps are nested too deep: the id of {request.name!r}, with those of its callers, would have over "
+                f"Steps are nested too deep: the id of {name!r}, with those of its callers, would have over "
                 f"{LONGEST_ID:,} characters. Use a loop in place of recursion."
             )
-        return Step(calls, name, NO_CODE, request.kind, request.name, number, request.digest)
+        return Step(calls, own_id, NO_CODE, kind, name, number, digest)
 
     async def _receive(self, step: Step) -> bool:
         """The message is taken by the code that gets it, with no await between, so a cancellation never loses one."""
@@ -246,15 +246,16 @@ class Journal:
         steps = [answers.popleft()]
         while answers and answers[0].joined and answers[0].order and self._is_due(answers[0]):
             steps.append(answers.popleft())
-        self.delivered = steps[-1].order
+        if steps[-1].order > self.delivered:
+            self.delivered = steps[-1].order
         self._resume(steps)
 
     def _begin_held(self) -> None:
         held, self._held, self._holding = self._held, {}, False
         self._turns_left += 1
-        for step, (request, seen) in held.items():
+        for step, (details, seen) in held.items():
             if not self._waiters[step].done():
-                self._part.begin(self, step, request, seen)
+                self._part.begin(self, step, details, seen)
         self._turns_left -= 1
         self._go_on()
 
@@ -263,7 +264,7 @@ class Journal:
         for step in steps:
             if (future := self._waiters.pop(step, None)) is not None:
                 resolve(future)
-        self._part.commits.code_goes_on = True
+        self._part.commits.code_goes_on.append(self._reclaim)
         self._settle()
 
     def _settle(self) -> None:
@@ -272,6 +273,7 @@ class Journal:
             if not self._turns_left:
                 self._loop.call_soon(self._turn, context=self._part.context)
             self._turns_left = SETTLING_TURNS
+            self._part.commits.wake()
 
     def _turn(self) -> None:
         self._turns_left -= 1
@@ -287,15 +289,20 @@ class Journal:
             self._asleep = False
             self.attempt.sleeping -= 1
             self.attempt.began = time.monotonic()
-        if len(self._waiters) <= 1:
+
+    def _reclaim(self) -> None:
+        """Before anything more is admitted. Code that has gone straight to its next call needs no slots back."""
+        if not self._waiters and not self.closed:
             self._part.attempts.reclaim(self.attempt)
 
     def _rest(self) -> None:
         if not self._waiters:
             self._stir()
+            self._reclaim()
             self._branches = {branch: None for branch in self._branches if not branch.done()}
             return
-        self._part.attempts.lend(self.attempt)
+        if not self.attempt.lent:
+            self._part.attempts.lend(self.attempt)
         if not self._asleep:
             self._asleep = True
             self.attempt.sleeping += 1
@@ -335,23 +342,36 @@ class Journal:
 
     def _watch_for_stall(self) -> None:
         if self._stall_check is None and self._waiters:
-            self._check_later(0.001, len(self._owed), time.monotonic())
+            self._check_later(0 if self._out_of_turn else _FIRST_LOOK, len(self._owed), time.monotonic())
 
     def _check_later(self, delay: float, owed: int, since: float) -> None:
         self._stall_check = self._loop.call_later(delay, self._check, delay, owed, since, context=self._part.context)
 
     def _check(self, delay: float, owed: int, since: float) -> None:
-        """A replay that waits for an answer which is not due, and does nothing else, has gone another way."""
+        """Whether the replay waits for answers that are not due, and does nothing else."""
         self._stall_check = None
         if self._is_leaving() or not self._owed or not self._waiters:
             return
         if owed != len(self._owed) or self._turns_left:
             self._watch_for_stall()
-        elif (stood := time.monotonic() - since) > PATIENCE or self._only_waits(locks_too=stood > LOCK_PATIENCE):
-            unknown = [step for step in self._held if step.number not in self.calls.steps]
-            self._part.background.guard(lambda: self._part.diverged(self, self._owed[0], unknown))
+            return
+        stood = time.monotonic() - since
+        # Whatever cancelled a call, such as asyncio's timeout, may take as long again.
+        gave_up = stood > PATIENCE and not any(step.state == "skipped" for step in self._held)
+        if gave_up or self._only_waits(locks_too=stood > LOCK_PATIENCE):
+            self._part.background.guard(self._break_stall)
         else:
-            self._check_later(min(delay * 2, 1.0), owed, since)
+            self._check_later(min(delay * 2 or _FIRST_LOOK, 1.0), owed, since)
+
+    def _break_stall(self) -> None:
+        if answered := [step for step in self._waiters if step.order and step not in self._held]:
+            step = min(answered, key=attrgetter("order"))
+            self._answers.remove(step)
+            self.delivered, self._out_of_turn = max(self.delivered, step.order), True
+            self._resume([step])
+        else:
+            unknown = [step for step in self._held if step.number not in self.calls.steps]
+            self._part.diverged(self, self._owed[0], unknown)
 
     def close(self) -> None:
         """Branches that the code left behind are cancelled as they wait, and can make no further call."""

@@ -1,11 +1,10 @@
 """What a `@task` runs as when it is a step. That is worked out once, and each call adds its arguments."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
 
 from aioflow.core.plan import Node
-from aioflow.core.records import Step
 from aioflow.core.trigger_rules import always
 from aioflow.engine.execution.runners import Runners
 from aioflow.engine.runs.catalog import Catalog
@@ -13,6 +12,7 @@ from aioflow.engine.runs.limits import Limits
 from aioflow.exceptions import AirflowFailException
 from aioflow.model.dag import DAG
 from aioflow.model.durable.calls import Argument
+from aioflow.model.operator import BaseOperator
 
 
 class StepNodes:
@@ -44,22 +44,38 @@ class StepNodes:
         return node
 
 
-def _class_of(template: Node) -> type[Node]:
-    """Each call needs a node of its own, for its operator. As attributes of a class, the rest need no copying."""
+class StepNode(Node):
+    """One call's arguments. All else is shared, as the attributes of a subclass for each `@task`."""
+
+    __slots__ = ("_names", "_values", "call")
+    declared: ClassVar[BaseOperator]
+    other_fields: ClassVar[list[str]]
+    """The template fields, other than its arguments, that hold anything."""
+    call: tuple[Any, ...]
+    """The step's id, and its caller's identity followed by its own."""
+
+    def __init__(self, values: Sequence[Any], names: Sequence[str]) -> None:
+        self._values = values
+        self._names = names
+
+    @property
+    def operator(self) -> BaseOperator:  # type: ignore[override]
+        """Made at each use, since thousands of steps may be queued, and an attempt works on a copy anyway."""
+        declared, values, names = self.declared, self._values, self._names
+        operator: Any = object.__new__(type(declared))
+        attributes = operator.__dict__ = declared.__dict__.copy()
+        count = len(values) - len(names)
+        attributes["task_id"], attributes["step_identity"] = self.call[0], self.call[1:]
+        attributes["op_args"] = values[:count]
+        attributes["op_kwargs"] = dict(zip(names, values[count:], strict=True)) if names else {}
+        if Argument not in map(type, values):
+            attributes["template_fields"] = self.other_fields
+        return operator  # type: ignore[no-any-return]
+
+
+def _class_of(template: Node) -> type[StepNode]:
+    operator = template.operator
     shared = {name: getattr(template, name) for name in Node.__slots__ if name != "operator"}
     shared |= {name: staticmethod(value) for name, value in shared.items() if callable(value)}
-    return type("StepNode", (Node,), {**shared, "__slots__": (), "declared": template.operator})
-
-
-def give_code(step: Step, details: Any, caller: Sequence[Any], untrusted: bool) -> None:
-    """`caller` is the identity of the instance that calls it."""
-    kind, texts, names = details
-    node = step.node = object.__new__(kind)
-    operator = node.operator = object.__new__(type(kind.declared))
-    attributes = operator.__dict__ = kind.declared.__dict__.copy()
-    arguments = [Argument(text, untrusted) if isinstance(text, str) else text for text in texts]
-    if names:
-        attributes["op_kwargs"] = dict(zip(names, arguments[-len(names) :], strict=True))
-        del arguments[-len(names) :]
-    attributes["task_id"], attributes["op_args"] = step.task_id, arguments
-    attributes["step_identity"] = (*caller, step.name, step.number, step.digest)
+    fields = [name for name in operator.template_fields if getattr(operator, name, True)]
+    return type("StepNode", (StepNode,), {**shared, "__slots__": (), "declared": operator, "other_fields": fields})

@@ -1,18 +1,17 @@
 """The calls that a running task can make durably. Each is recorded, so that a replay of the task gets its answer."""
 
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from dataclasses import dataclass
 from datetime import datetime, timedelta
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
 
 from aioflow.exceptions import AirflowFailException, DagDefinitionError, UnstorableValue
 from aioflow.model import arguments as check
+from aioflow.model.durable.digests import digest_of
 from aioflow.model.host import running, to_await
 from aioflow.model.runtime.messages import Message, checked_names
 from aioflow.model.runtime.waits import CALLS, DEFERRAL, INPUT, RECEIVE, RUN_DAG, SLEEP
 from aioflow.model.values import codec
-from aioflow.model.values.fingerprint import fingerprint
 from aioflow.model.values.inputs import Conf, encode_conf, id_of
 
 if TYPE_CHECKING:
@@ -24,15 +23,6 @@ STEP = "step"
 _NUMBERS = frozenset({int, float, bool, type(None)})
 
 
-@dataclass(slots=True)
-class Request:
-    kind: str
-    name: str
-    digest: str
-    """Of its kind, name and arguments. A replay is matched to the record by this."""
-    details: Any
-
-
 class Journal(Protocol):
     """The durable calls of one attempt."""
 
@@ -40,13 +30,14 @@ class Journal(Protocol):
     def replaying(self) -> bool:
         """Whether recorded calls lie ahead, so that the code at hand has run before."""
 
-    def call(self, request: Request) -> Coroutine[Any, Any, Any]: ...
+    def call(self, kind: str, name: str, digest: str, details: Any) -> Coroutine[Any, Any, Any]:
+        """A replay is matched to the record by the `digest`, which is of the kind, the name and the arguments."""
 
     def interrupt(self, park: BaseException) -> None:
         """Raise this in every call that waits."""
 
     def node_for(self, decorated: Any) -> Any:
-        """What the engine runs a `@task` as, when it is a step."""
+        """The class of the nodes that run a `@task` as a step. Each call makes one, with its arguments."""
 
 
 class Argument:
@@ -66,16 +57,17 @@ class Argument:
 
 def call_step(ti: "TaskInstance", decorated: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     journal = _journal(ti, decorated.function)
-    node = journal.node_for(decorated)
-    name, names = node.task_id, sorted(kwargs) if kwargs else ()
+    kind = journal.node_for(decorated)
+    name, names = kind.task_id, sorted(kwargs) if kwargs else ()
     values = (*args, *map(kwargs.get, names)) if names else args
     if _NUMBERS.issuperset(map(type, values)):
         # These cannot change, and are written alike in every process.
-        digest = blake2b(f"{name} {names} {values}".encode(), digest_size=8).hexdigest()
+        node, digest = kind(values, names), blake2b(f"{name} {names} {values}".encode(), digest_size=8).hexdigest()
     else:
-        kept = [value if type(value) in _NUMBERS else _encode(name, value) for value in values]
-        digest, values = fingerprint([STEP, name, names, values]), kept
-    return to_await(decorated.function, journal.call(Request(STEP, name, digest, (node, values, names))))
+        untrusted = ti.untrusted_reads > 0
+        kept = [value if type(value) in _NUMBERS else Argument(_encode(name, value), untrusted) for value in values]
+        node, digest = kind(kept, names), digest_of(STEP, name, names, values)
+    return to_await(decorated.function, journal.call(STEP, name, digest, node))
 
 
 def _encode(name: str, value: Any) -> str:
@@ -122,16 +114,19 @@ def run_dag(dag: Any, conf: Conf | None = None, detach: bool = False) -> Corouti
     """
     dag_id, text = id_of(dag), encode_conf({} if conf is None else conf)
     journal = _journal(running.get(), run_dag)
-    digest = fingerprint([RUN_DAG, dag_id, codec.decode(text)])
-    return to_await(run_dag, journal.call(Request(RUN_DAG, RUN_DAG, digest, (dag_id, text, bool(detach)))))
+    digest = digest_of(RUN_DAG, dag_id, conf or {})
+    return to_await(run_dag, journal.call(RUN_DAG, RUN_DAG, digest, (dag_id, text, bool(detach))))
 
 
 def _call(function: Callable[..., Any], kind: str, *details: Any) -> Coroutine[Any, Any, Any]:
     journal = _journal(running.get(), function)
-    return to_await(function, journal.call(Request(kind, kind, fingerprint([kind, details]), details)))
+    return to_await(function, journal.call(kind, kind, digest_of(kind, details), details))
 
 
 def _seconds(name: str, value: Any) -> float:
+    # What is left until a deadline may be less than nothing.
+    if (type(value) in (int, float) and value < 0) or (isinstance(value, timedelta) and value.days < 0):
+        return 0.0
     try:
         return check.duration(name, value).total_seconds()
     except DagDefinitionError as error:

@@ -1,5 +1,6 @@
 """A step's error as stored text. Its caller always gets one that is rebuilt from that, so a replay sees the same."""
 
+from asyncio import CancelledError
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -11,10 +12,14 @@ from aioflow.model.values import codec, stored_objects
 # The key of the XCom that holds it.
 ERROR = "step_error"
 _LARGEST_PART = 2**20
+# In the caller these would end the whole loop, or pass for its own cancellation.
+_NOT_PASSED_ON = (SystemExit, KeyboardInterrupt, CancelledError, GeneratorExit)
 
 
 def encode_error(error: BaseException) -> str:
     """Its classes, its message, and those of its arguments and attributes that can be stored."""
+    if isinstance(error, _NOT_PASSED_ON):
+        error = RemoteError(f"The step raised {error!r}.")
     try:
         message = str(error)
     except Exception:

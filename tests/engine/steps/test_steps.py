@@ -591,8 +591,8 @@ async def wants_a_process():
     await nothing.override(runner="process")()
 
 
-async def sleeps_backwards():
-    await sleep(-1)
+async def sleeps_for_text():
+    await sleep("an hour")
 
 
 @pytest.mark.parametrize(
@@ -604,7 +604,7 @@ async def sleeps_backwards():
         (forgets_await, "not awaited"),
         (passes_a_client, "An argument of the step 'nothing'"),
         (wants_a_process, "is for a worker process"),
-        (sleeps_backwards, "sleep's duration"),
+        (sleeps_for_text, "sleep's duration"),
         (recurse.function, "nested too deep"),
     ],
 )
