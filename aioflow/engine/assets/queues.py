@@ -1,13 +1,14 @@
 """Updates of assets, and the runs that they start.
 
 An update is stored and queued for each DAG that waits for it in the commit of its task's success. It leaves the queue
-in the commit that makes its run. So each update counts exactly once.
+in the commit that makes its run. So each update counts exactly once, unless its DAG stays paused until it is pruned.
 
 Where more updates have gathered than one run can take, the rest are owed further runs: they do not wait for the
 condition to be met a second time.
 """
 
 import json
+import logging
 from typing import Any
 
 from aioflow.core.records import LiveTask
@@ -18,7 +19,8 @@ from aioflow.engine.runs.lifecycle import Runs
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.runs.schedule_states import Schedule, Schedules
 from aioflow.engine.support.commands import command
-from aioflow.model.assets.asset_events import spread
+from aioflow.engine.support.log import log
+from aioflow.model.assets.asset_events import INLET_HISTORY, spread
 from aioflow.model.dag import DAG
 from aioflow.model.runtime.run_facts import RunFacts
 from aioflow.model.schedules.schedule import batches_updates
@@ -27,7 +29,7 @@ from aioflow.store.database import storable
 from aioflow.store.queries.assets import OWED, Update
 from aioflow.store.schema import META
 
-# A paused DAG for which this many updates wait is reported. They are kept, since each must count.
+# A DAG that takes no updates is reported once this many wait for it.
 MANY_WAITING = 10_000
 
 
@@ -60,6 +62,34 @@ class AssetQueues(Part):
     @command("update_assets")
     def update_assets(self, updates: list[Update]) -> list[str]:
         return sorted(self.record(updates))
+
+    @command("delete_waiting_updates")
+    async def delete_waiting(self, before: float) -> int:
+        """A page of the old updates that wait for a paused DAG. As in an asset's history, the latest stay."""
+        for dag_id, backlogs in list(self.queues.items()):
+            schedule = self._schedules[dag_id]
+            for backlog in list(backlogs.values()):
+                if not schedule.live.paused or dag_id in self._loading or backlog.count <= INLET_HISTORY:
+                    continue
+                self._loading.add(dag_id)
+                try:
+                    last_id, count = self._updates.last_id, backlog.count
+                    await self.commits.committed()
+                    await backlog.load(last_id, count)
+                finally:
+                    self._loading.remove(dag_id)
+                    self._schedules.wake(schedule)
+                deleted = backlog.drop_before(before, keep=INLET_HISTORY) if schedule.live.paused else 0
+                backlog.unload()
+                if deleted:
+                    log(
+                        logging.WARNING,
+                        "old updates of assets for a paused DAG are pruned",
+                        dag_id=dag_id,
+                        count=deleted,
+                    )
+                    return deleted
+        return 0
 
     def _subscribe(self, schedule: Schedule, dag: DAG) -> None:
         condition = dag.timetable.asset_condition
@@ -94,13 +124,17 @@ class AssetQueues(Part):
         return reached
 
     def warnings(self) -> list[str]:
-        return [
-            f"DAG {dag_id!r} is paused, and {waiting:,} updates of assets wait for it on disk. "
-            f"`aioflow unpause {dag_id} --from now` goes on without them."
-            for dag_id, backlogs in self.queues.items()
-            if (waiting := sum(backlog.count for backlog in backlogs.values())) >= MANY_WAITING
-            and self._schedules[dag_id].live.paused
-        ]
+        found = []
+        for dag_id, backlogs in self.queues.items():
+            if (waiting := sum(backlog.count for backlog in backlogs.values())) < MANY_WAITING:
+                continue
+            schedule, many = self._schedules[dag_id], f"{waiting:,} updates of assets wait for it on disk"
+            if schedule.live.paused:
+                remedy = f"`aioflow unpause {dag_id} --from now` goes on without them."
+                found.append(f"DAG {dag_id!r} is paused, and {many}. {remedy}")
+            elif not self._is_due(schedule):
+                found.append(f"DAG {dag_id!r} is not due, though {many}. `aioflow why {dag_id}` gives the reason.")
+        return found
 
     def is_met(self, schedule: Schedule) -> bool:
         dag, queue = schedule.live.dag, self.queues.get(schedule.live.dag_id)
@@ -181,8 +215,7 @@ class AssetQueues(Part):
             return False
         if since:
             for backlog in self.queues.get(dag_id, {}).values():
-                while backlog.oldest and backlog.oldest[0]["at"] < since:
-                    backlog.pop()
+                backlog.drop_before(since)
             self._drop_empty(dag_id)
         if not self._is_due(schedule):
             return False

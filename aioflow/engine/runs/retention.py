@@ -2,8 +2,10 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from aioflow.engine.assets.queues import AssetQueues
 from aioflow.engine.runs.dispatcher import Dispatcher
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.runs.run_cache import RunCache
@@ -47,12 +49,14 @@ class Retention(Part):
         if not self.background.stopping:
             self.background.spawn(self._prune())
 
-    async def _delete_runs(self, **arguments: Any) -> Any:
-        return await self._dispatcher.submit(DECLARED[RunDeleter.delete_runs].name, arguments)
+    async def _submit(self, method: Any, **arguments: Any) -> Any:
+        return await self._dispatcher.submit(DECLARED[method].name, arguments)
 
     async def _prune(self) -> None:
+        delete_runs = partial(self._submit, RunDeleter.delete_runs)
+        delete_updates = partial(self._submit, AssetQueues.delete_waiting)
         try:
-            pruned = await Pruning(self.store, self._delete_runs, self.now(), self._age).run()
+            pruned = await Pruning(self.store, delete_runs, delete_updates, self.now(), self._age).run()
         except StoreError as error:
             log(logging.ERROR, "old history could not be pruned; trying again later", reason=str(error))
         else:
