@@ -18,8 +18,8 @@ class RunLane(Lane):
     """A DAG's runs that have the same keys."""
 
     __slots__ = (
-        "_first", "_left", "_line", "dag_id", "delayed", "holders", "keys", "name", "picked", "placed", "room",
-        "waiting",
+        "_first", "_left", "_line", "dag_id", "delayed", "holders", "keys", "load_id", "name", "picked", "placed",
+        "room", "waiting",
     )  # fmt: skip
 
     def __init__(self, dag_id: str, name: str, keys: list[KeySlots], room: Limit) -> None:
@@ -30,6 +30,8 @@ class RunLane(Lane):
         self.keys = keys
         self.room = room
         """What its DAG has left of `max_active_runs`."""
+        self.load_id = ""
+        """Of the code that worked out its runs' keys, unless they were read from the store."""
         self.holders: dict[int, None] = {}
         self.picked = 0
         """How many of the holders are still being loaded."""

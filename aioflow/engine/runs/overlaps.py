@@ -63,13 +63,14 @@ class Overlaps(Part):
                 self._update(run, trigger)
                 return self._absorb(run, trigger)
             return self._make_updatable(create(trigger))
+        # One that has been cancelled keeps its slot until it has stopped, but will not do the trigger's work.
+        staying = [run for run in runs if not run.facts.reason and not run.finished]
         if mode == "skip":
             # Another DAG's runs may hold the slots too, but the reply must be a run of this one.
             outside = sum(run.facts.delayed or (run.in_lane and not self._lanes.is_picked(run)) for run in runs)
-            if runs and key.used + outside >= key.size:
-                return self._absorb(runs[-1], trigger)
+            if staying and key.used + outside - (len(runs) - len(staying)) >= key.size:
+                return self._absorb(staying[-1], trigger)
         else:
-            staying = [run for run in runs if not run.facts.reason and not run.finished]
             for run in staying[: max(len(staying) - key.size + 1, 0)]:
                 self._runs.cancel(run, REPLACED)
         made = create(trigger)

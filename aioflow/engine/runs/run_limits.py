@@ -152,7 +152,10 @@ class RunLimits(Part):
 
     def is_in_its_lane(self, run: LiveRun) -> bool:
         """False if its keys have changed."""
-        return run.lane == _name(self._limits.keys_of_run(run))
+        try:
+            return run.lane == _name(self._limits.keys_of_run(run))
+        except NoKey:
+            return False
 
     def is_picked(self, run: LiveRun) -> bool:
         """Whether it has its slots, and is about to start."""
@@ -173,7 +176,9 @@ class RunLimits(Part):
     def _enter(self, run: LiveRun, live: LiveDag) -> RunLane:
         keys = self._limits.keys_of_run(run)
         name = _name(keys)
-        lane = self._lanes[live.dag_id].get(name) or self._add_lane(live, name, keys)
+        if (lane := self._lanes[live.dag_id].get(name)) is None:
+            lane = self._add_lane(live, name, keys)
+            lane.load_id = live.load_id
         self._set_lane(run, lane.name)
         if not self.recovers:
             self._own.add(run.key)
@@ -269,11 +274,18 @@ class RunLimits(Part):
             if starts is not None:
                 starts.begin()
             lane.room.size -= 1
-            self._set_waiting(run, False)
-            self._runs.start_admitted(run, self._catalog[lane.dag_id])
+            self._start(run, lane, self._catalog[lane.dag_id])
         if to_load:
             self._loading = True
             self.background.spawn(self._load_and_start(to_load))
+
+    def _start(self, run: LiveRun, lane: RunLane, live: LiveDag) -> None:
+        """A deploy may have changed how keys are worked out, which only the run itself can show."""
+        if lane.load_id == live.load_id or self.is_in_its_lane(run):
+            self._set_waiting(run, False)
+            self._runs.start_admitted(run, live)
+        else:
+            self._runs.start_within_limits(run)
 
     async def _load_and_start(self, picked: list[tuple[RunLane, int, Starts | None]]) -> None:
         await read_with_retry(self._run_cache.load, [key for _, key, _ in picked])
@@ -287,8 +299,7 @@ class RunLimits(Part):
             admission.unpick(lane, key)
             run, live = self._run_cache.runs.get(key), self._catalog[lane.dag_id]
             if run is not None and live.runs.room > 0 and not self._is_outdated(lane):
-                self._set_waiting(run, False)
-                self._runs.start_admitted(run, live)
+                self._start(run, lane, live)
                 continue
             admission.release(lane, key)
             # A run that cannot be read waits for a leader that can.

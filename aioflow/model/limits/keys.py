@@ -40,6 +40,8 @@ def key_of(limit: Limit, ti: TaskInstance) -> str:
             f"The key of the limit {limit.name!r} would have to wait for I/O. Take it from params or an argument."
         ) from None
     except (Exception, SystemExit) as error:
+        # A note of the task's field would name a task that a DAG's limit does not have.
+        vars(error).pop("__notes__", None)
         raise NoKey(f"The key of the limit {limit.name!r} cannot be worked out: {summarise(error)}") from error
     finally:
         running.reset(token)

@@ -48,7 +48,8 @@ class Limit:
     On a DAG it bounds runs, which are counted apart from tasks. A run holds its slots until it has ended, also while it
     is parked or held. A task fails if it would wait for a child run that needs a key which its own run holds. A DAG
     with limits cannot use `depends_on_past`, since a run could hold the slot that its previous run needs. After a
-    deploy that adds a limit, runs that were running do not count.
+    deploy that adds a limit or changes its key, runs that were running do not count, and one that waited gets its new
+    key when its turn comes.
 
     One of a DAG's limits may have an `overlap`: "queue", "skip", "replace" or "latest". That acts on triggers from
     outside, while an engine has the DAG loaded. Runs that tasks, schedules, assets or backfills start always queue. The
@@ -102,6 +103,11 @@ class RetryAfter(AirflowException):
                 delay = float(delay)
             except ValueError:
                 delay = delay if (seconds := seconds_to_wait(str(delay))) is None else seconds
+        # One that is worked out from a server's clock may be negative.
+        if isinstance(delay, timedelta):
+            delay = delay.total_seconds()
+        if isinstance(delay, int | float) and delay < 0:
+            delay = 0
         self.delay = check.duration("RetryAfter's delay", delay).total_seconds()
         if not isinstance(limit, Limit | str | None):
             raise DagDefinitionError(f"RetryAfter's limit must be a Limit or its name, but it is {limit!r}.")

@@ -437,7 +437,7 @@ async def test_dags_that_hang_leave_room_for_others(home, clock, options):
         (lambda: single(limits=["crm"]), "must be a list of Limit"),
         (lambda: single(limits=[tenant(slots=1), tenant(slots=2)]), "two limits named 'tenant'"),
         (lambda: single(limits=[tenant(slots=1, overlap="skip")]), "tasks always queue"),
-        (lambda: RetryAfter(-1), "a number of seconds"),
+        (lambda: RetryAfter(float("nan")), "a number of seconds"),
         (lambda: RetryAfter("soon"), "a number of seconds"),
     ],
 )
@@ -448,6 +448,7 @@ def test_a_mistake_is_refused_where_it_is_made(declare, words):
 
 def test_retry_after_takes_a_header_that_is_a_date_or_missing():
     assert RetryAfter(None).delay == 60
+    assert RetryAfter(-0.2).delay == RetryAfter("-1").delay == 0
     assert RetryAfter("Wed, 21 Oct 2015 07:28:00 GMT").delay == 0
     assert RetryAfter("Fri, 01 Jan 2300 00:00:00 GMT").delay > 86400
 

@@ -160,6 +160,34 @@ async def test_waiting_runs_follow_a_deploy(home, clock, limits, running, restar
     assert sorted(run_id for run_id, state in found.items() if state == "running") == running.split()
 
 
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize(
+    ("key", "then"),
+    [
+        (None, "running queued queued"),
+        ("{{ params.name }}", "running running running"),
+        ("{{ params.absent }}", "failed failed failed"),
+    ],
+)
+async def test_waiting_runs_get_the_key_of_a_deploy(home, clock, key, then, restart):
+    changed = parked(Limit("tenant", key=key, slots=1))
+
+    async def go_on(engine):
+        await engine.send_many({"a1": None, "b1": None})
+        await clock.advance(1)
+        found = await states(engine)
+        assert sorted(found[run_id] for run_id in ("a2", "a3", "b2")) == sorted(then.split())
+
+    async with Engine([parked(tenant(slots=1))], home=home, clock=clock) as engine:
+        await Desk(clock).trigger(engine, "a1 a2 a3 b1 b2")
+        if not restart:
+            await deploy(engine, changed)
+            await go_on(engine)
+    if restart:
+        async with Engine([changed], home=home, clock=clock) as engine:
+            await go_on(engine)
+
+
 async def test_a_run_that_waits_for_its_run_after_holds_no_slot_and_then_queues(home, clock):
     desk = Desk(clock, holds=True)
     async with Engine([limited(desk, tenant(slots=1))], home=home, clock=clock) as engine:
@@ -213,7 +241,9 @@ async def test_a_run_whose_key_fails_fails_with_the_reason(home, clock, overlap)
     async with Engine([limited(desk, tenant(slots=1, overlap=overlap))], home=home, clock=clock) as engine:
         run = await engine.trigger("work", {"name": "n"})
         assert await run.wait() == "failed"
-        assert "The key of the limit 'tenant' cannot be worked out" in (await run.info()).reason
+        reason = (await run.info()).reason
+        assert "The key of the limit 'tenant' cannot be worked out" in reason
+        assert "of task" not in reason
     assert not desk.started
 
 
@@ -237,6 +267,20 @@ async def test_skip_returns_the_live_run_and_remembers_that(home, clock):
         await engine.prune(timedelta(seconds=5))
         assert "a1" not in await states(engine)
         assert await count(engine, "absorbed_triggers") == 0
+
+
+async def test_skip_does_not_return_a_run_that_has_been_cancelled(home, clock):
+    with DAG("work", limits=[tenant(slots=1, overlap="skip")]) as dag:
+        wait = SignalSensor(task_id="wait", name="{{ run_id }}")
+        wait >> SignalSensor(task_id="tidy", name="tidied").as_teardown()
+    async with Engine([dag], home=home, clock=clock) as engine:
+        await (await Desk(clock).trigger(engine, "a1"))["a1"].cancel()
+        runs = await Desk(clock).trigger(engine, "a2 a3")
+        assert [run.run_id for run in runs.values()] == ["a2", "a2"]
+        assert await states(engine) == {"a1": "running", "a2": "queued"}
+        await engine.send("tidied")
+        await clock.advance(1)
+        assert await states(engine) == {"a1": "failed", "a2": "running"}
 
 
 @pytest.mark.parametrize(("overlap", "made"), [("skip", 3), ("latest", 6), ("replace", 30)])
