@@ -1,11 +1,13 @@
 """Fills a store quickly: the engine makes a few real rows, and SQL copies them. It works on both databases."""
 
+import json
 import os
 import sqlite3
+import time
 from contextlib import closing, contextmanager
 
 from aioflow.store.labels import label_keys
-from aioflow.store.schema import NEVER, RUN_LABELS, RUNS, TASKS, WAITS
+from aioflow.store.schema import INPUT_REQUESTS, NEVER, RUN_LABELS, RUNS, TASKS, WAITS
 
 CUSTOMERS = 1000
 
@@ -37,12 +39,15 @@ def connected(home):
             execute("VACUUM ANALYZE")
 
 
+def _numbers(last):
+    return f"WITH RECURSIVE numbers (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < {last})"
+
+
 def copy(execute, table, chosen, copies, **changed):
     """Adds copies of the chosen rows. `changed` gives columns as SQL, in which `n` counts the copies from 1."""
-    numbers = f"WITH RECURSIVE numbers (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < {copies})"
     values = ", ".join(changed.get(column, column) for column in table.columns)
     originals = f"originals AS MATERIALIZED (SELECT * FROM {table.name} WHERE {chosen})"
-    rows = f"{numbers}, {originals} SELECT {values} FROM numbers CROSS JOIN originals"
+    rows = f"{_numbers(copies)}, {originals} SELECT {values} FROM numbers CROSS JOIN originals"
     if copies > 0:
         execute(f"INSERT INTO {table.name} ({', '.join(table.columns)}) {rows}")
 
@@ -78,3 +83,28 @@ def add_waits(execute, parked, copies):
     execute(f"INSERT INTO customers VALUES {', '.join(customers)}")
     theirs = f"FROM runs CROSS JOIN customers WHERE key > {base} AND number = key % {CUSTOMERS}"
     execute(f"{into} SELECT key, label, dag_id, logical_date {theirs}")
+
+
+def add_requests(execute, asking, copies):
+    """Copies the run with this key, which waits for a person, as `case-1` and so on, a second apart."""
+    (base,) = execute("SELECT max(key) FROM runs")
+    key, earlier = f"{base} + n", f"- {copies} + n"
+    changed = {"key": key, "run_id": "'case-' || n", "logical_date": f"logical_date {earlier}", "wake_at": str(NEVER)}
+    copy(execute, RUNS, f"key = {asking}", copies, **changed)
+    for table in TASKS, WAITS:
+        copy(execute, table, f"run = {asking}", copies, run=key)
+    copy(execute, INPUT_REQUESTS, f"run = {asking}", copies, run=key, asked_at=f"asked_at {earlier}")
+
+
+def add_records(execute, many):
+    """`many` schedules and audit entries, a tenth as many notes, and a week of busy minutes."""
+    now = int(time.time())
+    spec = json.dumps(["0 6 1 1 *", "UTC", "{}", {}, False, True])
+    entry = "'ops', 'admin', 'cli', 'clear', 'dag_' || (n % 1000), 'run_0', '{}', 'ops clear ' || n"
+    for table, count, values in (
+        ("named_schedules", many, f"'tenant-' || n, 'gate', '{spec}', {now}, {NEVER}, '[]'"),
+        ("audit", many, f"n, {now - many} + n, {entry}"),
+        ("notes", many // 10, f"n, '', -1, 'Seen.', 'ops', {now - many} + n, 'seen. ops'"),
+        ("activity", 7 * 1440, f"({now // 60 - 10} - n) * 60, 100, 1, 10, 1, 5, 0"),
+    ):
+        execute(f"INSERT INTO {table} {_numbers(count)} SELECT {values} FROM numbers")

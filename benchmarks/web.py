@@ -1,23 +1,23 @@
 """The pages, the REST API and the list commands, on a store of 1,000 DAGs and N task instances (a million).
 
-    python benchmarks/web.py calls|overview|commands|pages|graph|latency|overhead [N]
+    python benchmarks/web.py calls|commands|pages|graph|latency|overhead [N]
     python benchmarks/web.py searches|searches_on_postgres [N]
 
 The engine makes one run of each DAG, and SQL copies those runs and their task instances up to N.
-The searches also have a tenth as many waits. Give them N = 10000000 for the size that the pages are meant to bear.
+The searches make every call of every page. They also have a tenth as many waits, schedules and audit entries, and a
+hundredth as many requests, notes and keys of a limit. N = 10000000 is the size that the pages are meant to bear.
 Workloads that open pages need Playwright, and chromium on PATH.
 """
 
 import asyncio
-import json
 import os
 import shutil
-import sqlite3
 import sys
 import tempfile
 import time
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager
 from datetime import UTC, datetime, timedelta
+from heapq import nlargest
 from pathlib import Path
 from statistics import median
 from urllib.parse import quote
@@ -25,18 +25,18 @@ from urllib.parse import quote
 import httpx
 from click.testing import CliRunner
 from harness import main
-from large_store import add_history, add_waits, connected
+from large_store import add_history, add_records, add_requests, add_waits, connected
 from servers import Postgres
 
 from aioflow import Engine
 from aioflow.cli.main import main as aioflow
-from aioflow.store.schema import NEVER
 
 MILLION = 1_000_000
 TOKEN = "a-token-for-the-benchmark"
 DAG_FILE = """
 from datetime import datetime
 from aioflow import DAG, Asset, Limit, chain, task
+from aioflow.operators import ApprovalOperator
 from aioflow.sensors import SignalSensor
 
 async def step(params):
@@ -62,6 +62,9 @@ with DAG("wide"):
 
 with DAG("gate"):
     SignalSensor(task_id="opened", signal="{{ run_id }}")
+
+with DAG("desk"):
+    ApprovalOperator(task_id="sign", subject="Refund {{ run_id }}?")
 
 with DAG("load"):
     @task
@@ -102,32 +105,8 @@ CALLS = [
     *("dags/load/grid", "dags/load/dagRuns/run_0/taskInstances?offset=29000"),
     *("waits", "variables", "connections", "pools", "monitor/health"),
 ]
-OVERVIEW_CALLS = [
-    "attention",
-    "attention?period=7d&search=asked",
-    "attention/activity",
-    "attention/activity?period=7d",
-    "backfills",
-    "assets",
-    "assets?search=tables/99",
-    "assets/graph",
-    "assets/events?asset=s3://tables/1",
-    "schedules",
-    "schedules?dag_id=gate",
-    "schedules?search=tenant-77",
-    "schedules?search=nowhere",
-    "limits",
-    "limits/tenant/keys",
-    "limits/tenant/keys?search=77",
-    "processes",
-    "notes",
-    "notes?search=nowhere",
-    "eventLogs",
-    "eventLogs?dag_id=dag_500",
-    "eventLogs?search=nowhere",
-    "tokens",
-    "me",
-]
+DAG_PARTS = ["details", "grid", "graph", "outline", "tasks", "why", "dagRuns?limit=25&order_by=-logical_date"]
+WORST = 15
 COMMANDS = [
     *("dags", "dags dag_500", "runs", "runs --state failed", "runs dag_500", "tasks dag_500 latest"),
     *("tasks dag_500 --state failed", "tasks wide latest", "waits", "logs dag_500 run_0 step_0", "events"),
@@ -166,19 +145,24 @@ async def fill(root, stored, waits=0):
         async with engine.events("gate", state="up_for_reschedule") as parked:
             await engine.trigger("gate", run_id="order-0")
             await anext(parked)
+        async with engine.events("desk", state="awaiting_input") as asked:
+            await engine.trigger("desk", run_id="case-0")
+            await anext(asked)
     with connected(root / "home") as execute:
         (gate,) = execute("SELECT key FROM runs WHERE dag_id = 'gate'")
         add_history(execute, gate - 1, stored // 10_000 - 1)
-        add_waits(execute, gate, waits)
+        if waits:
+            add_waits(execute, gate, waits)
+            add_requests(execute, gate + 1, waits // 10)
+            add_records(execute, waits)
 
 
 @asynccontextmanager
-async def service(stored, *dag_ids, waits=0, prepare=lambda home: None):
+async def service(stored, *dag_ids, waits=0):
     """`aioflow serve` as a process of its own, with a run of each DAG named. Gives its URL, a client and its home."""
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
         await fill(root, stored, waits)
-        prepare(root / "home")
         server = await asyncio.create_subprocess_exec(
             *(sys.executable, "-m", "aioflow", "serve", root / "dags.py", "--home", root / "home", "--port", "0"),
             stdout=asyncio.subprocess.PIPE,
@@ -246,86 +230,93 @@ async def calls(stored=MILLION):
 
 
 def page_calls(waits):
-    """What the lists ask for, with words and filters that match many, one or none, early or late in the store."""
+    """What the pages ask for, with words and filters that match many, one or none, early or late in the store."""
     halfway = datetime.now(UTC) - timedelta(seconds=waits / 2)
     first, last = (f"{halfway + timedelta(minutes=later):%FT%TZ}" for later in (0, 10))
-    words = [f"search={word}" for word in ("order", f"order-{waits // 2}", waits // 3, "nowhere", "run_7")]
+    words = ["", *(f"search={word}" for word in ("order", f"order-{waits // 2}", waits // 3, "nowhere"))]
     labels = ["label=customer=7", "label=region=eu", "label=region=eu&search=nowhere"]
-    of_runs = ["", *words, *labels, *(f"state={state}" for state in ("queued", "running", "failed", "success"))]
-    of_runs += ["held=true", "state=running&search=77", "state=failed&search=77"]
-    dated = ["", f"logical_date_gte={first}&logical_date_lt={last}", f"logical_date_lt={first}"]
-    of_waits = [
-        "",
-        *words,
-        *labels,
-        "kind=file",
-        "kind=signal",
-        "dag_id=gate",
-        "dag_id=dag_5",
-        "kind=file&search=batch",
-    ]
-    of_waits += [f"since_gte={first}", f"since_gte={first}&since_lt={last}", "dag_id=gate&kind=file", "offset=5000"]
+    of_runs = [*words, *labels, *(f"state={state}" for state in ("queued", "running", "failed", "success"))]
+    of_runs += ["held=true", "state=running&search=77", "state=failed&search=77", "label=region=eu&state=success"]
+    of_runs += [f"logical_date_gte={first}&logical_date_lt={last}", f"logical_date_lt={first}"]
+    of_waits = [*words, *labels, "kind=file", "kind=signal", "kind=input", "kind=file&search=batch", "offset=5000"]
+    of_waits += ["dag_id=gate", "dag_id=dag_5", "dag_id=gate&kind=file"]
+    of_waits += [f"since_gte={first}", f"since_gte={first}&since_lt={last}"]
+    of_requests = ["", "search=refund", "search=nowhere", labels[0], labels[1], f"created_at_lt={first}"]
+    lists = {
+        "dags/~/dagRuns?order_by=-id&": of_runs,
+        "dags/gate/dagRuns?order_by=-logical_date&": of_runs,
+        "dags/dag_500/dagRuns?order_by=-logical_date&": ["", "search=nowhere", "state=failed", labels[1]],
+        "waits?": of_waits,
+        "dags/~/dagRuns/~/hitlDetails?request_state=waiting&": of_requests,
+        "dags/~/dagRuns/~/hitlDetails?order_by=-created_at&": of_requests[:3],
+        **{f"dags/{name}/dagRuns/~/hitlDetails?request_state=waiting&": [""] for name in ("desk", "gate", "dag_5")},
+        "schedules?": ["", "dag_id=gate", "dag_id=dag_5", "search=tenant-77", "search=nowhere"],
+        "notes?": ["", "search=nowhere", "dag_id=dag_5", "dag_id=gate"],
+        "eventLogs?": ["", "search=nowhere", "dag_id=dag_500", "owner=ops&event=mark", f"before={first}"],
+    }
+    named = [f"waits?search=order-{waits // 2}", "dags/~/dagRuns?order_by=-id&search=run_7", "schedules?search=t"]
+    old, task = f"order-{waits // 2}", "dag_run_id=run_0&task_id=step_1"
     return [
-        *(f"dags/~/dagRuns?quick=true&order_by=-id&{query}" for query in of_runs),
-        *(f"dags/~/dagRuns?quick=true&order_by=-logical_date&{query}" for query in dated),
-        *(f"dags/gate/dagRuns?quick=true&order_by=-logical_date&{query}" for query in of_runs + dated[1:]),
-        *(f"waits?quick=true&{query}" for query in of_waits),
-        *(f"dags?recent_runs=10&{query}" for query in ("", "search=99", "has_running_runs=true")),
-        *("dags?last_dag_run_state=failed", "dags/gate/details", "dags/gate/grid", "dags/dag_500/grid"),
-        *("dags/dag_500/grid?including=run_1", f"dags/gate/grid?including=order-{waits // 2}"),
-        *("dags/~/dagRuns/~/hitlDetails?quick=true&search=nowhere", f"{RUN}/taskInstances?search=step_7", "pools"),
+        *(f"{path}scan=start&{query}" for path, queries in lists.items() for query in queries),
+        *(f"{path}&scan=named" for path in named),
+        *(f"dags?recent_runs=10&{query}" for query in ("", "search=99", "has_running_runs=true", "tags=team_3")),
+        *("dags?last_dag_run_state=failed", "dagTags?limit=1000", "importErrors", "dagSources/gate", "changes", "me"),
+        *(f"dags/{name}/{part}" for name in ("gate", "dag_500") for part in DAG_PARTS),
+        *("dags/dag_500/grid?including=run_1", f"dags/gate/grid?including={old}", f"dags/gate/grid?dag_run_id={old}"),
+        *(f"dags/gate/why?dag_run_id={old}&task_id=opened", f"dags/dag_500/why?{task}"),
+        *(f"waits?dag_id=gate&run_id={old}&task_id=opened", "notes?dag_id=dag_500&run_id=run_0"),
+        *(f"{RUN}/taskInstances{rest}" for rest in ("?task_id=step_0&order_by=graph", "/step_0/tries", "/~/steps")),
+        *(f"{RUN}/taskInstances/step_0/{rest}" for rest in ("logs/1", "xcomEntries")),
+        f"{RUN}/hitlDetails?task_id=step_0&order_by=-created_at&limit=1",
+        *("attention", "attention?period=7d&search=asked", "attention/activity", "attention/activity?period=7d"),
+        *("assets", "assets?search=tables/99", "assets/graph", "assets/events?asset=s3://tables/1", "backfills"),
+        *("limits", "limits/tenant/keys", "limits/tenant/keys?search=77"),
+        *("processes", "pools", "variables", "connections", "tokens"),
     ]
 
 
 async def searches(stored=MILLION):
-    """The lists' calls, with their searches and filters."""
-    async with service(stored, waits=stored // 10) as (_, api, _):
+    """`ms` has each call's first answer. A page whose list is not yet full goes on looking, a slice at a time.
+
+    `slowest_slice_ms` is the median slice of the worst such search, and `to_the_end_ms` is how long each took in all.
+    """
+    waits = stored // 10
+    async with service(stored, waits=waits) as (_, api, home):
+        async with Engine(home=home, lead=False) as client:
+            await client.trigger_many("tenants", ({"tenant": f"tenant-{n}"} for n in range(waits // 10)))
+        while (await api.get("limits")).json()["limits"][0]["keys"] < waits // 10:
+            await asyncio.sleep(0.5)
 
         async def call(path):
-            (await api.get(path)).raise_for_status()
+            return (await api.get(path)).raise_for_status().json()
 
-        times = {path: await milliseconds(call, path) for path in page_calls(stored // 10)}
-        return {"waits": stored // 10, **slowest_first(stored, times)}
+        async def later_slices(path):
+            page, times = await call(path), []
+            found = page.get("total_entries")
+            while "next_scan" in page and found < 50:
+                began = time.perf_counter()
+                page = await call(path.replace("scan=start", f"scan={page['next_scan']}"))
+                times.append(1000 * (time.perf_counter() - began))
+                found += page["total_entries"]
+            return times
+
+        times = {path: await milliseconds(call, path) for path in page_calls(waits)}
+        later = {path: slices for path in times if "scan=start" in path and (slices := await later_slices(path))}
+        figures, in_all = slowest_first(stored, times), {path: round(sum(later[path])) for path in later}
+        return {
+            **figures,
+            "ms": dict(list(figures["ms"].items())[:WORST]),
+            "calls": len(times),
+            "waits": waits,
+            "slowest_slice_ms": round(max(map(median, later.values()), default=0), 1),
+            "to_the_end_ms": {path: in_all[path] for path in nlargest(WORST, in_all, in_all.get)},
+        }
 
 
 async def searches_on_postgres(stored=MILLION):
     with Postgres() as server:
         os.environ["AIOFLOW_DATABASE"] = server.url
         return await searches(stored)
-
-
-def add_overview_rows(home, many):
-    """`many` schedules, a tenth as many audit entries, a hundredth as many notes, and a week of busy minutes."""
-    now = time.time()
-    spec = json.dumps(["0 6 1 1 *", "UTC", "{}", {}, False, True])
-    rows = {
-        "named_schedules": ((f"tenant-{n}", "gate", spec, now, NEVER, "[]") for n in range(many)),
-        "audit": (
-            (MILLION + n, now - n, "ops", "admin", "cli", "clear", f"dag_{n % 1000}", "run_0", "{}", f"ops clear {n}")
-            for n in range(many // 10)
-        ),
-        "notes": ((n + 1, "", -1, "Seen.", "ops", now - n, "seen. ops") for n in range(many // 100)),
-        "activity": ((int(now // 60 - n) * 60, 100, 1, 10, 1, 5.0, now - 60 * n - 5) for n in range(10, 7 * 1440)),
-    }
-    with closing(sqlite3.connect(home / "aioflow.db", timeout=60)) as store, store:
-        for table, values in rows.items():
-            width = len(store.execute(f"SELECT * FROM {table} LIMIT 0").description)
-            store.executemany(f"INSERT INTO {table} VALUES ({', '.join('?' * width)})", values)
-
-
-async def overview(stored=MILLION):
-    """The calls of the home page and the pages beside it, with a tenth as many schedules and keys as `stored`."""
-    many = stored // 10
-    async with service(stored, prepare=lambda home: add_overview_rows(home, many)) as (_, api, home):
-        async with Engine(home=home, lead=False) as client:
-            await client.trigger_many("tenants", ({"tenant": f"tenant-{n}"} for n in range(many)))
-        while (await api.get("limits")).json()["limits"][0]["keys"] < many:
-            await asyncio.sleep(0.5)
-
-        async def call(path):
-            (await api.get(path)).raise_for_status()
-
-        return slowest_first(stored, {path: await milliseconds(call, path) for path in OVERVIEW_CALLS})
 
 
 async def commands(stored=MILLION):
@@ -422,4 +413,4 @@ async def overhead(stored=MILLION):
 
 
 if __name__ == "__main__":
-    main(calls, searches, searches_on_postgres, overview, commands, pages, graph, latency, overhead)
+    main(calls, searches, searches_on_postgres, commands, pages, graph, latency, overhead)

@@ -8,6 +8,7 @@ from aioflow.exceptions import InvalidRequest
 from aioflow.store.database import marks, storable
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 # The stores take 64 bits, and an offset is added to a limit.
 NO_LIMIT = 2**62 - 1
@@ -23,8 +24,12 @@ class Page(Generic[T]):
     total: int
     capped: bool = False
     """Whether counting stopped at `total`, so that there may be more. Some lie past this page in any case."""
-    in_part: bool = False
-    """Whether a quick search may have missed some."""
+    next_scan: str | None = None
+    """With `scan`: where the next slice begins, or None if this was the last."""
+
+    def holding(self, items: list[U]) -> "Page[U]":
+        """The same page with its items in another form."""
+        return Page(items, self.total, self.capped, self.next_scan)
 
 
 class Where:

@@ -204,14 +204,12 @@ MIGRATIONS: list[str] = [
         at DOUBLE PRECISION NOT NULL, words TEXT NOT NULL,
         PRIMARY KEY (run, task_id, map_index)
     );
-    CREATE INDEX notes_by_time ON notes (at);
-    CREATE INDEX runs_by_logical_date ON runs (logical_date, key);
-    CREATE INDEX runs_by_number
-        ON runs (ltrim(run_id, 'abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ_-./:@#=+~ '));
-    CREATE INDEX input_requests_by_time ON input_requests (asked_at);
+    CREATE INDEX notes_by_time ON notes (at, run, task_id, map_index);
+    CREATE INDEX input_requests_by_time ON input_requests (asked_at, run, task_id, map_index, number);
+    DROP INDEX input_requests_waiting;
+    CREATE INDEX input_requests_waiting ON input_requests (asked_at, run, task_id, map_index, number)
+        WHERE state = 'waiting';
     CREATE INDEX waits_by_kind ON waits (kind, since);
-    CREATE INDEX waits_by_number
-        ON waits (ltrim(what, 'abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ_-./:@#=+~ '));
     CREATE TABLE late_runs (run {id}, at DOUBLE PRECISION NOT NULL, what TEXT NOT NULL);
     CREATE INDEX runs_failed_by_end ON runs (dag_id, ended_at) WHERE state = 'failed';
     CREATE TABLE activity (

@@ -26,11 +26,13 @@ TIMES = {
 
 Pattern = Annotated[Search | None, Field(description="Found anywhere, in any case. `%` and `_` are wild; `|` is or.")]
 Labels = Annotated[list[str], Field(max_length=32, description="NAME=VALUE. A run must have all that are given.")]
-Quick = Annotated[
-    bool,
+Scan = Annotated[
+    str | None,
     Field(
-        description="Do a bounded amount of work: count to 10,000, and past 10,000 entries search only by how ids, "
-        "or the numbers in them, begin."
+        max_length=4000,
+        description="`start`, or the last reply's `next_scan`. It tests only the next 5,000 entries, and `offset` and "
+        "the total are of the matches among those. For runs, waits and schedules, `named` tests a few whose ids begin "
+        "with a word of the search.",
     ),
 ]
 Seconds = Annotated[float | None, Field(allow_inf_nan=False)]
@@ -104,7 +106,7 @@ def has_words(search: str, *texts: str | None) -> bool:
 
 
 def refuse_paging(request: Request, noun: str) -> None:
-    for name in "limit", "offset", "quick":
+    for name in "limit", "offset", "scan":
         if name in request.query_params:
             raise HTTPException(
                 422, f"query.{name}: This changes every {noun} that matches. Narrow the filters instead."

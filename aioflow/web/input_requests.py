@@ -1,8 +1,8 @@
 """Routes for requests for a person's input, at Airflow's addresses."""
 
+import asyncio
 from collections.abc import Sequence
 from datetime import datetime
-from itertools import groupby
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Request, Response
@@ -14,9 +14,10 @@ from aioflow.engine.api.input_requests import STATES, InputRequest
 from aioflow.engine.api.run import Run
 from aioflow.exceptions import AirflowNotFoundException, InvalidRequest, NotAssigned, RequestClosed
 from aioflow.model.runtime.input_forms import HITLUser, as_user
+from aioflow.store.records import Instance
 from aioflow.web import filters, shapes
 from aioflow.web.guard import caller_of
-from aioflow.web.tasks import shown_in
+from aioflow.web.tasks import in_run, shown_instances
 from aioflow.web.wire import (
     EVERY,
     Body,
@@ -76,7 +77,7 @@ class Details(BaseModel):
     hitl_details: list[Detail]
     total_entries: int
     total_entries_limit: int = Field(0, description="Counting stopped here, and there may be more.")
-    searched_in_part: bool = Field(False, description="A `quick` search may have missed some.")
+    next_scan: shapes.Word = Field("", description="A `scan` has more entries to test.")
     signed_in_as: User | None = Field(description="Whom a named token or `authenticate` has named, if anyone.")
 
 
@@ -90,7 +91,7 @@ class Accepted(BaseModel):
 class DetailFilter(Paging):
     search: Search = Field("", description="Words that are all in the question, or in its task's, run's or DAG's id.")
     label: filters.Labels = []
-    quick: filters.Quick = False
+    scan: filters.Scan = None
     created_at_gte: datetime | None = None
     created_at_lte: datetime | None = None
     created_at_lt: datetime | None = None
@@ -131,12 +132,12 @@ async def get_hitl_details(
         labels=parse_labels(asked.label),
         conditions=filters.conditions(asked, {"created_at": "created_at"}),
         newest_first=asked.order_by.startswith("-"),
-        quick=asked.quick,
+        scan=asked.scan,
         limit=asked.limit,
         offset=asked.offset,
     )
     shown = await _shown(engine, page.items)
-    return listing("hitl_details", shown, page.total, page.capped, page.in_part, signed_in_as=_signed_in(request))
+    return listing("hitl_details", shown, page.total, page.capped, page.next_scan, signed_in_as=_signed_in(request))
 
 
 @router.get(_OF_TASK, response_model=FullDetail)
@@ -188,11 +189,12 @@ async def _latest(engine: Engine, run: Run, task_id: str, map_index: int) -> Inp
 
 
 async def _shown(engine: Engine, requests: Sequence[InputRequest]) -> list[dict[str, Any]]:
-    instances = []
-    for names, some in groupby(requests, lambda one: (one.dag_id, one.run_id)):
-        run = await engine.get_run(*names)
-        tasks = [await engine.task_instance(run, one.task_id, one.map_index) for one in some]
-        instances += await shown_in(engine, run, tasks)
+    async def instance_of(one: InputRequest) -> Instance:
+        run = await engine.get_run(one.dag_id, one.run_id)
+        return (await in_run(run, [await engine.task_instance(run, one.task_id, one.map_index)]))[0]
+
+    # Reads that are made together share one trip to the store.
+    instances = await shown_instances(engine, await asyncio.gather(*map(instance_of, requests)))
     return [
         {name: getattr(one, name, None) for name in Detail.model_fields}
         | {

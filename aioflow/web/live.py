@@ -12,7 +12,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import Field
 
 from aioflow.engine.api.event_text import event_json
-from aioflow.engine.api.front_ends import glance_at_waits, now_of, parse_labels
+from aioflow.engine.api.front_ends import now_of, parse_labels, scan_waits
 from aioflow.exceptions import AirflowException
 from aioflow.model.states import TaskState
 from aioflow.web import filters, shapes
@@ -40,7 +40,7 @@ class WaitFilter(Paging):
     since_lt: datetime | None = None
     search: Search = Field("", description="Words that are all in what it waits for, or its task's, run's or DAG's id.")
     label: filters.Labels = []
-    quick: filters.Quick = False
+    scan: filters.Scan = None
 
     def chosen(self) -> dict[str, Any]:
         """Those that were given, as the engine takes them."""
@@ -79,17 +79,15 @@ class ChangeFilter(Body):
 @router.get("/waits", response_model=shapes.Waits)
 async def get_waits(engine: TheEngine, asked: Annotated[WaitFilter, Query()]) -> Response:
     """What parked tasks are waiting for, oldest run first. To cancel a wait, mark its task with `only_unfinished`."""
-    chosen, in_part = asked.chosen(), False
-    capped: list[str] = []
-    if asked.quick:
-        waits, glance = await glance_at_waits(engine, asked.limit, asked.offset, **chosen)
-        kinds, capped, in_part = glance.kinds, glance.capped_kinds, glance.in_part
-    else:
+    chosen = asked.chosen()
+    if asked.scan is None:
         waits = await engine.waits(**chosen, limit=asked.limit, offset=asked.offset)
         kinds = await engine.wait_counts(**{name: value for name, value in chosen.items() if name != "kind"})
-    counted = kinds.keys() if asked.kind is None else kinds.keys() & {asked.kind}
-    total, is_capped = sum(kinds[kind] for kind in counted), not counted.isdisjoint(capped)
-    return listing("waits", list(map(asdict, waits)), total, is_capped, in_part, kinds=kinds, capped_kinds=capped)
+        total = sum(count for kind, count in kinds.items() if asked.kind in (None, kind))
+        return listing("waits", list(map(asdict, waits)), total, kinds=kinds, capped_kinds=[])
+    waits, (page, kinds, capped) = await scan_waits(engine, asked.scan, asked.limit, asked.offset, **chosen)
+    shown = list(map(asdict, waits))
+    return listing("waits", shown, page.total, page.capped, page.next_scan, kinds=kinds, capped_kinds=capped)
 
 
 @router.post("/waits/check", response_model=shapes.WaitCount)

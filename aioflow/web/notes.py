@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from aioflow.engine.api.engine import Engine
 from aioflow.engine.api.front_ends import notes_of
 from aioflow.engine.api.notes import LONGEST_NOTE
-from aioflow.web import shapes
+from aioflow.web import filters, shapes
 from aioflow.web.wire import Name, Paging, Search, TheEngine, listing
 
 router = APIRouter(tags=["Notes"])
@@ -29,7 +29,7 @@ class Note(BaseModel):
     written_at: datetime
 
 
-class Notes(shapes.History):
+class Notes(shapes.Searched):
     notes: list[Note]
 
 
@@ -37,13 +37,14 @@ class NoteFilter(Paging):
     search: Search = Field("", description="Words that are all in the text, the author or an id.")
     dag_id: Name | None = None
     run_id: Name | None = None
+    scan: filters.Scan = None
 
 
 @router.get("/notes", response_model=Notes)
 async def get_notes(engine: TheEngine, asked: Annotated[NoteFilter, Query()]) -> Response:
     """Latest first. To write one, PATCH its run or task instance with `note`."""
     page = await engine.notes(**dict(asked))
-    return listing("notes", list(map(asdict, page.items)), page.total, page.capped)
+    return listing("notes", list(map(asdict, page.items)), page.total, page.capped, page.next_scan)
 
 
 def fields_to_change(body: BaseModel, update_mask: list[str] | None, state_field: str) -> set[str]:

@@ -12,7 +12,7 @@ from aioflow.engine.api.access import AuditEntry
 from aioflow.engine.api.front_ends import sign_out
 from aioflow.exceptions import InvalidRequest
 from aioflow.model.support.access import Role
-from aioflow.web import shapes
+from aioflow.web import filters, shapes
 from aioflow.web.guard import caller_of
 from aioflow.web.shapes import Word
 from aioflow.web.sign_in import COOKIE_SECONDS
@@ -69,7 +69,7 @@ class EventLog(BaseModel):
     extra: str = Field(description="The details as JSON text, which is where Airflow has them.")
 
 
-class EventLogs(shapes.History):
+class EventLogs(shapes.Searched):
     event_logs: list[EventLog]
 
 
@@ -81,6 +81,7 @@ class EventLogFilter(Paging):
     run_id: Name | None = None
     after: datetime | None = None
     before: datetime | None = None
+    scan: filters.Scan = None
     order_by: Literal["-when"] = "-when"
 
 
@@ -127,10 +128,11 @@ async def get_event_logs(engine: TheEngine, asked: Annotated[EventLogFilter, Que
         run_id=asked.run_id,
         since=asked.after,
         until=asked.before,
+        scan=asked.scan,
         limit=asked.limit,
         offset=asked.offset,
     )
-    return listing("event_logs", list(map(_event_log, page.items)), page.total, page.capped)
+    return listing("event_logs", list(map(_event_log, page.items)), page.total, page.capped, page.next_scan)
 
 
 def _event_log(entry: AuditEntry) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
-from aioflow.engine.api.front_ends import CANCELLED, later_runs, parse_labels
+from aioflow.engine.api.front_ends import CANCELLED, parse_labels, runs_around
 from aioflow.exceptions import RunFailed
 from aioflow.model.states import FINISHED, RunState, RunType
 from aioflow.model.values.codec import plain
@@ -46,7 +46,7 @@ class RunFilter(filters.Ranges):
     dag_id_prefix_pattern: Search | None = None
     search: Search = Field("", description="Words that are all in the run's id.")
     label: filters.Labels = []
-    quick: filters.Quick = False
+    scan: filters.Scan = None
     held: bool = Field(False, description="Only those that a deploy has held.")
     order_by: list[str] = filters.order_by(_FIELDS, "id")
 
@@ -102,12 +102,12 @@ async def get_dag_runs(engine: TheEngine, dag_id: Id, asked: Annotated[RunFilter
         unless_every(dag_id),
         **_chosen(asked),
         order=filters.ordering(asked.order_by, _FIELDS),
-        quick=asked.quick,
+        scan=asked.scan,
         limit=asked.limit,
         offset=asked.offset,
     )
     runs = await with_notes(engine, list(map(_shown, page.items)))
-    return listing("dag_runs", runs, page.total, page.capped, page.in_part)
+    return listing("dag_runs", runs, page.total, page.capped, page.next_scan)
 
 
 @router.post("/dagRuns", response_model=shapes.Run)
@@ -221,15 +221,18 @@ async def get_grid(engine: TheEngine, dag_id: Id, asked: Annotated[GridFilter, Q
     A cell is state, try number, start, end, a mapped task's counts by state, the state, start and end of each earlier
     try, and the seconds that those took.
     `absent` names the DAG's tasks that the run's own graph lacks.
+    `offset` is null around a run that is too far back to count.
     """
-    latest, offset = await engine.dag_structure(dag_id), asked.offset
+    latest = await engine.dag_structure(dag_id)
+    offset: int | None = asked.offset
     if asked.dag_run_id is not None:
         page = Page([await (await engine.get_run(dag_id, asked.dag_run_id)).info()], 1)
     else:
         limit = max(1, min(asked.limit, MAX_CELLS // (len(latest["tasks"]) or 1)))
-        if asked.including is not None:
-            offset = await later_runs(engine, await engine.get_run(dag_id, asked.including)) // limit * limit
-        page = await engine.runs(dag_id, limit=limit, offset=offset)
+        if asked.including is None:
+            page = await engine.runs(dag_id, limit=limit, offset=asked.offset)
+        else:
+            page, offset = await runs_around(engine, await engine.get_run(dag_id, asked.including), limit)
     grid = await engine.grid(page.items)
     own = {version: await engine.dag_structure(dag_id, version) for version in {run.version for run in page.items}}
     runs = [_column(run, cells, own[run.version], latest) for run, cells in zip(page.items, grid, strict=True)]

@@ -6,10 +6,9 @@ from typing import Annotated, Any
 from fastapi import APIRouter, HTTPException, Query, Response
 from pydantic import Field, StrictFloat
 
-from aioflow.engine.api.front_ends import has_very_many_schedules
 from aioflow.engine.api.named_schedules import ScheduleInfo
 from aioflow.model.values.codec import plain
-from aioflow.web import shapes
+from aioflow.web import filters, shapes
 from aioflow.web.wire import Body, Id, Name, Paging, Search, TheEngine, listing, reply
 
 router = APIRouter(prefix="/schedules", tags=["Schedules"])
@@ -17,7 +16,8 @@ router = APIRouter(prefix="/schedules", tags=["Schedules"])
 
 class ScheduleFilter(Paging):
     dag_id: Name | None = None
-    search: Search = Field("", description="Words that are all in the name. Among over 50,000, how the name begins.")
+    search: Search = Field("", description="Words that are all in the name.")
+    scan: filters.Scan = None
 
 
 class ScheduleChange(Body):
@@ -39,10 +39,8 @@ class NewSchedule(Body):
 
 @router.get("", response_model=shapes.Schedules)
 async def get_schedules(engine: TheEngine, asked: Annotated[ScheduleFilter, Query()]) -> Response:
-    page = await engine.schedules(asked.dag_id, search=asked.search, limit=asked.limit, offset=asked.offset)
-    by_beginning = bool(asked.search.strip()) and await has_very_many_schedules(engine, asked.dag_id)
-    shown = list(map(_shown, page.items))
-    return listing("schedules", shown, page.total, page.capped, searched_by_beginning=by_beginning)
+    page = await engine.schedules(**dict(asked))
+    return listing("schedules", list(map(_shown, page.items)), page.total, page.capped, page.next_scan)
 
 
 @router.get("/{name}", response_model=shapes.Schedule)

@@ -60,9 +60,9 @@ class History(Listing):
 
 
 class Searched(History):
-    """With `searched_in_part`, a `quick` search may have missed some."""
+    """With `next_scan`, a `scan` has more entries to test."""
 
-    searched_in_part: NotRequired[bool]
+    next_scan: NotRequired[Word]
 
 
 class Tag(TypedDict):
@@ -228,9 +228,8 @@ class Schedule(TypedDict):
     next_run: datetime | None
 
 
-class Schedules(History):
+class Schedules(Searched):
     schedules: list[Schedule]
-    searched_by_beginning: bool
 
 
 class RunResult(TypedDict):
@@ -257,7 +256,7 @@ class GridRun(Run):
 
 class Grid(History):
     dag_runs: list[GridRun]
-    offset: int
+    offset: int | None
 
 
 class Backfill(TypedDict):

@@ -101,7 +101,7 @@ async def get_task_instances(
 ) -> Response:
     """`~` stands for every DAG or every run."""
     page = await _page(engine, unless_every(dag_id), unless_every(dag_run_id), asked)
-    return listing("task_instances", await _shown(engine, page.items), page.total, page.capped)
+    return listing("task_instances", await shown_instances(engine, page.items), page.total, page.capped)
 
 
 @router.get(_TASK + "/listMapped", response_model=shapes.Instances)
@@ -119,7 +119,7 @@ async def get_mapped_task_instances(
         structure = await engine.dag_structure(run.dag_id, (await run.info()).version)
         if not structure.tasks_by_id.get(split_iteration(task_id)[0], {}).get("mapped"):
             raise AirflowNotFoundException(f"Run {run.run_id!r} has no mapped task {task_id!r}. Leave out /listMapped.")
-    return listing("task_instances", await _shown(engine, page.items), page.total, page.capped)
+    return listing("task_instances", await shown_instances(engine, page.items), page.total, page.capped)
 
 
 @router.get(
@@ -149,7 +149,7 @@ async def get_task_instance_tries(engine: TheEngine, run: TheRun, task_id: Id, m
 @router.get(_TASK, response_model=shapes.Instance)
 async def get_task_instance(engine: TheEngine, run: TheRun, task_id: Id, map_index: MapIndex = -1) -> Response:
     task = await engine.task_instance(run, task_id, map_index)
-    return reply((await _shown(engine, await _in_run(run, [task])))[0])
+    return reply((await shown_instances(engine, await in_run(run, [task])))[0])
 
 
 @router.patch(
@@ -180,7 +180,7 @@ async def patch_task_instance(
         await engine.set_note(run, asked.note, task_id, -1 if map_index is None else map_index)
     if asked.new_state is None or "new_state" not in chosen:
         page = await engine.task_instances(run.dag_id, run.run_id, task_id=task_id, map_index=map_index)
-        return listing("task_instances", await _shown(engine, page.items), page.total)
+        return listing("task_instances", await shown_instances(engine, page.items), page.total)
     state = TaskState(asked.new_state)
     marked = [TaskInfo(task.task_id, task.map_index, state, task.try_number) for task in touched[:MAX_PAGE]]
     return listing("task_instances", await shown_in(engine, run, marked), len(touched))
@@ -298,8 +298,8 @@ async def shown_in(engine: Engine, run: Run, tasks: Sequence[TaskInfo]) -> list[
     instances: list[Instance] = []
     # A clear may have followed a marker into other runs.
     for other, some in groupby(tasks[:MAX_PAGE], lambda task: task.notes.get("other_run")):
-        instances += await _in_run(await engine.get_run(*other) if other else run, list(some))
-    return await _shown(engine, instances)
+        instances += await in_run(await engine.get_run(*other) if other else run, list(some))
+    return await shown_instances(engine, instances)
 
 
 async def _mark(
@@ -319,12 +319,12 @@ async def _mark(
     )
 
 
-async def _in_run(run: Run, tasks: Sequence[TaskInfo]) -> list[Instance]:
+async def in_run(run: Run, tasks: Sequence[TaskInfo]) -> list[Instance]:
     info = await run.info()
     return [Instance(run.dag_id, run.run_id, info.logical_date, info.run_after, task) for task in tasks]
 
 
-async def _shown(engine: Engine, instances: Sequence[Instance]) -> list[dict[str, Any]]:
+async def shown_instances(engine: Engine, instances: Sequence[Instance]) -> list[dict[str, Any]]:
     structures = await structures_of(engine, {(instance.dag_id, instance.run_id) for instance in instances})
     shown = []
     for dag_id, run_id, logical_date, run_after, task in instances:

@@ -108,9 +108,9 @@ def reply(value: Any, status: int = 200, headers: Mapping[str, str] | None = Non
 
 
 def listing(
-    name: str, items: Sequence[Any], total: int, capped: bool = False, in_part: bool = False, **more: Any
+    name: str, items: Sequence[Any], total: int, capped: bool = False, next_scan: str | None = None, **more: Any
 ) -> Response:
-    limits = ({"total_entries_limit": total} if capped else {}) | ({"searched_in_part": True} if in_part else {})
+    limits = ({"total_entries_limit": total} if capped else {}) | ({"next_scan": next_scan} if next_scan else {})
     return reply({name: items, "total_entries": total, **limits, **more})
 
 

@@ -2,7 +2,6 @@
 
 from datetime import datetime
 
-import pytest
 from support.serving import api_client
 
 from aioflow import DAG, Asset, AssetAlias, Engine, task
@@ -94,15 +93,11 @@ async def test_backfills_of_all_dags_are_listed_and_searched(home):
         assert "paused" in (await api.get(f"/backfills/{waiting.id}/why")).json()["why"]
 
 
-@pytest.mark.parametrize(("in_full", "found"), [(3, ["acme-daily", "daily-Émile"]), (2, ["daily-Émile"])])
-async def test_schedules_are_searched_by_words_or_among_very_many_by_how_they_begin(
-    engine, api, monkeypatch, in_full, found
-):
-    monkeypatch.setattr("aioflow.store.queries.named_schedules.SEARCHED_IN_FULL", in_full)
+async def test_schedules_are_searched_by_words(engine, api):
     for name in ("acme-daily", "daily-Émile", "weekly"):
         await engine.set_schedule(name, "orders", "@yearly")
     page = (await api.get("/schedules?search=daily")).json()
-    assert ([one["name"] for one in page["schedules"]], page["searched_by_beginning"]) == (found, in_full == 2)
+    assert [one["name"] for one in page["schedules"]] == ["acme-daily", "daily-Émile"]
     assert (await engine.schedules("orders", search="daily-É")).total == 1
 
 

@@ -1,7 +1,7 @@
 """Every list's search and filters, and the actions on all that match."""
 
-import sqlite3
-from contextlib import closing
+import asyncio
+import re
 
 import pytest
 from playwright.async_api import expect
@@ -13,7 +13,6 @@ from aioflow import DAG, Engine
 from aioflow.exceptions import InvalidRequest
 from aioflow.operators import ApprovalOperator
 from aioflow.sensors import SignalSensor
-from aioflow.store.queries.searches import by_number
 from aioflow.web import create_app
 
 IDS = [f"order-{number}" for number in range(100, 112)] + ["Été_50%"]
@@ -48,7 +47,7 @@ async def listed(api, path, **query):
 
 async def test_each_list_is_searched_and_filtered(api):
     lists = [("dags/~/dagRuns/~/taskInstances", {}), ("waits", {}), ("dags/~/dagRuns", {})]
-    for path, how in [*lists, *((path, {"quick": True}) for path, _ in lists[1:])]:
+    for path, how in [*lists, *((path, {"scan": "start"}) for path, _ in lists[1:])]:
         assert await listed(api, path, search="ORDER 11", **how) == ["order-110", "order-111"], path
         assert await listed(api, path, search="été_50%", **how) == ["Été_50%"]
         assert await listed(api, path, search="order_1", **how) == []
@@ -56,7 +55,7 @@ async def test_each_list_is_searched_and_filtered(api):
         assert await listed(api, path, label="odd=2", **how) == []
     assert await listed(api, "dags/shop/dagRuns/order-100/taskInstances", search="PAI") == ["order-100"]
     assert await listed(api, "dags/shop/dagRuns/order-100/taskInstances", search="sign") == []
-    for how in {}, {"quick": True}:
+    for how in {}, {"scan": "start"}:
         assert await listed(api, "waits", search="pay 105", kind="signal", dag_id="shop", **how) == ["order-105"]
         assert await listed(api, "waits", kind="input", since_gte="2020-01-01T00:00Z", **how) == ["case-7"]
         assert await listed(api, "waits", since_lt="2020-01-01T00:00Z", **how) == []
@@ -67,47 +66,90 @@ async def test_each_list_is_searched_and_filtered(api):
         assert await listed(api, REQUESTS, **nothing) == []
 
 
-async def test_a_quick_search_goes_by_indexes_past_its_window_and_says_so(api, monkeypatch):
-    set_limits(monkeypatch, search_window=3)
-    for path in "waits", "dags/~/dagRuns", "dags/shop/dagRuns":
-
-        async def search(words, path=path, **how):
-            page = (await api.get(path, params={"search": words, "limit": 2, **how})).json()
-            return page["total_entries"], page.get("searched_in_part", False)
-
-        for words in "105", "order-105", "Order-106":
-            assert await search(words, quick=True) == (1, True), (path, words)
-        assert await search("05", quick=True) == (0, True)
-        assert await search("05") == (1, False)
-    assert await listed(api, "waits", search="7", dag_id="desk", quick=True) == ["case-7"]
-    assert await listed(api, "dags/~/dagRuns", state="running", quick=True) == sorted([*IDS, "case-7"])
-    paged = [
-        (await api.get("waits", params={"quick": True, "limit": 2, "offset": at})).json() for at in range(0, 14, 2)
-    ]
-    assert [wait["run_id"] for page in paged for wait in page["waits"]] == [*IDS, "case-7"]
-    assert (paged[0]["kinds"], paged[0]["capped_kinds"]) == ({"input": 1, "signal": 3}, ["signal"])
+async def scanned(api, path, **query):
+    """Every entry that a scan gives, read two at a time."""
+    found, scan = [], "start"
+    while scan:
+        offset = 0
+        while True:
+            page = (await api.get(path, params={**query, "scan": scan, "limit": 2, "offset": offset})).json()
+            found += next(iter(page.values()))
+            if (offset := offset + 2) >= page["total_entries"]:
+                break
+        scan = page.get("next_scan")
+    return found
 
 
-async def test_a_quick_search_of_requests_has_a_window_too(api, engine, monkeypatch):
-    set_limits(monkeypatch, search_window=1)
-    for run_id in "case-81", "case-92":
+@pytest.mark.parametrize("size", [3, 10])
+async def test_the_slices_of_a_scan_add_up_to_the_whole_list(api, engine, monkeypatch, size):
+    set_limits(monkeypatch, scan_slice=size)
+    for number in range(4):
         async with engine.events(state="awaiting_input") as asked:
-            await engine.trigger("desk", run_id=run_id)
+            await engine.trigger("desk", None, f"case-8{number}", "2020-01-03", labels={"odd": str(number % 2)})
             await anext(asked)
-    assert (await api.get(f"{REQUESTS}?search=92&quick=true")).json()["searched_in_part"]
-    assert await listed(api, REQUESTS, search="92", request_state="waiting", quick=True) == ["case-92"]
-    assert await listed(api, REQUESTS, search="café", quick=True) == ["case-7", "case-81"]
-    assert await listed(api, REQUESTS, search="café", order_by="-created_at", quick=True) == ["case-81", "case-92"]
-    assert len(await listed(api, REQUESTS, search="café")) == 3
+        await engine.set_schedule(f"daily-{number}", "shop" if number else "desk", "@yearly", paused=True)
+    for run_id in IDS[:5]:
+        await api.patch(f"dags/shop/dagRuns/{run_id}", json={"note": f"Seen {run_id[-1]}", "state": "failed"})
+    words = [{}, {"search": "05"}, {"search": "3"}, {"search": "nowhere"}]
+    labelled = [*words, {"label": "odd=1"}, {"label": "odd=0", "search": "1"}, {"label": ["odd=0", "size=1"]}]
+    of_runs = [*labelled, {"state": "running"}, {"state": "failed", "label": "odd=1"}, {"held": True}]
+    of_runs += [{"logical_date_gte": "2020-01-03", "logical_date_lt": "2020-01-04"}, {"logical_date_gt": "2020-01-02"}]
+    of_waits = [{"kind": "input"}, {"dag_id": "desk"}, {"dag_id": "shop", "kind": "signal"}, {"since_lt": "2020-01-01"}]
+    lists = {
+        "dags/~/dagRuns": [{**query, "order_by": order} for query in of_runs for order in ("id", "-id")],
+        "dags/shop/dagRuns": [{**query, "order_by": order} for query in of_runs for order in ("id", "-logical_date")],
+        "dags/desk/dagRuns": [{"order_by": "logical_date"}, {"order_by": "-logical_date"}],
+        "waits": [*labelled, *of_waits],
+        REQUESTS: [*labelled, {"search": "café", "order_by": "-created_at"}, {"request_state": "waiting"}],
+        "dags/desk/dagRuns/~/hitlDetails": words,
+        "notes": [*words, {"dag_id": "shop"}],
+        "eventLogs": [*words, {"event": "set_note", "dag_id": "shop"}, {"dag_id": "shop", "run_id": IDS[1]}],
+        "schedules": [*words, {"dag_id": "shop"}],
+    }
+    for path, queries in lists.items():
+        for query in queries:
+            whole = (await api.get(path, params=query)).raise_for_status().json()
+            assert await scanned(api, path, **query) == next(iter(whole.values())), (path, query)
 
 
-@pytest.mark.sqlite
-async def test_the_lookups_by_number_are_those_that_the_indexes_serve(engine, home):
-    with closing(sqlite3.connect(home / "aioflow.db")) as store:
-        for table, column in ("runs", "run_id"), ("waits", "what"):
-            [(sql, values)] = by_number(f"SELECT * FROM {table}", column, ["105"])
-            [(*_, plan)] = store.execute(f"EXPLAIN QUERY PLAN {sql}", values)
-            assert plan.startswith(f"SEARCH {table} USING INDEX {table}_by_number")
+async def test_a_scan_finds_ids_by_their_beginning_and_counts_kinds_up_to_a_slice(api, monkeypatch):
+    for path in "waits", "dags/~/dagRuns", "dags/shop/dagRuns":
+        assert await listed(api, path, search="Order-106", scan="named") == ["order-106"]
+    assert await listed(api, "waits", search="pay 106", scan="named") == ["order-106"]
+    set_limits(monkeypatch, scan_slice=3)
+    page = (await api.get("waits?scan=start")).json()
+    assert (page["kinds"], page["capped_kinds"]) == ({"input": 1, "signal": 3}, ["signal"])
+    for wrong in "", "é", "e30", "WyJhIl0", page["next_scan"], "start&order_by=end_date":
+        assert (await api.get(f"dags/~/dagRuns?scan={wrong}")).status_code == 400, wrong
+
+
+async def test_a_page_says_that_it_is_still_looking_until_it_has_searched_everything(engine, monkeypatch):
+    set_limits(monkeypatch, scan_slice=3)
+    may_go_on = asyncio.Event()
+
+    async def hold(route):
+        await may_go_on.wait()
+        await route.continue_()
+
+    async with listening(create_app(engine, token=TOKEN)) as url, browser_page() as page:
+        rows, looking = page.locator("tbody tr"), page.get_by_text("Still looking")
+        await page.route(re.compile("scan=(?!start|named)"), hold)
+        await page.goto(f"{url}/?token={TOKEN}#/waits?q=09")
+        await expect(looking).to_be_visible()
+        await expect(page.get_by_text("Nothing found so far")).to_be_visible()
+        await page.get_by_label("Search waits").fill("order-11")
+        await expect(rows).to_have_count(2)
+        await expect(looking).to_be_visible()
+        may_go_on.set()
+        await expect(looking).to_be_hidden()
+        await expect(rows).to_have_count(2)
+        await page.get_by_label("Search waits").fill("09")
+        await expect(rows).to_contain_text(["order-109"])
+        await page.goto(f"{url}/#/runs?offset=4")
+        await expect(page.get_by_text("5\N{EN DASH}14 of 14")).to_be_visible()
+        await page.goto(f"{url}/#/dags/shop/runs/order-101")
+        await page.get_by_role("link", name="Newer").click()
+        await expect(page.locator(".run-bar")).to_contain_text("Été_50%")
 
 
 async def test_all_the_waits_that_match_are_checked_or_cancelled(api, engine):
@@ -119,7 +161,7 @@ async def test_all_the_waits_that_match_are_checked_or_cancelled(api, engine):
     assert await change("cancel", "search=order-11", dry_run=False, new_state="success") == 2
     assert await (await engine.get_run("shop", "order-111")).wait() == "success"
     assert await listed(api, "waits", search="order") == IDS[:10]
-    for query, status in ("", 400), ("search=+", 400), ("kind=signal&limit=1", 422), ("kind=signal&quick=true", 422):
+    for query, status in ("", 400), ("search=+", 400), ("kind=signal&limit=1", 422), ("kind=signal&scan=start", 422):
         assert (await api.post(f"waits/cancel?{query}", json={"dry_run": False})).status_code == status
     for filters in {"labels": {}}, {"serch": "x"}:
         with pytest.raises(InvalidRequest):

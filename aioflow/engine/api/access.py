@@ -108,6 +108,7 @@ class AccessMethods(EngineBase):
         run_id: str | None = None,
         since: datetime | str | None = None,
         until: datetime | str | None = None,
+        scan: str | None = None,
         limit: int = 100,
         offset: int = 0,
     ) -> Page[AuditEntry]:
@@ -115,11 +116,12 @@ class AccessMethods(EngineBase):
 
         It has the changes made through the web UI, the REST API, the command line and `acting_as`, and all changes to
         tokens. Pruning deletes entries as old as the runs that it deletes. The count stops at 10,000.
+        `scan` lists a slice at a time, as it does for `runs()`.
         """
         first, last = (None if when is None else timestamp(when, "A time") for when in (since, until))
         equal = {"actor": actor, "action": action, "dag_id": dag_id, "run_id": run_id}
-        page = await self._store.access.audit(search.split(), equal, first, last, limit, offset)
-        return Page(list(map(_entry, page.items)), page.total, page.capped)
+        page = await self._store.access.audit(search.split(), equal, first, last, scan, limit, offset)
+        return page.holding(list(map(_entry, page.items)))
 
 
 def digest_of(token: str) -> str:

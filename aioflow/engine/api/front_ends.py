@@ -23,8 +23,8 @@ from aioflow.engine.support.pacing import paced
 from aioflow.model.settings.connection import Connection
 from aioflow.model.support.access import Actor, Role
 from aioflow.store.pages import Page
-from aioflow.store.queries.wait_searches import Glance
-from aioflow.store.records import WaitInfo, moment
+from aioflow.store.queries.wait_searches import WaitSlice
+from aioflow.store.records import RunInfo, WaitInfo, moment
 from aioflow.store.structure import DagStructure
 
 __all__ = [
@@ -34,7 +34,6 @@ __all__ = [
     "check_unchanged",
     "config_of",
     "has_signed_out",
-    "has_very_many_schedules",
     "home_of",
     "notes_of",
     "paced",
@@ -83,10 +82,6 @@ async def backfill_page(
     return await engine._backfill_page(dag_id, search, state, latest_first, limit, offset)
 
 
-async def has_very_many_schedules(engine: Engine, dag_id: str | None) -> bool:
-    return await engine._store.named_schedules.are_very_many(dag_id)
-
-
 async def structures_of(engine: Engine, runs: Collection[tuple[str, str]]) -> dict[tuple[str, str], DagStructure]:
     """The structure that each run ran, by DAG id and run id."""
     return await engine._store.dags.structures_of(runs)
@@ -110,19 +105,21 @@ def keyed_digest(engine: Engine, text: str) -> str:
     return hashlib.blake2b(engine._store.codec.vault.encrypt_name(text).encode(), digest_size=12).hexdigest()
 
 
-async def later_runs(engine: Engine, run: Run) -> int:
-    """How many of its DAG's runs `runs()` lists before it."""
-    return await engine._store.listings.later_runs(run.dag_id, run.run_id)
+async def runs_around(engine: Engine, run: Run, limit: int) -> tuple[Page[RunInfo], int | None]:
+    """The page of its DAG's runs that has it, and that page's offset unless it is too far back to count."""
+    return await engine._store.listings.runs_around(run.dag_id, run.run_id, limit)
 
 
 async def dags_using_pool(engine: Engine, pool: str) -> list[str]:
     return await engine._store.dags.using_pool(pool)
 
 
-async def glance_at_waits(engine: Engine, limit: int, offset: int, **filters: Any) -> tuple[list[WaitInfo], Glance]:
-    """A quick search, with the filters of `waits()`."""
-    glance = await engine._store.waits.glance(await engine._wait_search(**filters), limit, offset)
-    return await engine._described(glance.waits) if glance.waits else [], glance
+async def scan_waits(
+    engine: Engine, scan: str, limit: int, offset: int, **filters: Any
+) -> tuple[list[WaitInfo], WaitSlice]:
+    """One slice, with the filters of `waits()`."""
+    found = await engine._store.waits.scan(await engine._wait_search(**filters), scan, limit, offset)
+    return await engine._described(found.page.items) if found.page.items else [], found
 
 
 async def edit_variable(engine: Engine, old: VariableInfo, value: str, description: str | None) -> None:

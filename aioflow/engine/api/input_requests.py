@@ -60,14 +60,14 @@ class InputMethods(ListingMethods):
         labels: Labels | None = None,
         conditions: Sequence[Condition] = (),
         newest_first: bool = False,
-        quick: bool = False,
+        scan: str | None = None,
         limit: int = 100,
         offset: int = 0,
     ) -> Page[InputRequest]:
         """Requests for a person's input, oldest first: by default those that wait, and with `state=None` all.
 
         Each word of `search` is in the question, or in the id of its task, run or DAG. `labels` are its run's.
-        `quick` bounds the search and the count, as it does for `runs()`.
+        `scan` lists a slice at a time, as it does for `runs()`.
         """
         states = [state] if isinstance(state, str) else list(state or ())
         if unknown := [one for one in states if one not in STATES]:
@@ -81,11 +81,11 @@ class InputMethods(ListingMethods):
             checked_labels(labels or {}),
             conditions,
             newest_first,
-            quick,
+            scan,
             limit,
             offset,
         )
-        return Page(list(map(_input_request, page.items)), page.total, page.capped, page.in_part)
+        return page.holding(list(map(_input_request, page.items)))
 
     async def answer(
         self,

@@ -119,7 +119,7 @@ class ListingMethods(EngineBase):
         dates: Dates | None = None,
         conditions: Sequence[Condition] = (),
         order: str | Sequence[str] | None = None,
-        quick: bool = False,
+        scan: str | None = None,
         limit: int = 100,
         offset: int = 0,
     ) -> Page[RunInfo]:
@@ -130,14 +130,17 @@ class ListingMethods(EngineBase):
         The count stops at 10,000, unless `limit` is 0 or only live runs are asked for. A search for several labels
         that may match runs with more than three labels tests each run, so it is slower, and counts to 1,000.
 
-        Each word of `search` is somewhere in the run's id. With `quick`, only the first 10,000 runs that pass the other
-        filters are searched so, and the rest by how their ids, or the numbers in those, begin. The page's `in_part`
-        says whether that was needed. Live runs are then counted only to 10,000 too.
+        Each word of `search` is somewhere in the run's id.
+
+        A search may read every run. With `scan="start"`, it tests only the first 5,000 that an index gives, and the
+        page, its `offset` and its total are of the matches among those. Its `next_scan` is the `scan` that goes on from
+        there. The order is then that of creation, or the logical date in one DAG. `scan="named"` tests just a few runs
+        whose ids begin with a word of the search, wherever they lie.
         """
         chosen = await self._run_search(dag_id, states, run_types, labels, held, search, dates, conditions)
         order = order or ("-key" if dag_id is None else "-logical_date")
         by = [order] if isinstance(order, str) else order
-        return await self._store.listings.runs(chosen, by, limit, offset, quick)
+        return await self._store.listings.runs(chosen, by, limit, offset, scan)
 
     async def _run_search(
         self,

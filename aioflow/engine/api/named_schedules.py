@@ -92,20 +92,21 @@ class NamedScheduleMethods(ListingMethods):
         *,
         name: str | None = None,
         search: str = "",
+        scan: str | None = None,
         limit: int = 100,
         offset: int = 0,
     ) -> Page[ScheduleInfo]:
         """Those that `set_schedule` has made, by name. The count stops at 10,000, unless `limit` is 0.
 
-        Each word of `search` is in the name, in any case. Among over 50,000 schedules, it is how the name begins.
+        Each word of `search` is in the name, in any case. `scan` lists a slice at a time, as it does for `runs()`.
         """
         if dag_id is not None:
             await self.dag_structure(dag_id := id_of(dag_id))
         page, now = (
-            await self._store.named_schedules.page(dag_id, name, search.strip(), limit, offset),
+            await self._store.named_schedules.page(dag_id, name, search.strip(), scan, limit, offset),
             self._clock.now(),
         )
-        return Page([_info(row, now) for row in page.items], page.total, page.capped)
+        return page.holding([_info(row, now) for row in page.items])
 
 
 def schedule_arguments(

@@ -65,14 +65,18 @@ class NoteMethods(OverviewMethods):
         run_id: str | None = None,
         *,
         search: str = "",
+        scan: str | None = None,
         limit: int = 100,
         offset: int = 0,
     ) -> Page[Note]:
-        """Notes on runs and their tasks, latest first. Each word of `search` is in the text, the author or an id."""
+        """Notes on runs and their tasks, latest first. Each word of `search` is in the text, the author or an id.
+
+        `scan` lists a slice at a time, as it does for `runs()`.
+        """
         if dag_id is not None:
             await self.dag_structure(dag_id)
-        page = await self._store.notes.page(dag_id, run_id, search.split(), limit, offset)
-        return Page(list(map(note_of, page.items)), page.total, page.capped)
+        page = await self._store.notes.page(dag_id, run_id, search.split(), scan, limit, offset)
+        return page.holding(list(map(note_of, page.items)))
 
 
 def note_of(row: NoteRow) -> Note:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from aioflow.store.database import Query
 from aioflow.store.pages import Page, Where
 from aioflow.store.queries.base import Queries
+from aioflow.store.queries.scans import Scan, Walk
 from aioflow.store.schema import AUDIT, TOKENS
 
 
@@ -58,15 +59,25 @@ class AccessQueries(Queries):
         equal: dict[str, str | None],
         since: float | None,
         until: float | None,
+        scan: str | None,
         limit: int,
         offset: int,
     ) -> Page[AuditRow]:
         """Latest first. `equal` gives columns a value, or None for any."""
-        where = Where()
+        indexed, test = Where(), Where()
+        given = [column for column in ("dag_id", "actor", "action") if equal[column] is not None]
+        # The columns of the index that a scan walks.
+        leading = ["dag_id", "run_id"] if "dag_id" in given else given[:1]
         for column, value in equal.items():
-            where.add(f"{column} = ?", value)
-        where.add("at >= ?", since)
-        where.add("at <= ?", until)
+            (indexed if column in leading else test).add(f"{column} = ?", value)
+        indexed.add("at >= ?", since)
+        indexed.add("at <= ?", until)
         for word in words:
-            where.contains("words", word.lower())
-        return await self.select_page(AuditRow, AUDIT, where, "at DESC, id DESC", limit, offset)
+            test.contains("words", word.lower())
+        if scan is None:
+            indexed.add_all(test)
+            return await self.select_page(AuditRow, AUDIT, indexed, "at DESC, id DESC", limit, offset)
+        walk = Walk("audit", indexed, {"at": float, "id": int}, descending=True)
+        scanning = Scan(self, walk, scan, "audit", "id = walked.id_")
+        page = await scanning.page(", ".join(AuditRow._fields), test, limit, offset)
+        return page.holding(list(map(AuditRow._make, page.items)))

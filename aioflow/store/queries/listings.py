@@ -7,25 +7,24 @@ from functools import reduce
 from typing import NamedTuple
 
 from aioflow.core.records import MAPPED
+from aioflow.exceptions import InvalidRequest
 from aioflow.model.runtime.input_forms import Question
 from aioflow.model.states import FINISHED, TaskState
 from aioflow.store.conditions import Condition, order_sql
 from aioflow.store.database import Query, Row
 from aioflow.store.labels import among_many, combined, label_keys
 from aioflow.store.pages import COUNT_LIMIT, NO_LIMIT, Page, Where, check_page
-from aioflow.store.queries import searches
+from aioflow.store.queries import scans, searches
 from aioflow.store.queries.base import Queries
 from aioflow.store.queries.input_requests import WAITING, WITHDRAWN
 from aioflow.store.queries.runs import HELD_COUNTS, RUN_COLUMNS
+from aioflow.store.queries.scans import NAMED, Scan, Walk, narrowest
 from aioflow.store.queries.searches import HAS_LABEL, add_labels, add_words
 from aioflow.store.records import DagInfo, Instance, RunBrief, RunInfo, TaskInfo, moment, moment_if, timestamp
 from aioflow.store.rows import TASK_COLUMNS, RunRow
 from aioflow.store.structure import IN_GRAPH, any_iteration
 
-# How many matches past its page a quick search gathers, for its count.
-_SHOWN_AHEAD = 500
 _COMMON_LABEL = 5000
-# This test reads a page of the store for each run, so a search that needs it counts fewer.
 _LATEST = "FROM runs WHERE runs.dag_id = {} ORDER BY logical_date DESC, key DESC LIMIT"
 _CARDS = "FROM dag_cards LEFT JOIN dag_states USING (dag_id)"
 _REQUEST_JOIN = (
@@ -37,6 +36,7 @@ _REQUEST_STATE = (
     f"CASE WHEN asked.state = '{WAITING}' AND (tasks.try_number != asked.try_number OR tasks.state NOT IN "
     f"('{TaskState.RUNNING}', '{TaskState.AWAITING_INPUT}')) THEN '{WITHDRAWN}' ELSE asked.state END"
 )
+_REQUEST_ORDER = {"asked_at": float, "run": int, "task_id": str, "map_index": int, "number": int}
 _REQUEST_COLUMNS = (
     f"dag_id, run_id, asked.task_id, asked.map_index, asked.try_number, number, {_REQUEST_STATE}, "
     "asked_at, deadline, closed_at, question, answer"
@@ -193,44 +193,65 @@ class ListingQueries(Queries):
         return Page(found, page.total)
 
     async def runs(
-        self, search: RunSearch, order: Sequence[str], limit: int, offset: int, quick: bool = False
+        self, search: RunSearch, order: Sequence[str], limit: int, offset: int, scan: str | None = None
     ) -> Page[RunInfo]:
-        keys = (
-            await self._worth_searching(search, order, offset + limit + _SHOWN_AHEAD)
-            if quick and search.words
-            else None
-        )
-        if keys is None:
-            tables, where, fields = await self._matching(search, quick)
+        if scan is None:
+            tables, where, fields = await self._matching(search)
+            rows = await self._rows(RUN_COLUMNS, tables, where, order_sql(order, fields, fields["key"]), limit, offset)
+            tables, where = _to_count(search, tables, where)
+            exact = search.held or _only_live(search.states)
+            page = await self._with_total(rows, tables, where, limit, offset, exact, costly=HAS_LABEL in where.sql)
         else:
-            tables, where, fields = "FROM runs", _led_by_keys(search), RUN_FIELDS
-            where.among_keys("key", keys)
-        by, exact = order_sql(order, fields, fields["key"]), not quick and (search.held or _only_live(search.states))
-        rows = await self._rows(RUN_COLUMNS, tables, where, by, limit, offset)
-        tables, where = _to_count(search, tables, where)
-        page = await self._with_total(rows, tables, where, limit, offset, exact, costly=HAS_LABEL in where.sql)
-        found = [self.codec.run_info(RunRow._make(row)) for row in page.items]
-        return Page(found, page.total, page.capped, in_part=keys is not None)
+            walk = await self._walk_of_runs(search, order, scan)
+            link = f"runs.key = walked.{list(walk.columns)[-1]}_"
+            test = _led_by_keys(search._replace(held=False))
+            if search.held:
+                test.add("(SELECT run FROM held_runs WHERE run = runs.key) IS NOT NULL")
+            page = await Scan(self, walk, scan, "runs", link).page(RUN_COLUMNS, test, limit, offset)
+        return page.holding([self.codec.run_info(RunRow._make(row)) for row in page.items])
 
-    async def _worth_searching(self, search: RunSearch, order: Sequence[str], needed: int) -> list[int] | None:
-        """The keys of the runs that a quick search looks at, or None if the other filters leave few enough."""
-        tables, where, fields = await self._matching(others := search._replace(words=()), quick=True)
-        if await self._count(*_to_count(others, tables, where), searches.WINDOW + 1) <= searches.WINDOW:
-            return None
-        by, named = order_sql(order, fields, fields["key"]), Where()
-        add_words(named, search.words, "run_id")
-        window = f"SELECT key, run_id {tables} {where.sql} ORDER BY {by} LIMIT {searches.WINDOW}"
-        matching = f"SELECT key FROM ({window}) AS latest {named.sql} LIMIT {needed}"
-        keys = await searches.keys_of(self, [(matching, (*where.values, *named.values))])
-        return keys + await searches.runs_named(self, search.words, search.dag_id)
+    async def _walk_of_runs(self, search: RunSearch, order: Sequence[str], scan: str) -> Walk:
+        field, descending = order[0].removeprefix("-"), order[0].startswith("-")
+        by_date = field == "logical_date" and search.dag_id is not None
+        if len(order) > 1 or not (by_date or field == "key"):
+            raise InvalidRequest("A scan lists runs as they were made, or one DAG's by logical date. Order them so.")
+        columns: dict[str, type] = {"logical_date": float, "key": int} if by_date else {"key": int}
+        where = Where()
+        if scan == NAMED:
+            where.among_keys("key", await searches.runs_named(self, search.words, search.dag_id))
+            return Walk("runs", where, columns, descending)
+        if few := await narrowest(self, _indexed_runs(search, by_date)):
+            where.add(f"key IN ({few[0]})", *few[1])
+            return Walk("runs", where, columns, descending)
+        if search.labels and not _are_failed(search.states):
+            where = _with_label(label_keys(search.labels)[0], search.dag_id if by_date else None)
+            _add_dates(where, search, "run_date" if by_date else None)
+            return Walk("run_labels", where, {"run_date": float, "run": int} if by_date else {"run": int}, descending)
+        if _are_failed(search.states):
+            _choose_states(where, "state", search.states)
+        if by_date:
+            where.add("dag_id = ?", search.dag_id)
+            _add_dates(where, search, "logical_date")
+        return Walk("runs", where, columns, descending)
 
-    async def later_runs(self, dag_id: str, run_id: str) -> int:
-        """How many of the DAG's runs are listed before this one."""
-        own = "FROM runs WHERE dag_id = ? AND run_id = ?"
-        for date, key in await self.rows(f"SELECT logical_date, key {own}", dag_id, run_id):
-            later = "SELECT count(*) FROM runs WHERE dag_id = ? AND logical_date"
-            return int(await self.value(f"SELECT ({later} > ?) + ({later} = ? AND key > ?)", *(dag_id, date) * 2, key))
-        return 0
+    async def runs_around(self, dag_id: str, run_id: str, limit: int) -> tuple[Page[RunInfo], int | None]:
+        """The page of the DAG's runs that has this one, and its offset. Far back, that is not counted, and is None."""
+        own = await self.rows("SELECT logical_date, key FROM runs WHERE dag_id = ? AND run_id = ?", dag_id, run_id)
+        sides = [Where(), Where()]
+        for where, side, beyond in zip(sides, (">=", "<="), (">", "<="), strict=True):
+            where.add("dag_id = ?", dag_id)
+            for date, key in own:
+                where.add(f"logical_date {side} ? AND (logical_date, key) {beyond} (?, ?)", date, date, key)
+        later, earlier = sides
+        oldest_first, latest_first = "logical_date, key", "logical_date DESC, key DESC"
+        counted = f"SELECT 1 FROM runs {later.sql} ORDER BY {oldest_first} LIMIT {scans.SLICE}"
+        before = await self.value(f"SELECT count(*) FROM ({counted}) AS counted", *later.values)
+        if before < scans.SLICE:
+            every, offset = RunSearch(dag_id, (), (), {}, False, (), {}, ()), before // limit * limit
+            return await self.runs(every, ["-logical_date"], limit, offset), offset
+        rows = (await self._rows(RUN_COLUMNS, "FROM runs", later, oldest_first, limit // 2, 0))[::-1]
+        rows += await self._rows(RUN_COLUMNS, "FROM runs", earlier, latest_first, limit - len(rows), 0)
+        return Page([self.codec.run_info(RunRow._make(row)) for row in rows], before, capped=True), None
 
     async def run_keys(self, search: RunSearch) -> list[int]:
         """Of all that match, oldest first."""
@@ -250,15 +271,10 @@ class ListingQueries(Queries):
         )
         return list(map(RunName._make, await self.rows(sql, *where.values)))
 
-    async def _matching(self, search: RunSearch, quick: bool = False) -> tuple[str, Where, Mapping[str, str]]:
+    async def _matching(self, search: RunSearch) -> tuple[str, Where, Mapping[str, str]]:
         if search.held and not search.labels:
             return "FROM runs", _led_by_keys(search), RUN_FIELDS
-        states = search.states
-        if quick and _only_live(states):
-            # Gathering and sorting very many live runs costs more than passing the others.
-            live = _live_runs(search.dag_id, states)
-            states = () if await self._count("FROM runs", live, searches.WINDOW) == searches.WINDOW else states
-        tables, where, fields = await self._labelled(search.dag_id, states, search.labels)
+        tables, where, fields = await self._labelled(search.dag_id, search.states, search.labels)
         _choose_states(where, "state", search.states)
         _add_filters(where, search, fields)
         return tables, where, fields
@@ -370,12 +386,11 @@ class ListingQueries(Queries):
         labels: Mapping[str, str],
         conditions: Sequence[Condition],
         newest_first: bool,
-        quick: bool,
+        scan: str | None,
         limit: int,
         offset: int,
     ) -> Page[ListedRequest]:
         where = chosen.of_runs(chosen.of_tasks(Where(), "asked"))
-        where.add(_REQUEST_JOIN)
         where.add("number = ?", number)
         where.among(_REQUEST_STATE, states)
         add_words(where, words, "asked.task_id", "run_id", "dag_id", _QUESTION_TEXT, has_json=True)
@@ -387,27 +402,36 @@ class ListingQueries(Queries):
         if states and {WAITING, WITHDRAWN}.issuperset(states):
             # Spelt out, so that the index of unclosed requests serves.
             own.add(f"asked.state = '{WAITING}'")
-        where.add_all(own)
-        direction = " DESC" if newest_first else ""
-        order = ", ".join(
-            column + direction for column in ("asked_at", "asked.run", "asked.task_id", "asked.map_index", "number")
+        if scan is None:
+            where.add(_REQUEST_JOIN)
+            where.add_all(own)
+            order = ", ".join(f"asked.{column}{' DESC' * newest_first}" for column in _REQUEST_ORDER)
+            # SQLite reads the tables in the order given. Left to choose, it passes every run of the DAG.
+            one_run = chosen.dag_id and chosen.run_id
+            first = ("runs", "input_requests AS asked") if one_run else ("input_requests AS asked", "runs")
+            tables = f"FROM {' CROSS JOIN '.join(first)} CROSS JOIN tasks"
+            page = await self._page(_REQUEST_COLUMNS, tables, where, order, limit, offset)
+        else:
+            walk = Walk("input_requests AS asked", own, _REQUEST_ORDER, newest_first, cost=5)
+            walk = await self._narrowed_requests(walk, chosen, labels)
+            link = " AND ".join([*(f"asked.{name} = walked.{name}_" for name in [*_REQUEST_ORDER][1:]), _REQUEST_JOIN])
+            tables = "input_requests AS asked CROSS JOIN runs CROSS JOIN tasks"
+            page = await Scan(self, walk, scan, tables, link).page(_REQUEST_COLUMNS, where, limit, offset)
+        unseal = self.codec.unseal
+        return page.holding(
+            [ListedRequest._make((*row, unseal(question), unseal(answer))) for *row, question, answer in page.items]
         )
-        # SQLite reads the tables in the order given. Left to choose, it passes every run of the DAG.
-        one_run = chosen.dag_id and chosen.run_id
-        first = ("runs", "input_requests AS asked") if one_run else ("input_requests AS asked", "runs")
-        tables = f"FROM {' CROSS JOIN '.join(first)} CROSS JOIN tasks"
-        edge = f"SELECT asked_at FROM input_requests AS asked {own.sql} ORDER BY asked_at{direction} LIMIT 1 OFFSET ?"
-        last = await self.value(edge, *own.values, searches.WINDOW) if quick and words and not one_run else None
-        if last is not None:
-            window = f"{where.sql} AND asked_at {'>' if newest_first else '<'}= ? ORDER BY {order} LIMIT ?"
-            matching = f"SELECT asked.run {tables} {window}", (*where.values, last, offset + limit + _SHOWN_AHEAD)
-            keys = await searches.keys_of(self, [matching]) + await searches.runs_named(self, words, chosen.dag_id)
-            where.among_keys("runs.key", keys)
-            tables = "FROM runs CROSS JOIN input_requests AS asked CROSS JOIN tasks"
-        rows, unseal = await self._rows(_REQUEST_COLUMNS, tables, where, order, limit, offset), self.codec.unseal
-        page = await self._with_total(rows, tables, where, limit, offset, exact=not quick)
-        found = [ListedRequest._make((*row, unseal(question), unseal(answer))) for *row, question, answer in rows]
-        return Page(found, page.total, page.capped, in_part=last is not None)
+
+    async def _narrowed_requests(self, walk: Walk, chosen: Selection, labels: Mapping[str, str]) -> Walk:
+        filters = searches.runs_labelled(labels)
+        if chosen.dag_id:
+            runs = chosen.of_runs(Where())
+            filters.append((f"SELECT key FROM runs {runs.sql} ORDER BY dag_id, run_id", runs.values))
+        if (few := await narrowest(self, filters)) is None:
+            return walk
+        # The limit keeps the order of the walk from choosing the index.
+        table = f"(SELECT * FROM input_requests WHERE run IN ({few[0]}) LIMIT {NO_LIMIT}) AS asked"
+        return walk._replace(table=table, table_values=few[1])
 
     async def _has_many_runs(self, dag_id: str | None) -> bool:
         return bool(await self.rows("SELECT 1 FROM runs WHERE dag_id = ? LIMIT 1 OFFSET ?", dag_id, COUNT_LIMIT))
@@ -454,6 +478,31 @@ def _led_by_keys(search: RunSearch) -> Where:
     return where
 
 
+def _indexed_runs(search: RunSearch, by_date: bool) -> list[Query]:
+    """For each filter that an index serves, the keys of the runs that pass it."""
+    filters = searches.runs_labelled(search.labels)
+    if search.held:
+        filters.append(("SELECT run FROM held_runs ORDER BY run", ()))
+    if _only_live(search.states):
+        live = _live_runs(search.dag_id, search.states)
+        filters.append((f"SELECT key FROM runs {live.sql} ORDER BY dag_id, state, wake_at, key", live.values))
+    _add_dates(dated := Where(), search, "logical_date")
+    if not by_date and (dated.sql or search.dag_id):
+        dated.add("dag_id = ?", search.dag_id)
+        # The index begins with the DAG.
+        dated.add("dag_id IN (SELECT dag_id FROM dags)")
+        filters.append((f"SELECT key FROM runs {dated.sql} ORDER BY dag_id, logical_date", dated.values))
+    return filters
+
+
+def _add_dates(where: Where, search: RunSearch, column: str | None) -> None:
+    """The bounds on the logical date, if there is a column for it."""
+    if column:
+        dates = {name: ends for name, ends in search.dates.items() if name == "logical_date"}
+        conditions = [one for one in search.conditions if one.field == "logical_date"]
+        _add_filters(where, RunSearch(None, (), (), {}, False, (), dates, conditions), {"logical_date": column})
+
+
 def _add_filters(where: Where, search: RunSearch, fields: Mapping[str, str]) -> None:
     """All but the DAG, the states and the labels."""
     where.among("run_type", search.run_types)
@@ -498,11 +547,15 @@ def _live_runs(dag_id: str | None, states: Collection[str]) -> Where:
 
 
 def _choose_states(where: Where, column: str, states: Collection[str]) -> None:
-    if set(states) == {"failed"}:
+    if _are_failed(states):
         # Spelt out, since only then may an index of failures serve.
         where.add(f"{column} = 'failed'")
     else:
         where.among(column, states)
+
+
+def _are_failed(states: Collection[str]) -> bool:
+    return set(states) == {"failed"}
 
 
 def _only_live(states: Collection[str]) -> bool:

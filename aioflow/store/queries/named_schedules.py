@@ -8,10 +8,8 @@ from aioflow.model.schedules.named import Timing
 from aioflow.store.database import Query, Row, marks, storable
 from aioflow.store.pages import Page, Where
 from aioflow.store.queries.base import Queries
+from aioflow.store.queries.scans import NAMED, Scan, Walk
 from aioflow.store.schema import NAMED_SCHEDULES, NEVER
-
-# No index finds a word inside a name. Among more schedules than this, a search is for how names begin.
-SEARCHED_IN_FULL = 50_000
 
 
 class Spec(NamedTuple):
@@ -79,25 +77,25 @@ class NamedScheduleQueries(Queries):
         return {key for key, state in states.items() if state in ("queued", "running")}
 
     async def page(
-        self, dag_id: str | None, name: str | None, search: str, limit: int, offset: int
+        self, dag_id: str | None, name: str | None, search: str, scan: str | None, limit: int, offset: int
     ) -> Page[NamedSchedule]:
-        where = Where()
-        where.add("dag_id = ?", dag_id)
-        where.add("name = ?", name)
-        if search and await self.are_very_many(dag_id):
-            where.add("name >= ? AND name < ?", search, f"{search}\U0010ffff")
-        else:
-            for word in search.split():
-                # The stores lower only ASCII letters.
-                where.contains("lower(name)", word.lower(), storable(word).encode().lower().decode())
-        page = await self.select_page(_Stored, NAMED_SCHEDULES, where, "name", limit, offset)
-        return Page(list(map(NamedSchedule.load, page.items)), page.total, page.capped)
-
-    async def are_very_many(self, dag_id: str | None) -> bool:
-        where = Where()
-        where.add("dag_id = ?", dag_id)
-        sql = f"SELECT 1 FROM named_schedules {where.sql} ORDER BY name LIMIT 1 OFFSET {SEARCHED_IN_FULL}"
-        return bool(await self.rows(sql, *where.values))
+        indexed, test = Where(), Where()
+        indexed.add("dag_id = ?", dag_id)
+        indexed.add("name = ?", name)
+        for word in search.split():
+            # The stores lower only ASCII letters.
+            test.contains("lower(name)", word.lower(), storable(word).encode().lower().decode())
+        if scan is None:
+            indexed.add_all(test)
+            page = await self.select_page(_Stored, NAMED_SCHEDULES, indexed, "name", limit, offset)
+            return page.holding(list(map(NamedSchedule.load, page.items)))
+        if scan == NAMED:
+            indexed.add("name >= ? AND name < ?", search, f"{search}\U0010ffff")
+        walk = Walk("named_schedules", indexed, {"name": str})
+        scanning = Scan(self, walk, scan, "named_schedules", "name = walked.name_")
+        rows = await scanning.page(", ".join(_Stored._fields), test, limit, offset)
+        stored = map(_Stored._make, rows.items)
+        return rows.holding([NamedSchedule.load(row._replace(spec=self.codec.unseal(row.spec))) for row in stored])
 
     @staticmethod
     def look_at(name: str, now: float) -> Query:

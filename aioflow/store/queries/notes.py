@@ -6,8 +6,10 @@ from typing import NamedTuple
 from aioflow.store.database import Row
 from aioflow.store.pages import Page, Where
 from aioflow.store.queries.base import Queries
+from aioflow.store.queries.scans import Scan, Walk
 from aioflow.store.schema import NOTES
 
+_ORDER = {"at": float, "run": int, "task_id": str, "map_index": int}
 _COLUMNS = "dag_id, run_id, task_id, map_index, text, author, at"
 
 
@@ -33,7 +35,7 @@ class _Stored(NamedTuple):
 
 class NoteQueries(Queries):
     async def page(
-        self, dag_id: str | None, run_id: str | None, words: Sequence[str], limit: int, offset: int
+        self, dag_id: str | None, run_id: str | None, words: Sequence[str], scan: str | None, limit: int, offset: int
     ) -> Page[NoteRow]:
         """Latest first."""
         where = Where()
@@ -45,10 +47,16 @@ class NoteQueries(Queries):
             where.add("(SELECT run_id FROM runs WHERE key = run) = ?", run_id)
         for word in words:
             where.contains("words", word.lower())
-        page = await self.select_page(_Stored, NOTES, where, "at DESC, run DESC, task_id, map_index", limit, offset)
+        if scan is None:
+            order = ", ".join(f"{column} DESC" for column in _ORDER)
+            page = await self.select_page(_Stored, NOTES, where, order, limit, offset)
+        else:
+            link = " AND ".join(f"{name} = walked.{name}_" for name in [*_ORDER][1:])
+            scanning = Scan(self, Walk("notes", Where(), _ORDER, descending=True), scan, "notes", link)
+            rows = await scanning.page(", ".join(_Stored._fields), where, limit, offset)
+            page = rows.holding(list(map(_Stored._make, rows.items)))
         names = await self.names_of_runs([row.run for row in page.items])
-        found = [NoteRow._make(names[row.run] + row[1:]) for row in page.items if row.run in names]
-        return Page(found, page.total, page.capped)
+        return page.holding([NoteRow._make(names[row.run] + row[1:]) for row in page.items if row.run in names])
 
     async def of_runs(self, runs: Collection[tuple[str, str]]) -> list[NoteRow]:
         """Those of these runs and their tasks, given each run's DAG id and run id."""

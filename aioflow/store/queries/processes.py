@@ -24,7 +24,7 @@ _DROP_BATCH = "DELETE FROM process_batches WHERE seq = ?"
 _DROP_UNREAD = "DELETE FROM process_batches WHERE recipient = ?"
 _RUNNING = (
     "SELECT count(*) FROM tasks WHERE state = 'running' AND run IN (SELECT key FROM runs WHERE dag_id IN "
-    f"(SELECT dag_id FROM dags) AND state = 'running' AND wake_at >= 0 AND wake_at = {IN_MEMORY}) AND NOT EXISTS "
+    f"(SELECT dag_id FROM dags) AND state = 'running' AND wake_at >= 0 AND wake_at <= {IN_MEMORY}) AND NOT EXISTS "
     "(SELECT 1 FROM assignments AS owned WHERE owned.run = tasks.run AND owned.task_id = tasks.task_id "
     "AND owned.map_index = tasks.map_index)"
 )

@@ -1,27 +1,16 @@
-"""What the searches of runs, waits and requests share.
-
-Finding a word anywhere in a million ids means reading them all. A quick search reads a window of rows in full, and
-finds the others through indexes, by how an id begins or how the part from its first digit on begins.
-
-An index of trigrams would add dozens of entries to each new run, and PostgreSQL's needs an extension.
-"""
+"""What the searches of runs, waits and requests share."""
 
 import json
-from collections.abc import Collection, Iterator, Sequence
-from string import ascii_letters
+from collections.abc import Iterator, Mapping, Sequence
 
 from aioflow.store.database import Query, storable
+from aioflow.store.labels import label_keys
 from aioflow.store.pages import Where
 from aioflow.store.queries.base import Queries
 
-WINDOW = 10_000
 HAS_LABEL = "EXISTS (SELECT 1 FROM run_labels AS other"
-# How many rows a quick search takes from an index for each word, and how many of its words it looks up so.
-_BY_INDEX, _WORDS = 500, 3
-_DAGS = 50
-# The indexes `runs_by_number` and `waits_by_number` are made with these same characters.
-_BEFORE_NUMBER = f"{ascii_letters}_-./:@#=+~ "
-_LAST_CHARACTER = "\U0010ffff"
+# For a look-up by how ids begin: how many runs it finds, of how many DAGs, and for how many words.
+NAMED_RUNS, _DAGS, _WORDS = 200, 20, 3
 
 
 def add_words(where: Where, words: Sequence[str], *columns: str, has_json: bool = False) -> None:
@@ -39,38 +28,34 @@ def add_labels(where: Where, keys: Sequence[str], run: str = "runs.key") -> None
         where.add(f"{HAS_LABEL} WHERE other.run = {run} AND other.label = ?)", key)
 
 
-def by_number(select: str, column: str, words: Sequence[str]) -> Iterator[Query]:
-    number = f"ltrim({column}, '{_BEFORE_NUMBER}')"
-    starts = {case.lstrip(_BEFORE_NUMBER) for word in words[:_WORDS] for case in _cases(word)}
-    for start in sorted(filter(None, starts)):
-        sql = f"{select} WHERE {number} >= ? AND {number} < ? ORDER BY {number} LIMIT {_BY_INDEX}"
-        yield sql, (start, start + _LAST_CHARACTER)
+def runs_labelled(labels: Mapping[str, str]) -> list[Query]:
+    """For each label, the keys of its runs."""
+    return [("SELECT run FROM run_labels WHERE label = ? ORDER BY label, run", [key]) for key in label_keys(labels)]
+
+
+def beginnings(words: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """The bounds of the texts that begin with each."""
+    for start in sorted({case for word in words[:_WORDS] for case in (storable(word), storable(word).lower())}):
+        yield start, f"{start}\U0010ffff"
 
 
 async def runs_named(store: Queries, words: Sequence[str], dag_id: str | None) -> list[int]:
-    """The keys of runs."""
-    reads = [*by_number("SELECT key FROM runs", "run_id", words)]
+    """The keys of some runs whose ids begin with one of the words."""
+    reads: list[Query] = []
     named = "run_id >= ? AND run_id < ? ORDER BY run_id LIMIT"
-    for start in sorted({case for word in words[:_WORDS] for case in (storable(word), storable(word).lower())}):
+    for bounds in beginnings(words):
         # The index of ids begins with the DAG, so each DAG takes a look of its own.
         where = Where()
         where.add("dag_id = ?", dag_id)
-        first = f"(SELECT run_id FROM runs WHERE runs.dag_id = dags.dag_id AND {named} 1)"
-        where.add(f"{first} IS NOT NULL", start, end := start + _LAST_CHARACTER)
+        where.add(f"(SELECT run_id FROM runs WHERE runs.dag_id = dags.dag_id AND {named} 1) IS NOT NULL", *bounds)
         dags = await store.rows(f"SELECT dag_id FROM dags {where.sql} ORDER BY dag_id LIMIT {_DAGS}", *where.values)
         sql = f"SELECT key FROM runs WHERE dag_id = ? AND {named} ?"
-        reads += [(sql, (name, start, end, _BY_INDEX // len(dags))) for (name,) in dags]
+        reads += [(sql, (name, *bounds, NAMED_RUNS // len(dags))) for (name,) in dags]
     return await keys_of(store, reads)
 
 
 async def keys_of(store: Queries, reads: Sequence[Query]) -> list[int]:
     return [key for rows in await store.database.read(reads) for (key,) in rows] if reads else []
-
-
-def in_pieces(keys: Collection[int]) -> Iterator[list[int]]:
-    """In order. Given thousands of keys at once, PostgreSQL would read the whole table."""
-    ordered = sorted(set(keys))
-    return (ordered[first : first + _BY_INDEX] for first in range(0, len(ordered), _BY_INDEX))
 
 
 def _cases(word: str) -> list[str]:

@@ -4,20 +4,23 @@ A quick list takes keys from its narrowest filter's index, and then reads their 
 wherever the matches lie, and neither planner is tempted to read the table.
 """
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from aioflow.store.conditions import Condition
-from aioflow.store.database import Query, Row
+from aioflow.store.database import Query
 from aioflow.store.labels import label_keys
-from aioflow.store.pages import Where, check_page
-from aioflow.store.queries import searches
+from aioflow.store.pages import Page, Where, check_page
+from aioflow.store.queries import scans, searches
 from aioflow.store.queries.base import Queries
 from aioflow.store.queries.listings import Selection
+from aioflow.store.queries.scans import NAMED, Scan, Walk, narrowest
 from aioflow.store.queries.searches import add_labels, add_words
+from aioflow.store.signal_names import SIGNAL
 
 _ORDER = "ORDER BY run, task_id, map_index"
+_WALKED = {"run": int, "task_id": str, "map_index": int}
+_LINK = " AND ".join(f"waits.{name} = walked.{name}_" for name in _WALKED)
 _JOINED = "FROM waits CROSS JOIN runs"
 # Each step is one look at the index.
 _KINDS = (
@@ -74,16 +77,12 @@ class ListedWait(NamedTuple):
     key: str
 
 
-class Glance(NamedTuple):
-    """What a quick search finds."""
-
-    waits: list[ListedWait]
+class WaitSlice(NamedTuple):
+    page: Page[ListedWait]
     kinds: dict[str, int]
     """Whatever kind was asked for."""
     capped_kinds: list[str]
-    """Those of which there may be more."""
-    in_part: bool
-    """Whether some that match may have been missed."""
+    """Those of which there may be more. Where the filters leave several slices, each kind has 0 and is among these."""
 
 
 _COLUMNS = ", ".join((*ListedWait._fields[:-1], "waits.key"))
@@ -103,70 +102,56 @@ class WaitQueries(Queries):
             where.add(f"run IN (SELECT key FROM runs {runs.sql} AND wake_at >= 0)", *runs.values)
         return await self.pairs(f"SELECT kind, count(*) {tables} {where.sql} GROUP BY kind", *where.values)
 
-    async def glance(self, search: WaitSearch, limit: int, offset: int) -> Glance:
-        """As `page` and `counts`, with work that does not grow with the store."""
-        check_page(limit, offset)
-        window = max(searches.WINDOW, offset + limit + 1)
+    async def scan(self, search: WaitSearch, position: str, limit: int, offset: int) -> WaitSlice:
+        """As `page` and `counts`, for one slice."""
         every_kind = [kind for (kind,) in await self.rows(_KINDS)]
-        any_kind = search._replace(kind=None)
-        if any_kind._replace(conditions=()).is_unfiltered:
-            reads = [_counting(_of_kinds([kind], search), window) for kind in every_kind]
-            counts = await self.database.read(reads) if reads else []
-            kinds = {kind: count for kind, ((count,),) in zip(every_kind, counts, strict=True) if count}
-            capped = [kind for kind, count in kinds.items() if count == window]
-            found, in_part, _ = await self._matches(search, every_kind, window, offset + limit)
-        else:
-            found, in_part, is_cut = await self._matches(any_kind, every_kind, window, window)
-            kinds = dict(Counter(kind for _, kind in found))
-            capped = list(kinds) if is_cut else []
-            if search.kind and is_cut:
-                found, in_part, is_cut = await self._matches(search, every_kind, window, window)
-                kinds[search.kind] = len(found)
-                capped = [kind for kind in kinds if kind != search.kind or is_cut]
-        runs = [run for run, kind in found if search.kind in (None, kind)]
-        if not (shown := runs[offset : offset + limit]):
-            return Glance([], kinds, capped, in_part)
-        where = _among(search, shown)
-        sql = f"SELECT {_COLUMNS} {_JOINED} {where.sql} {_ORDER} LIMIT ? OFFSET ?"
-        rows = await self.rows(sql, *where.values, limit, offset - runs.index(shown[0]))
-        return Glance(list(map(ListedWait._make, rows)), kinds, capped, in_part)
+        walked, is_of_kind = await self._walked(search, position, every_kind)
+        tables, link = "waits CROSS JOIN runs", f"{_LINK} AND runs.key = waits.run"
+        scan, any_kind = Scan(self, Walk("waits", walked, _WALKED), position, tables, link), search._replace(kind=None)
+        rows = await scan.page(_COLUMNS, _test(search), limit, offset)
+        page = rows.holding(list(map(ListedWait._make, rows.items)))
+        if position == scans.START and not page.capped and not is_of_kind:
+            return WaitSlice(page, await scan.counts("kind", _test(any_kind)), [])
+        if not any_kind._replace(conditions=()).is_unfiltered:
+            return WaitSlice(page, dict.fromkeys(every_kind, 0), every_kind)
+        reads = [_counting(_of_kinds([kind], search)) for kind in every_kind]
+        counts = await self.database.read(reads) if reads else []
+        kinds = {kind: count for kind, ((count,),) in zip(every_kind, counts, strict=True) if count}
+        return WaitSlice(page, kinds, [kind for kind, count in kinds.items() if count == scans.SLICE])
 
-    async def _matches(
-        self, search: WaitSearch, every_kind: list[str], window: int, needed: int
-    ) -> tuple[list[Row], bool, bool]:
-        """The run and the kind of each, in order; whether some may have been missed; and whether more may follow."""
-        keys, in_part = await self._runs_to_read(search, every_kind, window, needed)
-        pieces = [_among(search, some) for some in searches.in_pieces(keys)]
-        reads = [(f"SELECT run, kind {_JOINED} {where.sql} {_ORDER} LIMIT {window}", where.values) for where in pieces]
-        found = [row for rows in await self.database.read(reads) for row in rows] if reads else []
-        return found, in_part, max(len(keys), len(found)) >= window
+    async def _walked(self, search: WaitSearch, position: str, every_kind: list[str]) -> tuple[Where, bool]:
+        """The runs whose waits are tested, and whether those leave out matches of other kinds."""
+        where = Where()
+        if position == NAMED:
+            sql = "SELECT run FROM waits WHERE key > '' AND key >= ? AND key < ? ORDER BY key LIMIT ?"
+            bounds = searches.beginnings(search.words)
+            reads = [(sql, (SIGNAL + first, SIGNAL + last, searches.NAMED_RUNS)) for first, last in bounds]
+            keys = await searches.keys_of(self, reads)
+            where.among_keys("run", keys + await searches.runs_named(self, search.words, search.chosen.dag_id))
+            return where, False
+        filters = searches.runs_labelled(search.labels)
+        if search.chosen.dag_id:
+            runs = search.chosen.of_runs(Where())
+            order = "" if search.chosen.run_id else "ORDER BY dag_id, state, wake_at, key"
+            filters.append((f"SELECT key FROM runs {runs.sql} AND wake_at >= 0 {order}", runs.values))
+        if search.conditions or search.kind:
+            filters.append(_of_kinds(every_kind or [""], search))
+        few, is_of_kind = await narrowest(self, filters), False
+        if few is None and search.kind:
+            few = await narrowest(self, [_of_kinds([search.kind], search)])
+            is_of_kind = few is not None
+        if few:
+            where.add(f"run IN ({few[0]})", *few[1])
+        return where, is_of_kind
 
-    async def _runs_to_read(
-        self, search: WaitSearch, every_kind: list[str], window: int, needed: int
-    ) -> tuple[list[int], bool]:
-        """The keys that the narrowest filter's index gives, and whether that leaves out waits that might match."""
-        leads: list[Query] = []
-        if (runs := search.chosen.of_runs(Where())).values:
-            leads.append((f"SELECT key FROM runs {runs.sql} AND wake_at >= 0", runs.values))
-        if search.kind or search.conditions:
-            leads.append(_of_kinds([search.kind] if search.kind else every_kind or [""], search))
-        is_exact = len(leads) <= 1 and not (search.words or search.labels or search.chosen.task_id)
-        leads += [
-            ("SELECT run FROM run_labels WHERE label = ? ORDER BY run DESC", [key]) for key in label_keys(search.labels)
-        ]
-        if not leads:
-            leads, window = [(f"SELECT run FROM waits {_ORDER}", ())], needed if is_exact else window
-        elif len(leads) > 1:
-            sizes = await self.database.read([_counting(lead, window) for lead in leads])
-            leads = [min(zip(sizes, leads, strict=True), key=lambda pair: pair[0][0][0])[1]]
-        ((sql, values),) = leads
-        keys = [key for (key,) in await self.rows(f"{sql} LIMIT {window}", *values)]
-        # A DAG's live runs need not all be waiting.
-        in_part = len(keys) == window and (not is_exact or bool(runs.values))
-        if in_part and search.words:
-            keys += await searches.keys_of(self, [*searches.by_number("SELECT run FROM waits", "what", search.words)])
-            keys += await searches.runs_named(self, search.words, search.chosen.dag_id)
-        return keys, in_part
+
+def _test(search: WaitSearch) -> Where:
+    """For a wait whose row is already found. Its DAG is not asked of a bare column, so no other index can serve."""
+    where = search.where()
+    where.add("dag_id || '' = ?", search.chosen.dag_id)
+    where.add("run_id = ?", search.chosen.run_id)
+    add_words(where, search.words, "what", "task_id", "run_id", "dag_id")
+    return where
 
 
 def _tables(search: WaitSearch) -> str:
@@ -181,13 +166,5 @@ def _of_kinds(kinds: list[str], search: WaitSearch) -> Query:
     return f"SELECT run FROM waits {where.sql} ORDER BY kind, since", where.values
 
 
-def _counting(query: Query, most: int) -> Query:
-    return f"SELECT count(*) FROM ({query[0]} LIMIT {most}) AS counted", query[1]
-
-
-def _among(search: WaitSearch, runs: Sequence[int]) -> Where:
-    # Not as a column, so that the DAG's index cannot lead.
-    where = search._replace(chosen=search.chosen._replace(dag_id=None)).joined()
-    where.add("dag_id || '' = ?", search.chosen.dag_id)
-    where.among_keys("waits.run", runs)
-    return where
+def _counting(query: Query) -> Query:
+    return f"SELECT count(*) FROM ({query[0]} LIMIT {scans.SLICE}) AS counted", query[1]

@@ -81,7 +81,7 @@ function overRuns({ tree, history, route, link }, about, measure) {
     return latest ? [{ id, points, latest, least: sorted[0], median: sorted[sorted.length >> 1], most: Math.max(...sorted) }] : [];
   }).sort((a, b) => Number(b.id === route.declared) - Number(a.id === route.declared) || b.most - a.most);
   const toolbar = h(".toolbar", findBox(route),
-    h("span.faint.grow", about, series.length > LINES && ` The ${LINES} highest are drawn: choose a task to add it.`), historyPager(history));
+    h("span.faint.grow", about, series.length > LINES && ` The ${LINES} highest are drawn: choose a task to add it.`), historyPager(history, route));
   if (!series.length) return [toolbar, empty(isSought ? "No finished task matches" : "Nothing has finished yet")];
 
   const drawn = series.slice(0, LINES), width = Math.min(WIDEST, innerWidth);

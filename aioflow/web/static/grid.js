@@ -1,5 +1,6 @@
 // The grid: a row for each task, and a column for each run.
 
+import { dagLink } from "./api.js";
 import { h } from "./dom.js";
 import { inAll, mark, now, number, span, stamp, stateName } from "./format.js";
 import { pageLink } from "./list.js";
@@ -8,6 +9,7 @@ import { findBox, foldButton, rowLabel, summaryOf, tasksIn, visibleMembers } fro
 import { empty } from "./widgets.js";
 
 /**
+ * @import {Route} from "./api.js"
  * @import {Scene} from "./dag.js"
  * @import {Member} from "./tree.js"
  */
@@ -29,8 +31,14 @@ function onkeydown(event) {
   }
 }
 
-/** @param {Api.Grid} history */
-export function historyPager({ dag_runs: runs, total_entries: total, total_entries_limit: capped, offset }) {
+/** @param {Api.Grid} history @param {Route} route */
+export function historyPager({ dag_runs: runs, total_entries: total, total_entries_limit: capped, offset }, route) {
+  if (offset === null) {
+    // This far back, runs are not counted. The page is of those around the chosen one.
+    const around = (/** @type {string} */ label, /** @type {Api.Run | undefined} */ run) => (run && run.dag_run_id !== route.run
+      ? h("a.button", { href: dagLink(route.dag, run.dag_run_id, route.task, route.query) }, label) : h("button", { disabled: true }, label));
+    return [around("Older", runs.at(-1)), around("Newer", runs.at(0)), pageLink("Latest", "offset", 0, true)];
+  }
   // A wide DAG gets fewer runs to a page than were asked for.
   const size = offset + runs.length < total ? runs.length : Math.max(runs.length, Math.min(offset, runsPerPage()));
   return total > runs.length && [
@@ -83,7 +91,7 @@ export function grid({ dag, tree, history, route, link }) {
   return [
     h(".toolbar", findBox(route),
       h(".legend.grow", runs.length ? [...seen].map((state) => h("span", mark(state), stateName(state))) : `No runs yet. Trigger one${dag.is_paused ? ", or unpause the DAG" : ""}.`),
-      foldButton(dag, tree), historyPager(history)),
+      foldButton(dag, tree), historyPager(history, route)),
     h(".scrolls", { drawn }, h("table.grid", { onkeydown },
       runs.length > 0 && h("thead", h("tr", h("th.corner", { scope: "col" }, h("span.faint", `Longest run: ${span(longest)}`)), heads, h("td.rest"))),
       h("tbody", rows)), !rows.length && route.query.find && empty("No task matches")),

@@ -11,13 +11,13 @@ import { empty, table } from "./widgets.js";
  * @import {Query, Route} from "./api.js"
  * @import {Child, Props} from "./dom.js"
  * @import {Inputs} from "./form.js"
- * @typedef {{total_entries: number, total_entries_limit?: number, searched_in_part?: boolean}} Counted
+ * @typedef {{total_entries: number, total_entries_limit?: number, next_scan?: string, isLooking?: boolean}} Counted
  */
 
 export const PAGE_SIZE = 50;
 const LARGEST_PAGE = 1000;
 // What the address of a list holds besides its filters.
-const NOT_FILTERS = ["offset", "view", "thorough"];
+const NOT_FILTERS = ["offset", "view"];
 
 /** @param {Route} route */
 export const offsetOf = (route, name = "offset") => Math.max(0, parseInt(route.query[name] ?? "") || 0);
@@ -28,7 +28,7 @@ export const isFiltered = (route) => Object.keys(route.query).some((name) => !NO
 /** @param {Route} route */
 export const unfiltered = (route) => here(Object.fromEntries(Object.keys(route.query).map((name) => [name, name === "view" ? route.query.view : null])));
 /** @param {Query} changes */
-const narrowed = (changes) => here({ ...changes, offset: null, thorough: null });
+const narrowed = (changes) => here({ ...changes, offset: null });
 
 /**
  * What the controls below have put in the address, as parameters of a call.
@@ -101,13 +101,13 @@ export const pageLink = (label, name, to, isEnabled) =>
   isEnabled ? h("a.button", { href: here({ [name]: to }) }, label) : h("button", { disabled: true }, label);
 
 /** @param {Route} route @param {number} shown @param {Counted} page */
-export function pager(route, shown, { total_entries: total, total_entries_limit: capped }, name = "offset") {
+export function pager(route, shown, { total_entries: total, total_entries_limit: capped, next_scan: hasMore }, name = "offset") {
   const offset = offsetOf(route, name);
-  if (!offset && shown >= total) return null;
+  if (!offset && shown >= total && !hasMore) return null;
   return h("nav.pager", { "aria-label": "Pages" },
     h("span.faint", shown ? `${number(offset + 1)}–${number(offset + shown)} of ${inAll(total, capped)}` : `${number(total)} in all`),
     pageLink("Previous", name, Math.max(0, Math.min(offset, total) - PAGE_SIZE) || null, offset > 0),
-    pageLink("Next", name, offset + shown, offset + shown < total));
+    pageLink("Next", name, offset + shown, offset + shown < total || Boolean(hasMore)));
 }
 
 /**
@@ -125,20 +125,20 @@ export function pager(route, shown, { total_entries: total, total_entries_limit:
  * @param {Child} list.nothing Shown if there is none at all.
  */
 export function listPage({ title, route, page, tools, filters, actions, notices, headings, rows, nothing }) {
-  const isNarrowed = isFiltered(route), { total_entries: total, searched_in_part: inPart } = page;
+  const isNarrowed = isFiltered(route), { total_entries: total, isLooking } = page;
   const plural = /^.[a-z]/.test(title) ? title.toLowerCase() : title;
   return h(".page",
-    h(".heading", h(route.dag ? "h2" : "h1", `${title} `, h("span.faint", inAll(total, page.total_entries_limit || inPart))), tools),
+    h(".heading", h(route.dag ? "h2" : "h1", `${title} `, h("span.faint", inAll(total, page.total_entries_limit || Boolean(page.next_scan)))), tools),
     h(".filters", { role: "search" }, searchBox(`Search ${plural}`, route), filters,
       isNarrowed && h("a", { href: unfiltered(route) }, "Remove the filters"),
       h(".buttons.grow", isNarrowed && total > 0 && may("operator") && actions)),
     notices,
-    inPart && h("p.notice", `There are very many ${plural}, so only some were searched in full. The rest are found by how their ids, or the numbers in those, begin. `,
-      h("a", { href: here({ thorough: 1, offset: null }) }, "Search them all in full.")),
+    isLooking && h("p.notice.looking", { role: "status" }, `Still looking. There are very many ${plural}, and more may match.`),
     rows.length ? table(headings, rows)
+      : isLooking ? empty("Nothing found so far")
       : total ? empty("This page is past the end", h("a", { href: narrowed({}) }, "Go to the first page."))
-      : isNarrowed ? empty(inPart ? "Nothing found so far" : "Nothing matches") : nothing,
-    pager(route, rows.length, page));
+      : isNarrowed ? empty("Nothing matches") : nothing,
+    !isLooking && pager(route, rows.length, page));
 }
 
 /**

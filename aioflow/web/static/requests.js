@@ -6,9 +6,10 @@ import { h, render } from "./dom.js";
 import { dialog, field, FieldError, option } from "./form.js";
 import { ago, none, stamp, taskName } from "./format.js";
 import { membersOf, objectOf, parse } from "./json.js";
-import { dagFilter, dateFilter, filtersOf, forAll, labelFilter, listPage, oneByOne, paging } from "./list.js";
+import { dagFilter, dateFilter, filtersOf, forAll, labelFilter, listPage, oneByOne } from "./list.js";
 import { may } from "./pages/session.js";
 import { paramFields } from "./params.js";
+import { scan } from "./scan.js";
 import { action, choices, empty, facts, markdown } from "./widgets.js";
 
 /**
@@ -23,13 +24,15 @@ const followed = new WeakSet();
 
 export const title = "Requests";
 
-/** @param {Route} route @param {Query} query @returns {Promise<Api.Details>} */
-const read = (route, query) => get(`${runPath(route.query.dag ?? "~", "~")}/hitlDetails`, { ...filtersOf(route, "created_at"), ...query });
-
 /** @param {Route} route */
-export const load = (route) => read(route, {
-  ...paging(route), quick: !route.query.thorough, ...(route.query.show === "all" ? { order_by: "-created_at" } : { request_state: "waiting" }),
-});
+const listPath = (route) => `${runPath(route.query.dag ?? "~", "~")}/hitlDetails`;
+/** @param {Route} route @param {Query} query @returns {Promise<Api.Details>} */
+const read = (route, query) => get(listPath(route), { ...filtersOf(route, "created_at"), ...query });
+
+/** @param {Route} route @returns {Promise<Api.Details>} */
+export const load = (route) => scan(listPath(route), "hitl_details", {
+  ...filtersOf(route, "created_at"), ...(route.query.show === "all" ? { order_by: "-created_at" } : { request_state: "waiting" }),
+}, route);
 
 /** A task's latest request, if it has made any. @param {string} dag @param {string} run @param {string} task @param {number} index */
 export async function latestOf(dag, run, task, index) {

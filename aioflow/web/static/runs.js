@@ -1,11 +1,12 @@
 // The list of runs, of all DAGs or of one.
 
-import { call, dagLink, get, path, withQuery } from "./api.js";
+import { call, dagLink, path, withQuery } from "./api.js";
 import { h } from "./dom.js";
 import { option } from "./form.js";
 import { badge, span, stateName, time } from "./format.js";
-import { dagFilter, dateFilter, filtersOf, forAll, labelFilter, listPage, paging } from "./list.js";
+import { dagFilter, dateFilter, filtersOf, forAll, labelFilter, listPage } from "./list.js";
 import { noteOn } from "./pages/notes.js";
+import { scan } from "./scan.js";
 import { choices, empty } from "./widgets.js";
 
 /** @import {Route} from "./api.js" */
@@ -25,8 +26,8 @@ function chosen(route) {
 
 /** @param {Route} route @returns {Promise<Api.Runs>} */
 export function load(route) {
-  const { dag, since, until, thorough } = route.query, order = route.dag || dag || since || until ? "-logical_date" : "-id";
-  return get(`${dagPath(route)}/dagRuns`, { ...chosen(route), order_by: order, quick: !thorough, ...paging(route) });
+  const query = { ...chosen(route), order_by: route.dag || route.query.dag ? "-logical_date" : "-id" };
+  return scan(`${dagPath(route)}/dagRuns`, "dag_runs", query, route, (/** @type {Api.Run} */ run) => `${run.dag_id}/${run.dag_run_id}`);
 }
 
 /** Each leads to the runs that have it. @param {Api.Run} run */

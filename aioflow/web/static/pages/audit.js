@@ -1,9 +1,10 @@
 // The audit trail: who changed what.
 
-import { dagLink, get, here } from "../api.js";
+import { dagLink, here } from "../api.js";
 import { h } from "../dom.js";
 import { stateName, time } from "../format.js";
-import { dagFilter, dateFilter, filtersOf, listPage, paging } from "../list.js";
+import { dagFilter, dateFilter, filtersOf, listPage } from "../list.js";
+import { scan } from "../scan.js";
 import { empty } from "../widgets.js";
 
 /** @import {Route} from "../api.js" */
@@ -15,7 +16,7 @@ export const role = "operator";
 /** @param {Route} route @returns {Promise<Api.EventLogs>} */
 export function load(route) {
   const { q, dag, who, did } = route.query, { at_gte: after, at_lt: before } = /** @type {import("../api.js").Query} */ (filtersOf(route, "at"));
-  return get("eventLogs", { search: q, dag_id: dag, owner: who, event: did, after, before, ...paging(route) });
+  return scan("eventLogs", "event_logs", { search: q, dag_id: dag, owner: who, event: did, after, before }, route);
 }
 
 /** @param {Api.EventLogs} page @param {Route} route */

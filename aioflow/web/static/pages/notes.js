@@ -4,7 +4,8 @@ import { call, dagLink, get, runPath, taskLink, taskPath } from "../api.js";
 import { h } from "../dom.js";
 import { dialog, field, FieldError } from "../form.js";
 import { ago, none, taskName } from "../format.js";
-import { dagFilter, listPage, paging } from "../list.js";
+import { dagFilter, listPage } from "../list.js";
+import { scan } from "../scan.js";
 import { empty } from "../widgets.js";
 import { may } from "./session.js";
 
@@ -16,7 +17,7 @@ import { may } from "./session.js";
 export const title = "Notes";
 
 /** @param {Route} route @returns {Promise<Api.Notes>} */
-export const load = (route) => get("notes", { search: route.query.q, dag_id: route.query.dag, ...paging(route) });
+export const load = (route) => scan("notes", "notes", { search: route.query.q, dag_id: route.query.dag }, route);
 
 /** @param {Api.Notes} page @param {Route} route */
 export function view(page, route) {

@@ -5,7 +5,8 @@ import { h } from "../dom.js";
 import { dialog, field, FieldError, jsonIn, option } from "../form.js";
 import { ago, span } from "../format.js";
 import { jsonAt, membersOf, objectOf } from "../json.js";
-import { dagFilter, forAll, listPage, oneByOne, paging } from "../list.js";
+import { dagFilter, forAll, listPage, oneByOne } from "../list.js";
+import { scan } from "../scan.js";
 import { action, empty } from "../widgets.js";
 import { dagField } from "./parts.js";
 import { may } from "./session.js";
@@ -26,7 +27,7 @@ const chosen = ({ query }) => ({ search: query.q, dag_id: query.dag });
 const change = (one, changes) => call("PATCH", path`schedules/${one.name}`, changes);
 
 /** @param {Route} route @returns {Promise<Api.Schedules>} */
-export const load = (route) => get("schedules", { ...chosen(route), ...paging(route) });
+export const load = (route) => scan("schedules", "schedules", chosen(route), route, (/** @type {Api.Schedule} */ one) => one.name);
 
 /** @param {Api.Schedules} page @param {Route} route */
 export function view(page, route) {
@@ -53,7 +54,6 @@ export function view(page, route) {
     title, route, page, rows,
     tools: may("operator") && h("button.primary", { onclick: () => add(route.query.dag) }, "Add a schedule"),
     filters: dagFilter(route),
-    notices: page.searched_by_beginning && h("p.notice", "There are very many schedules, so the search is for how their names begin, in the same case."),
     // Each takes a call of its own, which is no way to change more than can be counted.
     actions: !page.total_entries_limit && [
       forAll({ verb: "Pause", noun: "schedule", past: "Paused", apply: oneByOne(all, (one) => change(one, { paused: true })) }),
