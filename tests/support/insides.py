@@ -5,12 +5,14 @@ What the engine does after a commit's reply, such as dropping a run from memory,
 
 import asyncio
 import gc
+from contextlib import contextmanager
 from pkgutil import resolve_name
 from types import SimpleNamespace
 
 from support.waiting import until
 
 from aioflow.engine.support.commands import DECLARED
+from aioflow.store import sqlite
 from aioflow.store.database import Execute
 
 # Where each limit is defined, and where it is imported by name.
@@ -271,3 +273,25 @@ async def taken_on(engine, processes):
         return members and members.adopted.is_set() and len(members.placement._available) == processes
 
     await until(has)
+
+
+@contextmanager
+def sqlite_steps(monkeypatch):
+    """Gives a list that grows by one for each hundred steps that SQLite takes to read."""
+    steps, read = [], sqlite._read_all
+
+    def counted(reads, path, connection):
+        connection.set_progress_handler(lambda: steps.append(None), 100)
+        try:
+            return read(reads, path, connection)
+        finally:
+            connection.set_progress_handler(None, 0)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(sqlite, "_read_all", counted)
+        yield steps
+
+
+async def runs_in_line(engine, dag_id, line):
+    """The first few of those that wait for slots outside memory."""
+    return await engine._store.runs.in_line(dag_id, line, 5)

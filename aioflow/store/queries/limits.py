@@ -46,7 +46,9 @@ class LimitQueries(Queries):
     async def first_waiting(self, dag_id: str) -> list[Row]:
         """The id and `run_after` of the DAG's oldest run that waits for a limit, if any does."""
         sql = "SELECT run_id, run_after FROM runs WHERE dag_id = ? AND state = 'queued' AND wake_at >= 0"
-        return await self.rows(f"{sql} AND wake_at = ? ORDER BY key LIMIT 1", dag_id, IN_LANE, urgent=True)
+        # A range, for the reason given in `in_line`.
+        sql += " AND wake_at BETWEEN ? AND ? ORDER BY wake_at, key LIMIT 1"
+        return await self.rows(sql, dag_id, IN_LANE, IN_LANE, urgent=True)
 
     async def dags_with_absorbed(self) -> list[str]:
         its = "SELECT 1 FROM absorbed_triggers AS asked WHERE asked.dag_id = dags.dag_id"

@@ -163,8 +163,9 @@ class RunQueries(Queries):
         return await self.rows(sql, NEVER, LAST_LINE, urgent=True)
 
     async def in_line(self, dag_id: str, wake_at: float, limit: int) -> list[int]:
-        sql = f"SELECT key FROM runs WHERE {_LIVE} AND wake_at = ? ORDER BY key LIMIT ?"
-        return [key for (key,) in await self.rows(sql, dag_id, "running", wake_at, limit, urgent=True)]
+        # Given `=` beside the index's own `>= 0`, SQLite would read and sort all the DAG's live runs.
+        sql = f"SELECT key FROM runs WHERE {_LIVE} AND wake_at BETWEEN ? AND ? ORDER BY wake_at, key LIMIT ?"
+        return [key for (key,) in await self.rows(sql, dag_id, "running", wake_at, wake_at, limit, urgent=True)]
 
     async def next_queued_alarms(self, limit: int) -> list[QueuedAlarm]:
         sql = "SELECT run, at, state, wake_at FROM queued_alarms LEFT JOIN runs ON runs.key = run ORDER BY at LIMIT ?"
