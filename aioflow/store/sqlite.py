@@ -52,6 +52,8 @@ LOCK_WAIT = 2.0
 LONGEST_HOLD = 0.0005
 # A small WAL is reused rather than grown, which makes each sync cheaper.
 _CHECKPOINT_PAGES = 200
+# A few large commits would fill that, and mostly with the same pages, which a later checkpoint writes only once.
+_BUSY_CHECKPOINT_PAGES = 1000
 # A checkpoint writes a value a second time. For a value of so many bytes it comes so many seconds after the commit.
 _HUGE_VALUE, _CHECKPOINT_DELAY = 2**22, 0.25
 # sqlite3 gives up the GIL for each statement, so rows go in few large ones, of few sizes that stay compiled.
@@ -64,6 +66,7 @@ class _Connection(sqlite3.Connection):
     locks: SqliteLocks
     journals_in_memory = False
     owes_checkpoint = False
+    checkpoint_pages = _CHECKPOINT_PAGES
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -390,7 +393,6 @@ def _write(steps: Sequence[Step], connection: _Connection) -> bool:
     """
     for step in steps:
         if step[0] is LARGE_XCOMS and any(sum(map(len, row[-3:])) > _HUGE_VALUE for row in step.rows):
-            connection.execute("PRAGMA wal_autocheckpoint = 0").fetchall()
             connection.owes_checkpoint = True
     wanted = connection.journals_in_memory
     for step in steps:
@@ -401,13 +403,16 @@ def _write(steps: Sequence[Step], connection: _Connection) -> bool:
     if wanted != connection.journals_in_memory:
         connection.execute(f"PRAGMA temp_store = {'MEMORY' if wanted else 'DEFAULT'}")
         connection.journals_in_memory = wanted
+    pages = 0 if connection.owes_checkpoint else _BUSY_CHECKPOINT_PAGES if wanted else _CHECKPOINT_PAGES
+    if pages != connection.checkpoint_pages:
+        connection.execute(f"PRAGMA wal_autocheckpoint = {pages}").fetchall()
+        connection.checkpoint_pages = pages
     _as_writer(_commit, steps, connection)
     return connection.owes_checkpoint
 
 
 def _checkpoint(connection: _Connection) -> None:
     """If it cannot be made now, the next commit makes it."""
-    connection.execute(f"PRAGMA wal_autocheckpoint = {_CHECKPOINT_PAGES}").fetchall()
     connection.owes_checkpoint = False
     if connection.locks.begin_write():
         try:
