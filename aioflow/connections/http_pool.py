@@ -206,17 +206,19 @@ async def _read_body(raw: httpx.Response, max_bytes: int) -> bytes:
     if coding in ("br", "zstd"):
         raise HttpError(f"{describe(raw.request)} sent {coding} data. Leave out the Accept-Encoding header.")
     # httpx inflates a whole chunk at once, which a small body can turn into hundreds of megabytes.
-    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32) if coding in ("gzip", "x-gzip", "deflate") else None
+    is_compressed, inflater = coding in ("gzip", "x-gzip", "deflate"), None
     body = bytearray()
     assert isinstance(raw.stream, httpx.AsyncByteStream)
     async for chunk in raw.stream:
         while chunk:
-            if inflater is None:
+            if not is_compressed:
                 body += chunk
                 chunk = b""
             else:
-                if inflater.eof:  # A gzip body may be several files, end to end.
-                    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
+                if inflater is None or inflater.eof:  # A gzip body may be several files, end to end.
+                    # Some servers send deflate without its header, whose first byte ends in 8, or gzip's in 15.
+                    is_bare = coding == "deflate" and chunk[0] & 15 not in (8, 15)
+                    inflater = zlib.decompressobj(-zlib.MAX_WBITS if is_bare else zlib.MAX_WBITS | 32)
                 body += inflater.decompress(chunk, max_bytes + 1 - len(body))
                 chunk = inflater.unused_data
             if len(body) > max_bytes:

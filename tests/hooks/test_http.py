@@ -8,6 +8,7 @@ import logging
 import ssl
 import threading
 import tracemalloc
+import zlib
 
 import httpx
 import pytest
@@ -143,6 +144,13 @@ async def test_the_deadline_covers_a_body_that_drips(http_server):
     http_server.routes["/"] = drip
     with pytest.raises(http.HttpUnreachable, match=r"within 0\.2 s"):
         await http.request("GET", http_server.url, timeout=0.2)
+
+
+@pytest.mark.parametrize("wbits", [15, -15, 31], ids=["zlib", "bare", "gzip"])
+async def test_deflate_is_read_with_any_header(http_server, wbits):
+    body = zlib.compress(b"abc" * 99, wbits=wbits)
+    http_server.routes["/"] = lambda handler: handler.reply(body, headers={"Content-Encoding": "deflate"})
+    assert (await http.request("GET", http_server.url)).text == "abc" * 99
 
 
 async def test_the_size_cap_holds_while_a_body_is_inflated(http_server):
