@@ -17,6 +17,8 @@ theme:
   font: false
   features: [navigation.tabs, navigation.sections, navigation.footer, content.code.copy, search.highlight]
 
+extra_css: [wide.css]
+
 markdown_extensions:
   - attr_list
   - pymdownx.superfences

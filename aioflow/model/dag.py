@@ -338,10 +338,12 @@ class DAG(Generic[Result]):
 
     @property
     def roots(self) -> list[BaseOperator]:
+        """The tasks that have no upstream task."""
         return [task for task in self.task_dict.values() if not task.upstream_task_ids]
 
     @property
     def leaves(self) -> list[BaseOperator]:
+        """The tasks that have no downstream task."""
         return [task for task in self.task_dict.values() if not task.downstream_task_ids]
 
     @property
@@ -379,6 +381,7 @@ class DAG(Generic[Result]):
         return task_group_id in self.task_group_dict
 
     def get_task(self, task_id: str) -> BaseOperator:
+        """The task with this full id. Raises `TaskNotFound` if there is none."""
         if task_id not in self.task_dict:
             # Files that ask for each task before they make it would search the whole DAG for each.
             advice = hint(task_id, self.task_dict) if len(self.task_dict) <= _MOST_TASKS_HINTED else ""
@@ -386,6 +389,7 @@ class DAG(Generic[Result]):
         return self.task_dict[task_id]
 
     def topological_sort(self) -> Sequence[BaseOperator]:
+        """All tasks, each after those upstream of it."""
         return tuple(graph.topological_order(self))
 
     def priority_weights(self) -> Mapping[str, int]:

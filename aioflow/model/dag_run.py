@@ -260,6 +260,7 @@ class DagRun(Partitioned):
         return self.dag
 
     def get_task_instances(self, state: str | Iterable[str | None] | None = None) -> list[TaskSummary]:
+        """Its task instances, or only those in these states."""
         wanted = {state} if isinstance(state, str) else set(state or ())
         return [self._summary(*row) for row in self._run.task_states() if not wanted or row[2] in wanted]
 

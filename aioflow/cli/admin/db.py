@@ -76,7 +76,8 @@ async def copy(url: str, home: Path | None) -> None:
         stack.push_async_callback(target.aclose)
         assert isinstance(source, SqliteDatabase)
         counts = await copy_store(source, target)
-    click.echo(f"Copied {counts['runs']:,} runs, and {sum(counts.values()):,} rows in all, to {target.where}.")
+    runs = output.count(counts["runs"], "run")
+    click.echo(f"Copied {runs}, and {sum(counts.values()):,} rows in all, to {target.where}.")
     click.echo("Start engines with that URL as database= or AIOFLOW_DATABASE, and with this home's secret key.")
 
 

@@ -35,6 +35,7 @@ class VirtualClock(Clock):
 
     @property
     def time(self) -> datetime:
+        """The virtual time now."""
         return datetime.fromtimestamp(self._now, UTC)
 
     @property

@@ -138,12 +138,14 @@ class WaitPolicy:
     """Subclass this, and write `is_satisfied` or `is_satisfied_by_keys`, for a policy of your own."""
 
     def is_satisfied(self, matched: int, expected: int) -> bool:
+        """Whether to run, given how many of the window's keys have arrived."""
         raise NotImplementedError(f"{type(self).__name__} must define is_satisfied or is_satisfied_by_keys.")
 
     def is_unreachable(self, expected: int) -> bool:
         return False
 
     def is_satisfied_by_keys(self, *, matched: Set[str], expected: Set[str]) -> PartitionSatisfaction:
+        """Whether to run, given which of the window's keys have arrived."""
         size = len(expected)
         if self.is_unreachable(size):
             return PartitionSatisfaction(False, True, f"{self!r} can never be met by a window of {size} keys")

@@ -114,6 +114,7 @@ class Connection:
 
     @property
     def extra_dejson(self) -> dict[str, Any]:
+        """The extras, as a dict."""
         try:
             extra = json.loads(self.extra or "{}")
         except ValueError:
@@ -123,6 +124,7 @@ class Connection:
         return extra
 
     def get_hook(self, *, hook_params: dict[str, Any] | None = None) -> Any:
+        """The hook for this type of connection."""
         return providers.hook_for(self, **(hook_params or {}))
 
     def get_password(self) -> str | None:
@@ -167,6 +169,7 @@ class Connection:
         return {"conn_id": self.conn_id, **masking.mask_value(shown)}
 
     def get_uri(self) -> str:
+        """The connection as a URI, with its password."""
         scheme, separator, host = (self.host or "").rpartition("://")
         uri = f"{(self.conn_type or '').replace('_', '-')}://{scheme}{separator}"
         if self.login or self.password:

@@ -115,6 +115,7 @@ class Variable:
     async def setdefault(
         cls, key: str, default: Any, description: str | None = None, deserialize_json: bool = False
     ) -> Any:
+        """The value. If there is none, `default` is stored and returned."""
         try:
             return await cls.aget(key, deserialize_json=deserialize_json)
         except VariableNotFound:

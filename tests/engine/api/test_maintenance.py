@@ -317,7 +317,7 @@ async def test_a_store_copied_to_postgres_goes_on_there(home, postgres_url):
         status, said = await db("copy", url, "--home", home)
         assert status == 2 and "Stop it first" in said
     status, said = await db("copy", url, "--home", home)
-    assert status == 0 and "Copied 1 runs" in said
+    assert status == 0 and "Copied 1 run," in said
     async with Engine([dag], home=home, database=url) as engine:
         await engine.send("go")
         assert await (await engine.get_run("approve", "a")).wait() == "success"
