@@ -19,12 +19,12 @@ P = ParamSpec("P")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class Number(click.ParamType):
+class Number(click.ParamType):  # type: ignore[type-arg]  # Older releases of click take no type argument.
     """A number within bounds. Click's own ranges print theirs in the help, where most are only noise."""
 
     name = "number"
 
-    def __init__(self, bounds: click.ParamType) -> None:
+    def __init__(self, bounds: click.IntRange | click.FloatRange) -> None:
         self._bounds = bounds
         # Its errors would otherwise speak of an "integer range".
         bounds.name = "whole number" if isinstance(bounds, click.IntRange) else "number"
