@@ -54,6 +54,8 @@ class TaskFacts(NamedTuple):
     first_started_at: float = 0
     reschedules: Sequence[float] = ()
     """How many tries in a row a retry policy has rescheduled, and since when."""
+    callbacks: str = ""
+    """Of a step: the name by which its callbacks are found after a restart."""
     first_request: int = 0
     """The first request for input whose answer still holds. It outlives only a try that is cut off."""
 
@@ -91,6 +93,7 @@ class TaskFacts(NamedTuple):
             owed=self.owed,
             generation=self.generation,
             first_request=self.first_request,
+            callbacks=self.callbacks,
         )
 
 

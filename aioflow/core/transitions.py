@@ -366,7 +366,7 @@ class Transitions:
                 return self.spread(run)
         if run.stale:
             self.shell.rebuild(run)
-        elif not run.unfinished:
+        elif not run.unfinished and (run.undos is None or not run.undos.awaits_attempts):
             self.end_run(run, run.verdict)
 
     def tally(self, task: LiveTask) -> None:

@@ -50,8 +50,16 @@ def note_success(transitions: Transitions, task: LiveTask, ti: TaskInstance) -> 
     undos = run.undos = run.undos or Undos(run)
     # Otherwise it is a step of a teardown or of an undo, and nothing undoes those.
     if not run.facts.reason and not undos.under_way:
-        undos.note(task, ti, transitions.now)
+        undos.note(task, ti, transitions.now, task.xcom)
         undos.remember(transitions)
+
+
+def note_stop(task: LiveTask) -> None:
+    """Its code may yet run to its end, as a thread's does, and the work is then as real as any other."""
+    run = task.run
+    undos = run.undos = run.undos or Undos(run)
+    if undos.current is None and (not run.facts.reason or task.started_at <= run.facts.aborted_at):
+        undos.in_doubt.add(task)
 
 
 def gather_undos(run: LiveRun) -> None:
@@ -74,6 +82,8 @@ class Undos:
         self.awaits_attempts = False
         """The next one waits for code that is still running. Whoever sees that end calls `spread`."""
         self.owing: dict[LiveTask, None] = {}
+        self.in_doubt: set[LiveTask] = set()
+        """Those that have an undo, and whose code has been told to stop and still runs."""
         self.held: dict[LiveTask, None] = {}
         """Teardowns that wait, since an undo may need what they remove."""
         self._unexamined: list[LiveTask] = []
@@ -88,7 +98,7 @@ class Undos:
     def under_way(self) -> bool:
         return self.current is not None or bool(self._due)
 
-    def note(self, task: LiveTask, ti: TaskInstance, at: float) -> None:
+    def note(self, task: LiveTask, ti: TaskInstance, at: float, xcom: dict[str, str] | None) -> None:
         try:
             key = ti.idempotency_key
         except Exception:
@@ -96,10 +106,19 @@ class Undos:
             key = f"{self.run.dag_id} {self.run.run_id} {task.task_id} {task.index} {at}"
         at = self._last_at = max(at, nextafter(self._last_at, inf))
         # Facts are JSON, with no room for binary data beside the text.
-        owed = Owed(at, key, whole((task.xcom or {}).get(RETURN_VALUE, "")), task.node.operator.undo_name)
+        owed = Owed(at, key, whole((xcom or {}).get(RETURN_VALUE, "")), ti.task.undo_name)
         earlier = [each for each in owed_by(task) if each.key != key]
         task.facts = task.facts._replace(owed=(*earlier, owed), undo_noted=True)
         self.owing[task] = None
+
+    def code_ended(self, transitions: Transitions, task: LiveTask, ti: TaskInstance) -> None:
+        """Of a task that is `in_doubt`. It keeps its state either way."""
+        self.in_doubt.remove(task)
+        if ti.completed and not self.run.finished:
+            self.note(task, ti, transitions.now, ti.pushed)
+            self.remember(transitions)
+            transitions.save(task)
+            self.run.stale |= bool(self.run.facts.reason)
 
     def remember(self, transitions: Transitions) -> None:
         """So that the run is looked at for undos even under code that has none."""
@@ -114,7 +133,7 @@ class Undos:
         unnoted = [task for task in tasks if task.state == SUCCESS and task.node.undo and _ran_unnoted(task)]
         self._last_at = 0.0
         for task in sorted(unnoted, key=lambda task: task.ended_at):
-            self.note(task, _instance_of(task), task.ended_at)
+            self.note(task, instance_of(task), task.ended_at, task.xcom)
             if live:
                 transitions.save(task)
         shelved = chain(*run.plan.shelved.values()) if isinstance(run.plan, Unrolled) else ()
@@ -163,7 +182,7 @@ class Undos:
             return True
         if not task.node.operator.is_teardown or isinstance(task, MappedTask) or task in self._released:
             return False
-        if not self.under_way and (aborted or task.state or not self.owing):
+        if not self.under_way and (task.state or not (self.in_doubt or (self.owing and not aborted))):
             return False
         if task not in self.held:
             self.held[task] = None
@@ -182,6 +201,10 @@ class Undos:
             error = self._failure.facts.error.partition("\n")[0]
             self._abort(transitions, f"The undo {self._failure.task_id!r} has failed again: {error}")
         if run.stale or self.current is not None:
+            return
+        must_end = run.facts.timed_out or run.facts.stops_teardowns
+        self.awaits_attempts = bool(self.in_doubt) and run.verdict == FAILED and not must_end
+        if self.awaits_attempts:
             return
         if self._due:
             self._start_next(transitions)
@@ -341,7 +364,7 @@ def _ran_unnoted(task: LiveTask) -> bool:
     return bool(task.try_number) and not (facts.undo_noted or facts.marked_at)
 
 
-def _instance_of(task: LiveTask) -> TaskInstance:
+def instance_of(task: LiveTask) -> TaskInstance:
     ti = TaskInstance(task.node.operator, task.run, None, task.index, task.try_number, 0.0)  # type: ignore[arg-type]
     ti.keyed_by_item, ti.generation = (task.mapped_task or task).facts.keyed_by_item, task.facts.generation
     return ti

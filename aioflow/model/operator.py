@@ -124,6 +124,8 @@ class BaseOperator(TaskSettings, TaskNode):
     """Its `undo`, as a task."""
     undo_name = ""
     """Of a step: the name by which that is found once its caller has gone."""
+    callbacks_name = ""
+    """Of a step: the name by which its callbacks are found after a restart."""
     undoes = ""
     """Of an undo: the idempotency key of the work that it reverses."""
     is_remote = False

@@ -113,8 +113,8 @@ class Task(_Decorated[P, T, Options], Generic[P, T, R, Options]):
         In a running `async def` task, await the call instead. It is then a step: it runs once, with its own retries,
         limits, log and idempotency key, and gives its result or raises its last error, also when the caller is
         replayed. Its arguments must be values that an XCom can hold. It runs on the engine's loop or in a thread.
-        A task makes up to 1,000,000 durable calls, nested until an id has 1,000 characters. A step's state
-        callback that a crash cuts off is not run again.
+        A task makes up to 1,000,000 durable calls, nested until an id has 1,000 characters. A state callback
+        that a crash cuts off runs again, provided that the step was given it outside any running task.
         """
         if self._shared:
             kwargs = {**self._shared, **kwargs}
@@ -138,7 +138,7 @@ class Task(_Decorated[P, T, Options], Generic[P, T, R, Options]):
         operator = loose._add((), {})
         if operator.undo_with is not None:
             operator.undo_name = undo_names.checked_name(self, dag)
-        operator._dag = dag
+        operator._dag, operator.callbacks_name = dag, undo_names.name_of_callbacks(self, dag)
         return operator
 
     def __get__(self, instance: object, owner: type | None = None) -> Self:

@@ -13,7 +13,7 @@ from aioflow.core.earlier_results import EarlierResults, snapshot
 from aioflow.core.facts import NO_FACTS
 from aioflow.core.interrupts import worker_lost
 from aioflow.core.records import LiveRun, LiveTask, Step
-from aioflow.core.undo import note_success
+from aioflow.core.undo import note_stop, note_success
 from aioflow.engine.execution.callbacks import Callbacks
 from aioflow.engine.execution.execution import Execution
 from aioflow.engine.execution.host import LocalHost
@@ -296,6 +296,8 @@ class Attempts(Part):
             # A task that is cancelled before its first step never runs its own ending.
             attempt.future.add_done_callback(lambda _: self.end(attempt, Outcome("failed", ti.pushed)))
             attempt.kill()
+            if attempt.task.node.undo and not isinstance(cause, Park | EngineStopped):
+                note_stop(attempt.task)
         if attempt.timer is not None:
             attempt.timer.cancel()
         attempt.timer = self._loop.call_later(STOP_GRACE, self.abandon, attempt, context=contextvars.Context())
@@ -491,6 +493,8 @@ class Attempts(Part):
             if not run.attempts and run.finished:
                 self._runs.retire(run)
         if run.undos is not None:
+            if attempt.task in run.undos.in_doubt:
+                run.undos.code_ended(self.transitions(), attempt.task, attempt.ti)
             self._let_undos_go_on(run)
         self.unpin(run)
         # The two refer to each other, and would otherwise wait for the collector.

@@ -15,6 +15,7 @@ from aioflow.engine.execution.callback_calls import added_to_context, call_for_s
 from aioflow.engine.execution.execution import Execution
 from aioflow.engine.execution.host import LocalHost
 from aioflow.engine.execution.runners import Runners
+from aioflow.engine.execution.step_callbacks import operator_for_callbacks
 from aioflow.engine.execution.watchdog import Watchdog
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.runs.run_cache import RunCache
@@ -23,6 +24,7 @@ from aioflow.engine.support.log import log
 from aioflow.engine.support.stopping import leave_behind
 from aioflow.loading.dag_file import is_isolated
 from aioflow.model.host import running
+from aioflow.model.operator import BaseOperator
 from aioflow.model.runtime.task_instance import TaskInstance
 from aioflow.model.support.names import is_undo
 from aioflow.model.support.tracebacks import format_error
@@ -44,6 +46,8 @@ class Callback(Execution):
         self.error = error
         self.key = (run.key, owner.task_id if owner else "", owner.index if owner else -1, try_number, state)
         self.source: TaskInstance | None = None
+        self.operator: BaseOperator | None = None
+        """Set for a step whose own code is not in memory."""
         self.exception: BaseException | None = None
         self.revoked = False
         self.on_begin: Callable[[Callback], None] = lambda callback: None
@@ -112,8 +116,8 @@ class Callbacks(Part):
         renamed = {original: task_id for task_id, original in run.facts.original_ids.items()} if rows else {}
         for _, task_id, index, try_number, state, error in rows:
             task = run.find(task_id, index) or run.find(renamed.get(task_id, ""), index)
-            # Of a step, only the caller has the code.
-            if task_id and (task is None or type(task) is Step):
+            operator = self._of_step(task) if type(task) is Step else None
+            if task_id and (task is None or (type(task) is Step and operator is None)):
                 # A held run's task may come back with the old code.
                 if not run.facts.held:
                     self.commits.drop(CALLBACKS, run.key, task_id, index, try_number, state)
@@ -121,9 +125,21 @@ class Callbacks(Part):
             if task is not None and is_undo(task_id) and task not in run.undo_under_way():
                 task.node = self.core.shell.undo_node(task)
             callback = Callback(run, task, state, try_number, error)
-            callback.key = (run.key, task_id, index, try_number, state)
+            callback.key, callback.operator = (run.key, task_id, index, try_number, state), operator
             self._hold(callback)
             self._queue(callback)
+
+    @staticmethod
+    def _of_step(step: Step) -> BaseOperator | None:
+        try:
+            if (operator := operator_for_callbacks(step)) is not None:
+                return operator
+            reason = "The code does not declare it outside a running task."
+        except Exception as error:
+            reason = format_error(error)
+        names = {"dag_id": step.run.dag_id, "run_id": step.run.run_id, "task_id": step.task_id}
+        log(logging.WARNING, "a step's callback was cut off, and cannot run again", **names, reason=reason)
+        return None
 
     def close(self) -> None:
         """Those that are cut off or not yet started keep their rows, so the next leader runs them."""
@@ -224,7 +240,7 @@ class Callbacks(Part):
             self.transitions().save(owner)
 
     def _instance(self, callback: Callback, task: LiveTask) -> TaskInstance:
-        operator = task.node.operator
+        operator = callback.operator or task.node.operator
         try_number = callback.try_number or task.try_number
         ti = TaskInstance(operator, task.run, self._host, task.index, try_number, task.started_at)
         ti.handle, ti.ended_at, ti.free_tries = callback, task.ended_at, task.facts.free_tries

@@ -142,7 +142,7 @@ class Explainer(Part):
     def _run(self, run: LiveRun) -> str:
         if whole := self._run_as_a_whole(run):
             return whole
-        if run.undos is not None and run.undos.under_way:
+        if run.undos is not None and (run.undos.under_way or run.undos.awaits_attempts):
             return self._undoing(run)
         unfinished = [task for task in run.instances() if task.state not in FINISHED and task.state != MAPPED]
         # A task that is ready says more than one that waits for it.

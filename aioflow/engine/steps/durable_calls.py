@@ -255,6 +255,8 @@ def _give_code(journal: Journal, step: Step, node: StepNode) -> None:
     if journal.identity is None:
         journal.identity = journal.ti.identity
     step.node, node.call = node, (step.task_id, *journal.identity, step.name, step.number, step.digest)
+    if node.callback_states:
+        step.facts = step.facts._replace(callbacks=node.declared.callbacks_name)
 
 
 def _behind(error: BaseException | None, raised: list[tuple[BaseException, Step]]) -> list[Step]:

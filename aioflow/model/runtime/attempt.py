@@ -111,7 +111,7 @@ async def run_attempt(ti: TaskInstance) -> Outcome:
             await call(ti, task.post_execute, context, result)
         if task.outlets:
             asset_events.note_updates(ti)
-        outcome = Outcome("success", ti.pushed)
+        outcome, ti.completed = Outcome("success", ti.pushed), True
     except BaseException as error:
         outcome = outcome_of(ti, error)
         if outcome.state == "failed":

@@ -70,6 +70,8 @@ class TaskInstance:
     """What people see of the try in `TaskInfo.notes`. The engine acts on none of it."""
     stopping: BaseException | None = None
     """Why the engine is stopping this attempt."""
+    completed = False
+    """Its code has run to its end. If it had been told to stop, it is no success, but there is work to undo."""
     stoppers: tuple[Callable[[], Any], ...] = ()
     """What runs after the operator's `on_kill`."""
     finishers: tuple[Callable[[], Any], ...] = ()

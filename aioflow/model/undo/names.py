@@ -1,4 +1,4 @@
-"""Finding a step's undo by name. It may be needed after a restart, when no code is going to call that step again."""
+"""Finding a step's undo or callbacks by name, for after a restart, when no code may be going to call it again."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 class Declared(NamedTuple):
     undo: Any
-    """None if the name stands for several."""
+    """None if the name stands for several. Under the name of its callbacks, it is the step itself."""
     module: Any
     """The globals of the step's function, which tell one load of a file from the next."""
 
@@ -21,12 +21,20 @@ class Declared(NamedTuple):
 # It is replaced and never changed, so that each DAG can keep the one that it was built beside.
 declared: Mapping[str, Declared] = {}
 _LOCAL = "<locals>"
+_CALLBACK_SETTINGS = frozenset(
+    {"on_success_callback", "on_failure_callback", "on_retry_callback", "on_skipped_callback", "default_args"}
+    | {"email", "email_on_failure", "email_on_retry"}
+)
 
 
 def declare(step: Any) -> None:
     """What a running task declares would not be there after a restart."""
     global declared
-    if (undo := step.kwargs.get("undo")) is None or running.get() is not None:
+    if running.get() is not None:
+        return
+    if not _CALLBACK_SETTINGS.isdisjoint(step.kwargs):
+        declared = {**declared, _callbacks_name(step): Declared(step, None)}
+    if (undo := step.kwargs.get("undo")) is None:
         return
     name, module = _name(step), getattr(step.function, "__globals__", None)
     earlier = declared.get(name)
@@ -52,6 +60,20 @@ def checked_name(step: Any, dag: "DAG") -> str:
             "are several alike, give each a task_id."
         )
     return name
+
+
+def name_of_callbacks(step: Any, dag: "DAG") -> str:
+    """Empty if it has only those of the DAG's `default_args`. One that could find another's callbacks finds none."""
+    if _CALLBACK_SETTINGS.isdisjoint(step.kwargs):
+        return ""
+    found = find(dag, name := _callbacks_name(step))
+    is_same = found is not None and all(found.kwargs.get(key) == step.kwargs.get(key) for key in _CALLBACK_SETTINGS)
+    return name if is_same else f"{name} undeclared"
+
+
+def _callbacks_name(step: Any) -> str:
+    settings = sorted(_CALLBACK_SETTINGS.intersection(step.kwargs))
+    return " ".join([_qualified(step.function), *(f"{key}={_qualified(step.kwargs[key])}" for key in settings)])
 
 
 def _name(step: Any) -> str:

@@ -1,10 +1,12 @@
 """`@task(undo=...)` on steps."""
 
 import asyncio
+import threading
 from functools import partial
 
 import pytest
 from support.insides import left_memory
+from support.waiting import until
 
 from aioflow import DAG, Engine, publish, receive, sleep, task
 
@@ -185,3 +187,47 @@ async def test_a_replay_publishes_nothing_again_and_nor_does_leaving_memory(home
                 seen = [value async for value in run.updates()]
     assert len(passes) > 2
     assert seen == ["pass 1", "from a step", 0, 1, "finally", 2, "finally"]
+
+
+@pytest.mark.parametrize("ending", ["sibling fails", "cancel", "cancel in a graph", "thread fails"])
+async def test_a_thread_that_finishes_after_it_was_told_to_stop_is_undone_before_the_teardown(home, ending):
+    calls, began, release = [], threading.Event(), threading.Event()
+
+    def refund(payment):
+        calls.append(f"refund {payment}")
+
+    @task(undo=refund)
+    def charge():
+        began.set()
+        release.wait()
+        assert ending != "thread fails"
+        return "p1"
+
+    @task
+    async def ship():
+        await until(began.is_set)
+        raise ConnectionError
+
+    @task
+    async def order():
+        await (charge() if ending == "cancel" else asyncio.gather(charge(), ship()))
+
+    with DAG("d") as dag:
+        work = charge() if ending == "cancel in a graph" else order()
+        work >> task(lambda: calls.append("teardown"), task_id="tidy")().as_teardown()
+
+    async with Engine([dag], home=home) as engine:
+        try:
+            run = await engine.trigger("d")
+            await until(began.is_set)
+            if "cancel" in ending:
+                await run.cancel()
+
+            async def waits_for_the_thread():
+                return "undoes its work once the code of" in await engine.explain("d", run.run_id)
+
+            await until(waits_for_the_thread)
+        finally:
+            release.set()
+        assert await run.wait() == "failed"
+    assert calls == ["refund p1"] * (ending != "thread fails") + ["teardown"]
