@@ -1,6 +1,7 @@
 """Tasks that wait for a person: to choose, to approve, to pick a branch or to fill in a form."""
 
 import json
+import sys
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, Unpack, cast
@@ -9,6 +10,7 @@ from urllib.parse import quote
 from aioflow.exceptions import AirflowFailException, DagDefinitionError, HITLRejectException
 from aioflow.model.arguments import as_list, duration, function
 from aioflow.model.dag_run import moment, task_url
+from aioflow.model.durable import requests
 from aioflow.model.durable.calls import leave, refuse_open_resources
 from aioflow.model.host import running
 from aioflow.model.loop import LoopGateOperator
@@ -280,7 +282,7 @@ class HITLEntryOperator(HITLOperator):
 
 
 class _Response(dict[str, Any]):
-    """Async code may await it, as it does the engine's other calls, but need not."""
+    """For async code that awaits it where there are no durable calls, as in an Airflow file."""
 
     def __await__(self) -> Generator[Any, None, dict[str, Any]]:
         yield from ()
@@ -302,14 +304,15 @@ def request_input(
 ) -> InputResponse:
     """Ask a person from inside a task's function, and give the answer.
 
-    The task parks here. With the answer, its function runs again from the start, and this call then returns.
-    `key`, by default the subject, tells the function's questions apart.
+    The arguments and the answer are those of `HITLOperator`, and the answer also has `timedout`. `key`, by default the
+    subject, tells the function's questions apart.
 
-    The arguments and the answer are those of `HITLOperator`, and the answer also has `timedout`. A `timeout` with no
-    `defaults` fails the try without running the function, so it cannot be caught.
+    In an `async def` task of a native DAG, `await request_input(...)` is a durable call, and shows as the step
+    `TASK:request_input.N`. It can race other calls, a retry of the task keeps its answer, and a `timeout` with no
+    `defaults` raises `HITLTimeoutError`. To hand it to `gather` or `create_task`, await it in a function of your own.
 
-    Steps that came before it are not repeated, and none starts from a `finally` block as the task parks. To race the
-    answer against a message, or to keep it when the task is retried, ask in a step of its own.
+    With no `await` directly before it, the whole task parks here. With the answer, its function runs again from the
+    start, and this call then returns. A retry asks again, and a `timeout` with no `defaults` cannot be caught.
     """
     ti = running.get()
     if ti is None or ti.state != "running" or not isinstance(ti.task, PythonOperator | LoopGateOperator):
@@ -328,9 +331,11 @@ def request_input(
         assigned_users=assigned_users,
         key=str(subject if key is None else key),
     )
+    needed = InputNeeded(question, _limit("timeout", timeout), _notifiers(notifiers))
+    if requests.is_durable(ti, sys._getframe(1), question.key):
+        return cast(InputResponse, requests.ask(ti, needed))
     answer = None if ti.replay is None else ti.replay.take(question.key)
     if answer is None:
-        needed = InputNeeded(question, _limit("timeout", timeout), _notifiers(notifiers))
         leave(ti, needed)
         raise needed
     # The code may have changed since the request was made.

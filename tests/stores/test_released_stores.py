@@ -5,7 +5,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
-from stores import desk, shop
+from stores import desk, shop, trips
 
 from aioflow import Engine
 from aioflow.store.schema import MIGRATIONS
@@ -60,3 +60,13 @@ async def test_loops_requests_and_partitions_go_on(store, home, monkeypatch):
     clock = VirtualClock(desk.NOW)
     async with Engine(desk.DAGS, home=home, clock=clock) as engine:
         await desk.check_that_it_goes_on(engine, clock)
+
+
+@pytest.mark.sqlite
+@pytest.mark.parametrize("store", STORES[3:], ids=lambda store: store.name)
+async def test_steps_messages_children_and_undos_go_on(store, home, monkeypatch):
+    monkeypatch.setenv("AIOFLOW_SECRET_KEY", shop.KEY)
+    shutil.copytree(store, home)
+    clock = VirtualClock(desk.NOW)
+    async with Engine(trips.DAGS, home=home, clock=clock) as engine:
+        await trips.check_that_it_goes_on(engine, clock)

@@ -9,7 +9,9 @@ from aioflow.engine.api.inputs import Labels, checked_labels, encode_input
 from aioflow.engine.api.listings import ListingMethods
 from aioflow.engine.waits.human_input import HumanInput
 from aioflow.exceptions import AirflowNotFoundException, InvalidRequest, UnstorableValue
+from aioflow.model.runtime.human_input import REQUEST_STEP
 from aioflow.model.runtime.input_forms import MAX_CHARACTERS, HITLUser, Prompt, Question
+from aioflow.model.support.names import caller_id, split_step
 from aioflow.model.values import codec
 from aioflow.store.conditions import Condition
 from aioflow.store.database import storable
@@ -105,6 +107,7 @@ class InputMethods(ListingMethods):
 
         A refused answer changes nothing. It raises `InvalidRequest` for bad `options`, `ParamValidationError` for bad
         `params`, `NotAssigned`, or `RequestClosed`. In a loop, `task_id` must name the iteration, as `ask@2` does.
+        A request that is a step has that step's id. Its caller's id serves too, while it has only that one.
         """
         if not all(isinstance(name, str) for name in (dag_id, run_id, task_id)):
             raise InvalidRequest("Name the request by the ids of its DAG, its run and its task.")
@@ -115,6 +118,8 @@ class InputMethods(ListingMethods):
         given = codec.decode(text := encode_input("The answer", {"options": options, "params": params, "user": user}))
         if len(text) > MAX_CHARACTERS:
             raise UnstorableValue(f"The answer is over the limit of {MAX_CHARACTERS >> 20} MB. Shorten it.")
+        if number is None:
+            task_id, map_index = await self._who_asks(dag_id, run_id, task_id, map_index)
         number = await self._submit(
             HumanInput.answer,
             dag_id=storable(dag_id),
@@ -133,6 +138,15 @@ class InputMethods(ListingMethods):
         if not found.items:
             raise AirflowNotFoundException(f"The answer was taken, but run {run_id!r} has since been deleted.")
         return found.items[0]
+
+    async def _who_asks(self, dag_id: str, run_id: str, task_id: str, map_index: int) -> tuple[str, int]:
+        """A task that awaits one request can be answered by its own id, in place of that step's."""
+        caller = caller_id(task_id, map_index)
+        found = await self.input_requests(dag_id, run_id, search=f"{caller}:{REQUEST_STEP}.")
+        steps = [each.task_id for each in found.items if split_step(each.task_id)[:2] == (caller, REQUEST_STEP)]
+        if len(steps) > 1:
+            raise InvalidRequest(f"Task {task_id!r} awaits several requests. Answer one of {', '.join(steps[:5])}.")
+        return (steps[0], -1) if steps else (task_id, map_index)
 
 
 def _input_request(row: ListedRequest) -> InputRequest:

@@ -56,7 +56,7 @@ class Argument:
 
 
 def call_step(ti: "TaskInstance", decorated: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    journal = _journal(ti, decorated.function)
+    journal = journal_of(ti, decorated.function)
     kind = journal.node_for(decorated)
     name, names = kind.task_id, sorted(kwargs) if kwargs else ()
     values = (*args, *map(kwargs.get, names)) if names else args
@@ -113,13 +113,13 @@ def run_dag(dag: Any, conf: Conf | None = None, detach: bool = False) -> Corouti
     A retry of the task resumes a child that had failed. Await it in an `async def` task.
     """
     dag_id, text = id_of(dag), encode_conf({} if conf is None else conf)
-    journal = _journal(running.get(), run_dag)
+    journal = journal_of(running.get(), run_dag)
     digest = digest_of(RUN_DAG, dag_id, conf or {})
     return to_await(run_dag, journal.call(RUN_DAG, RUN_DAG, digest, (dag_id, text, bool(detach))))
 
 
 def _call(function: Callable[..., Any], kind: str, *details: Any) -> Coroutine[Any, Any, Any]:
-    journal = _journal(running.get(), function)
+    journal = journal_of(running.get(), function)
     return to_await(function, journal.call(kind, kind, digest_of(kind, details), details))
 
 
@@ -133,7 +133,7 @@ def _seconds(name: str, value: Any) -> float:
         raise AirflowFailException(str(error)) from None
 
 
-def _journal(ti: "TaskInstance | None", function: Callable[..., Any]) -> Journal:
+def journal_of(ti: "TaskInstance | None", function: Callable[..., Any]) -> Journal:
     if ti is not None and ti.journal is not None and not ti.open_resources and ti.host.on_own_loop():
         return ti.journal
     name = getattr(function, "__name__", "A task")

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 # The `data` of a wait after which the function runs again with the answers that it has had.
 RERUN = DEFERRAL + codec.encode(["", False])
+# The name of the step that an awaited `request_input` is.
+REQUEST_STEP = "request_input"
 
 
 def _instance(ti: "TaskInstance") -> dict[str, Any]:
@@ -65,16 +67,19 @@ class InputNeeded(AnnouncedPark):
 
 
 class Replay:
-    """The answers of this try by key, for a function that runs again from its start after each."""
+    """The answers of this try by key, for a function that does not await its requests and so cannot wait in them.
+
+    It may be in a thread or in another process, where there is no journal to ask.
+    """
 
     def __init__(self, answers: dict[str, InputResponse], latest: str) -> None:
         self._unread = answers
-        self._keys = frozenset(answers)
+        self.keys = frozenset(answers)
         self._latest = latest
 
     def take(self, key: str) -> InputResponse | None:
         """None means that the question is new."""
-        if key not in self._keys:
+        if key not in self.keys:
             self.check_latest_was_read()
         elif key not in self._unread:
             raise ValueError(

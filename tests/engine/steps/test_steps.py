@@ -24,7 +24,7 @@ from aioflow import (
     task,
     task_group,
 )
-from aioflow.exceptions import AirflowTaskTimeout
+from aioflow.exceptions import AirflowTaskTimeout, HITLTimeoutError, InvalidRequest
 from aioflow.operators import request_input
 
 HOUR = 3600
@@ -414,9 +414,9 @@ async def test_a_request_for_input_mixes_with_other_calls(home, clock, calls, do
         assert (await run.result(), calls) == (["yes"], [1, 2])
 
 
-async def test_a_request_in_one_branch_parks_all_of_them(home, clock):
+async def test_a_request_that_is_not_awaited_parks_all_of_them(home, clock):
     async def ask():
-        return (await request_input(subject="Go?", options=["yes"]))["chosen_options"]
+        return request_input(subject="Go?", options=["yes"])["chosen_options"]
 
     async def main():
         return await asyncio.gather(sleep(HOUR), ask(), return_exceptions=True)
@@ -431,7 +431,7 @@ async def test_a_request_in_one_branch_parks_all_of_them(home, clock):
 async def test_a_retry_asks_afresh_and_may_go_another_way(home, clock, calls, double):
     async def main():
         await double(0)
-        answer = await request_input(subject="Which?", options=["1", "2"])
+        answer = request_input(subject="Which?", options=["1", "2"])
         assert await double(int(*answer["chosen_options"])) == 4
 
     async with Engine([workflow(main, retries=1)], home=home, clock=clock) as engine:
@@ -443,10 +443,12 @@ async def test_a_retry_asks_afresh_and_may_go_another_way(home, clock, calls, do
 
 
 @pytest.mark.parametrize("winner", ["answer", "message"])
-async def test_a_request_in_a_step_can_race_a_message_across_a_restart(home, clock, winner):
-    @task
-    async def approve():
+@pytest.mark.parametrize("is_step", [False, True])
+async def test_a_request_can_race_a_message_across_a_restart(home, clock, winner, is_step):
+    async def ask():
         return (await request_input(subject="Go?", options=["yes"]))["chosen_options"]
+
+    approve = task(ask) if is_step else ask
 
     async def main():
         approval, stop = asyncio.create_task(approve()), asyncio.create_task(receive("stop"))
@@ -462,6 +464,38 @@ async def test_a_request_in_a_step_can_race_a_message_across_a_restart(home, clo
         await (engine.answer("d", "r", request.task_id, "yes") if winner == "answer" else run.post("stop"))
         assert await run.result() == (["yes"] if winner == "answer" else "stopped")
         assert (await engine.input_requests()).items == []
+
+
+async def test_an_awaited_request_is_a_step_whose_answer_outlasts_a_retry_and_whose_timeout_is_caught(home, clock):
+    told = []
+
+    async def main(ti):
+        answers = []
+        with suppress(HITLTimeoutError):
+            while True:
+                answer = await request_input(subject="More?", options=["a", "b"], timeout=HOUR, notifiers=told.append)
+                answers += answer["chosen_options"]
+        assert ti.try_number == 2
+        return answers, await asyncio.gather(task(ask)("x"), ask("y"), ask("z"))
+
+    async def ask(subject):
+        return (await request_input(subject=subject, options=["OK"]))["timedout"]
+
+    dag = workflow(main, dag_options={"default_args": {"retries": 1, "retry_delay": 1}})
+    async with Engine([dag], home=home, clock=clock) as engine:
+        run = await started(engine, clock)
+        for number, option in enumerate("ab", 1):
+            await clock.advance(60)
+            assert not insides.runs_in_memory(engine)
+            assert (await engine.answer("d", "r", "main", option)).task_id == f"main:request_input.{number}"
+        await clock.advance(3 * HOUR)
+        with pytest.raises(InvalidRequest, match="awaits several requests"):
+            await engine.answer("d", "r", "main")
+        for request in (await engine.input_requests()).items:
+            await engine.answer("d", "r", request.task_id)
+        assert await run.result() == (["a", "b"], [False] * 3)
+    # The code had not gone on from the timeout, so the retry asked that one again.
+    assert len(told) == 4
 
 
 async def test_a_sensor_or_a_command_can_be_a_step_and_callbacks_fire(home, clock):

@@ -426,12 +426,14 @@ async def test_request_input_replays_earlier_answers_and_runs_the_function_only_
         second = await request_input(subject="Colour?", options=["red", "blue"], defaults="blue", timeout=HOUR)
         return [first["chosen_options"], first["timedout"], second["chosen_options"], second["timedout"]]
 
-    dag = asking_function({"def": plain, "async": on_loop, "awaited": awaiting}[kind], execution_timeout=60)
+    dag = asking_function(plain if kind == "def" else on_loop, execution_timeout=60)
     async with Engine([dag], home=home, clock=clock) as engine:
         await started(engine, clock)
         await clock.advance(HOUR)
         await engine.answer(*ASK, "L")
         await clock.advance(60)
+    # An earlier release stored awaited requests like these.
+    dag = asking_function(awaiting, execution_timeout=60) if kind == "awaited" else dag
     async with Engine([dag], home=home, clock=clock) as engine:
         await clock.advance(HOUR)
         assert await (await engine.get_run("d", "r")).xcom("ask") == [["L"], False, ["blue"], True]
