@@ -67,6 +67,6 @@ async def test_loops_requests_and_partitions_go_on(store, home, monkeypatch):
 async def test_steps_messages_children_and_undos_go_on(store, home, monkeypatch):
     monkeypatch.setenv("AIOFLOW_SECRET_KEY", shop.KEY)
     shutil.copytree(store, home)
-    clock = VirtualClock(desk.NOW)
+    clock = VirtualClock(trips.NOW)
     async with Engine(trips.DAGS, home=home, clock=clock) as engine:
         await trips.check_that_it_goes_on(engine, clock)

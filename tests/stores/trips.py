@@ -12,6 +12,7 @@ from aioflow.operators import request_input
 from aioflow.testing import VirtualClock
 
 HOUR = 3600
+NOW = "2030-01-01T02:02"
 done = []
 """What has run in this process."""
 
@@ -76,11 +77,11 @@ async def write(home):
     clock = VirtualClock(desk.NOW)
     async with Engine(DAGS, home=home, clock=clock) as engine:
         runs = [await engine.trigger(trips, run_id=name) for name in ("unpaid", "paid", "undoing")]
-        await clock.advance()
+        await clock.advance(60)
         await runs[1].post("note", "window")
         await runs[1].post("pay", 90, id="card-1")
         await runs[2].cancel()
-        await clock.advance()
+        await clock.advance(60)
 
 
 async def check_that_it_goes_on(engine, clock):
