@@ -286,7 +286,7 @@ class Placement(Part):
         node = task.node
         if route.gate not in node.slot_requests.limits:
             # The calls of one step share their settings, as attributes of a class.
-            holder = node if type(node) is Node else type(node)
+            holder: Any = node if type(node) is Node else type(node)
             holder.slot_requests = node.slot_requests.plus(route.gate)
         if route.here or route.peers:
             self._crowded[route] = None
