@@ -13,7 +13,19 @@ from aioflow.engine.support.clock import resolve
 from aioflow.engine.support.log import log_events
 from aioflow.exceptions import EngineStopped, InvalidRequest, StoreError
 from aioflow.model.states import FINISHED, TASK_STATES, RunState, TaskState
-from aioflow.store.queries.events import DAG_ID, MAP_INDEX, REASON, RUN_ID, SLICE, STATE, TASK_ID, TRY_NUMBER, Commit
+from aioflow.store.queries.events import (
+    DAG_ID,
+    MAP_INDEX,
+    REASON,
+    RUN_ID,
+    SLICE,
+    STATE,
+    TASK_ID,
+    TRY_NUMBER,
+    Commit,
+    of_runs,
+    state_of,
+)
 from aioflow.store.records import moment
 from aioflow.store.store import Store
 
@@ -134,7 +146,7 @@ class EventHub:
         if self._sleepers:
             self._wake_subscribers()
         if waiters := self._run_waiters:
-            for row in rows:
+            for row in rows if _PUBLISHED in map(state_of, rows) else of_runs(rows):
                 if (ended := row[TASK_ID] is None and row[STATE] in FINISHED) or row[STATE] == _PUBLISHED:
                     for or_update in (True, False) if ended else (True,):
                         for waiter in waiters.pop((row[DAG_ID], row[RUN_ID], or_update), ()):

@@ -49,26 +49,27 @@ TURN = 64
 class Attempt(Execution):
     assignment: "Assignment | None" = None
     """Set if another process owns it. It then has no `future`."""
-    starts: Starts | None = None
-    """Its places under rates, until its code begins or it ends without that."""
-    lent = False
-    """It only waits in its coroutine, and has lent its shared slots to other tasks."""
     shared: SlotRequests | None = None
-    poke_wait: Any = None
-    """What it waits for, if it is a sensor in `poke` mode."""
-    stuck = False
-    """It has been told to stop, or has ended, and its code still runs. It keeps its slots."""
     blocked: dict[LiveTask, None] | None = None
     """The tasks that wait for that code to end."""
     data: RunData | None = None
     """What it reads in place of its run, since tasks of that were cleared."""
 
     def __init__(self, owner: "Attempts", task: LiveTask, ti: TaskInstance) -> None:
+        Execution.__init__(self)
         self._owner = owner
         self.task = task
         self.ti = ti
         self.slot_requests = task.slot_requests
         self.run = task.run
+        self.starts: Starts | None = None
+        """Its places under rates, until its code begins or it ends without that."""
+        self.lent = False
+        """It only waits in its coroutine, and has lent its shared slots to other tasks."""
+        self.poke_wait: Any = None
+        """What it waits for, if it is a sensor in `poke` mode."""
+        self.stuck = False
+        """It has been told to stop, or has ended, and its code still runs. It keeps its slots."""
 
     def start_timeout(self) -> None:
         """Its runner calls this once the task's own code is about to begin."""

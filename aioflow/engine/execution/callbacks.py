@@ -39,6 +39,7 @@ MAX_CONCURRENT = 256
 
 class Callback(Execution):
     def __init__(self, run: LiveRun, owner: LiveTask | None, state: str, try_number: int, error: str) -> None:
+        super().__init__()
         self.run = run
         self.owner = owner
         self.state = state

@@ -19,7 +19,7 @@ cleaning_up: ContextVar[bool] = ContextVar("aioflow_cleaning_up", default=False)
 
 
 class Execution:
-    """It is `ti.handle`. Defaults live on the class, since one is made for every attempt."""
+    """It is `ti.handle`. One is made for every attempt, so what is seldom read has its default on the class."""
 
     run: LiveRun
     task: LiveTask
@@ -27,21 +27,25 @@ class Execution:
     future: "asyncio.Task[None] | None" = None
     began = 0.0
     """On the monotonic clock."""
-    quiet = False
-    """A repeated check: its log is kept only if it ends the wait."""
-    remote = False
-    released = returned = interrupted = False
-    threads = sleeping = logged = 0
-    timer: Any = None
+    remote = interrupted = False
+    sleeping = logged = 0
     deadline = float("inf")
-    killing: "asyncio.Task[None] | None" = None
-    meter: Any = None
-    """Set if its CPU time is being measured."""
     awaited_runs = 0
     _lending: ExitStack
     muted: list[str] | None = None
     bridged: "set[asyncio.Task[Any]] | None" = None
     """Coroutines that its threads are blocked on."""
+
+    def __init__(self) -> None:
+        # Python reads an attribute several times as fast if the class has none of that name.
+        self.quiet = False
+        """A repeated check: its log is kept only if it ends the wait."""
+        self.released = self.returned = False
+        self.threads = 0
+        self.timer: Any = None
+        self.killing: asyncio.Task[None] | None = None
+        self.meter: Any = None
+        """Set if its CPU time is being measured."""
 
     def interrupt(self) -> None:
         if self.future is not None:

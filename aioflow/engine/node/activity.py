@@ -5,17 +5,18 @@ It has no timer, and its rows only join commits that have events. So an idle eng
 A sample says when the oldest task began to wait, so that the quiet minutes before it can be filled in.
 """
 
+from operator import countOf
 from typing import Any
 
 from aioflow.core.records import Changes
 from aioflow.engine.execution.stuck_work import StuckWork
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.support.commands import query
-from aioflow.store.queries.events import STATE, TASK_ID
+from aioflow.store.queries.events import of_runs, state_of
 
 MINUTE = 60
 # Places in a row of `activity`. A run's count is two places after a task's.
-_COUNTS = {"success": 1, "failed": 2}
+_COUNTS = ("success", 1), ("failed", 2)
 _SINCE = 6
 
 
@@ -53,10 +54,12 @@ class ActivityMeter(Part):
         return [int(now // MINUTE) * MINUTE, 0, 0, 0, 0, float(since and max(now - since, 0)), float(since)]
 
     def _count(self, changes: Changes) -> None:
-        row = self._row
-        for event in changes.events:
-            if event[STATE] in _COUNTS:
-                row[_COUNTS[event[STATE]] + 2 * (event[TASK_ID] is None)] += 1
+        row, states = self._row, list(map(state_of, changes.events))
+        for state, place in _COUNTS:
+            if ended := states.count(state):
+                runs = countOf(map(state_of, of_runs(changes.events)), state)
+                row[place] += ended - runs
+                row[place + 2] += runs
         if self._unsaved and changes.events:
             self._save()
         if self.background.stopping:

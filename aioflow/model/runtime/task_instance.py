@@ -49,7 +49,7 @@ class TaskInstance:
     job that it can find again may be left running.
     """
 
-    # Defaults live on the class, since one of these is made for every attempt.
+    # One is made for every attempt, so what is seldom read has its default on the class.
     _state: str = "running"
     wait: Wait | None = None
     """The wait that this call of `execute` resumes from, if the try has parked."""
@@ -65,18 +65,12 @@ class TaskInstance:
     """How often its work has been undone."""
     preparing = False
     """Its arguments are being filled in, and its own code has not begun."""
-    effects: Effects = NO_EFFECTS
     shown: dict[str, Any] | None = None
     """What people see of the try in `TaskInfo.notes`. The engine acts on none of it."""
-    stopping: BaseException | None = None
-    """Why the engine is stopping this attempt."""
     completed = False
     """Its code has run to its end. If it had been told to stop, it is no success, but there is work to undo."""
     stoppers: tuple[Callable[[], Any], ...] = ()
     """What runs after the operator's `on_kill`."""
-    finishers: tuple[Callable[[], Any], ...] = ()
-    calls: list[Any] | None = None
-    """Calls of hooks on the loop that may not have been awaited."""
     handle: Any = None
     """The runner's own record of the attempt."""
     context_values: dict[str, Any] | None = None
@@ -87,8 +81,6 @@ class TaskInstance:
     """Shows an XCom, by its key and stored text, to other tasks before the try ends."""
     remains: Any = None
     """What a try in another process left for its callbacks."""
-    unfinished_line: bytearray | None = None
-    """Printed text that still waits for its newline."""
     replay: "Replay | None" = None
     """What people have answered to `request_input` in this try."""
     last_success: Pending | None = None
@@ -96,13 +88,9 @@ class TaskInstance:
     runs_triggered = 0
     journal: "Journal | None" = None
     """Its durable calls, once it has made one."""
-    leaving: BaseException | None = None
-    """The park that it has raised. Durable calls on the way out raise that too, and start nothing."""
     open_resources: Sequence[str] = ()
     """The names of the `per_attempt` resources that its function holds."""
     published = 0
-    untrusted_reads = 0
-    """How often this attempt has read an untrusted value. The guard compares it around a call."""
     untrusted_openings: frozenset[str] = frozenset()
     """Where those values would begin a template, if they were rendered."""
     untrusted_arguments: frozenset[str] = frozenset()
@@ -126,6 +114,18 @@ class TaskInstance:
         self.try_number: int = try_number
         self.started_at = started_at
         self.pushed: dict[str, str] = {}
+        self.effects: Effects = NO_EFFECTS
+        self.stopping: BaseException | None = None
+        """Why the engine is stopping this attempt."""
+        self.finishers: tuple[Callable[[], Any], ...] = ()
+        self.calls: list[Any] | None = None
+        """Calls of hooks on the loop that may not have been awaited."""
+        self.unfinished_line: bytearray | None = None
+        """Printed text that still waits for its newline."""
+        self.leaving: BaseException | None = None
+        """The park that it has raised. Durable calls on the way out raise that too, and start nothing."""
+        self.untrusted_reads = 0
+        """How often this attempt has read an untrusted value. The guard compares it around a call."""
         if task.loop_group is not None:
             task.loop_group.enter(self)
 

@@ -65,17 +65,17 @@ class Rendering:
 
     def value(self, value: Any) -> Any:
         kind = type(value)
-        if kind is tuple or kind is list:
-            items = []
-            for item in value:
-                items.append(self.value(item))
-            return items if kind is list else tuple(items)
         if kind is dict:
             if not value:
                 return {}
             if self.task.template_guards:
                 return {key: self._under(key, item) for key, item in value.items()}
             return dict(zip(value, map(self.value, value.values()), strict=True))
+        if kind is tuple or kind is list:
+            items = []
+            for item in value:
+                items.append(self.value(item))
+            return items if kind is list else tuple(items)
         if kind in _INERT:
             return value
         if isinstance(value, str):
@@ -189,7 +189,7 @@ def render_fields(task: "BaseOperator", ti: "TaskInstance") -> None:
     fields = task.template_fields
     if type(fields) is str:
         fields = (fields,)
-    if task.renders_itself:
+    if renders_itself := task.renders_itself:
         task.render_template_fields(ti.context)
     else:
         for name in fields:
@@ -197,7 +197,7 @@ def render_fields(task: "BaseOperator", ti: "TaskInstance") -> None:
             if value is not None:
                 rendering.field = name
                 setattr(task, name, rendering.value(_field(task, name) if value is _ABSENT else value))
-    if rendering.used_jinja or task.renders_itself:
+    if renders_itself or rendering.used_jinja:
         ti.show("rendered", {name: shown(getattr(task, name)) for name in fields})
 
 

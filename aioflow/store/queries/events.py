@@ -1,7 +1,9 @@
 """Stored events, a row for each commit, and the positions of named subscriptions among them."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress
+from operator import itemgetter, not_
 from typing import NamedTuple
 
 from aioflow.core.records import EventRow
@@ -13,6 +15,12 @@ from aioflow.store.schema import SUBSCRIPTIONS
 SLICE = 1000
 # Places in an `EventRow`, which is a plain tuple for speed.
 DAG_ID, RUN_ID, TASK_ID, MAP_INDEX, TRY_NUMBER, STATE, REASON = range(7)
+state_of, _task_of = itemgetter(STATE), itemgetter(TASK_ID)
+
+
+def of_runs(rows: Sequence[EventRow]) -> Iterator[EventRow]:
+    """Those that are about a run itself. Every event passes here, so the search is done in C."""
+    return compress(rows, map(not_, map(_task_of, rows)))
 
 
 class Commit(NamedTuple):

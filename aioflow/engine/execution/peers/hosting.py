@@ -52,6 +52,7 @@ class HostedAttempt(Execution):
     """The kind of entry that reports its end, and the reason, if that is not to be its outcome."""
 
     def __init__(self, owner: "Hosting", number: int, task: LiveTask, ti: TaskInstance, is_check: bool) -> None:
+        super().__init__()
         self._owner = owner
         self.id = number
         self.task, self.run, self.ti = task, task.run, ti
