@@ -447,8 +447,9 @@ class Attempts(Part):
         if isinstance(error, WorkerLost):
             worker_lost(transitions, task, str(error))
             return
-        instance = (task.run.dag_id, task.run.run_id, task.task_id, task.index, task.try_number)
-        transitions.changes.errors[instance] = error, outcome.traceback
+        if outcome.traceback:
+            instance = (task.run.dag_id, task.run.run_id, task.task_id, task.index, task.try_number)
+            transitions.changes.errors[instance] = error, outcome.traceback
         if (retry := effects.retry) is not None and retry.rests is not None:
             self._limits.rest(attempt.slot_requests.limits, retry.rests, retry.delay or 0)
         transitions.fail_try(task, mask(outcome.error), outcome.retryable, effects.retry)

@@ -347,7 +347,7 @@ async def test_a_task_whose_key_fails_fails_without_running(home, clock, key, wo
     assert not desk.started
 
 
-async def test_retry_after_uses_no_retry_and_rests_one_key_across_a_restart(home, clock):
+async def test_retry_after_uses_no_retry_and_rests_one_key_across_a_restart(home, clock, caplog):
     desk, limit = Desk(clock), tenant(slots=5)
 
     async def call(params, ti):
@@ -365,6 +365,8 @@ async def test_retry_after_uses_no_retry_and_rests_one_key_across_a_restart(home
         await clock.advance(200)
         assert {info.state for info in (await engine.runs("work")).items} == {"success"}
     assert sorted(zip(desk.times, desk.started, strict=True))[2:] == [(100, "a1"), (100, "a2"), (200, "a1")]
+    assert "up_for_retry" in caplog.text
+    assert "Traceback" not in caplog.text
 
 
 IN_A_PROCESS = """
