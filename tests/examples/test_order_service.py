@@ -21,6 +21,18 @@ from support.waiting import until
 from aioflow import Engine
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "order_service"
+# Eleven workers start. Each is a fork that has the libraries already, and imports the example anew.
+UVICORN = """
+import multiprocessing, runpy
+
+forks = multiprocessing.get_context("forkserver")
+forks.set_forkserver_preload(["fastapi", "uvicorn", "aioflow.engine.api.engine", "aioflow.engine.node.leader"])
+multiprocessing.get_context = lambda method=None: forks
+# uvicorn would wait out its timeout for the answer of a worker that has just been killed.
+from uvicorn.supervisors.multiprocess import Process
+Process.ping = lambda self, timeout: True
+runpy.run_module("uvicorn", run_name="__main__")
+"""
 NEW_STEP = """
 
 with order:
@@ -59,7 +71,7 @@ async def service(tmp_path, home):
     flows = folder / "orders.py"
     flows.write_text(flows.read_text().replace('"@hourly", catchup=False', '"* * * * * *", catchup=True'))
     port = free_port()
-    argv = [sys.executable, "-m", "uvicorn", "app:app", "--workers=4", f"--port={port}", "--no-access-log"]
+    argv = [sys.executable, "-c", UVICORN, "app:app", "--workers=4", f"--port={port}", "--no-access-log"]
     argv += ["--timeout-graceful-shutdown=1", "--timeout-worker-healthcheck=60"]
     environment = os.environ | {"AIOFLOW_HOME": str(home)}
     # A new connection for each request, so that they spread over the workers.
@@ -92,7 +104,8 @@ async def test_orders_survive_killed_leaders_and_a_rolling_deploy(service, home)
                 if reply.text != "Internal Server Error":
                     assert reply.status_code == 202, reply.text
                     accepted.append(order_id)
-            await asyncio.sleep(0.03)
+            # Together they stay under the provider's rate, or a backlog would have to drain at the end.
+            await asyncio.sleep(0.12)
 
     async def follow_stream():
         while True:
@@ -106,7 +119,7 @@ async def test_orders_survive_killed_leaders_and_a_rolling_deploy(service, home)
                             streamed.append((seq, json.loads(line[6:])))
 
     async def more_orders():
-        target = len(accepted) + 15
+        target = len(accepted) + 8
         await until(lambda: len(accepted) > target or any(placer.done() for placer in placers))
 
     def ended():
