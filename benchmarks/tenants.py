@@ -5,6 +5,7 @@ Each workload checks its results. For `schedules` and `labels` the engine makes 
 """
 
 import asyncio
+import json
 import math
 import multiprocessing
 import random
@@ -14,17 +15,19 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import asynccontextmanager, closing, contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
 
 from harness import main
 from peers.rates import rate_figures
 from run import PEERS, measure
-from scheduling import nothing, peak_mb, running
+from scheduling import nothing, peak_mb, running, successes
 
 from aioflow import DAG, Engine, Limit, task
 from aioflow.sensors import NewFiles
 from aioflow.sensors._file_sources import LocalFiles
 from aioflow.store.schema import NAMED_SCHEDULES, RUN_LABELS, RUNS
+from aioflow.testing import VirtualClock
 from sensors import idle_cpu, resident
 
 MILLION = 1_000_000
@@ -131,11 +134,13 @@ async def run_by_key(n, limits, tenant_of):
 
 
 async def keys(n=100_000):
-    """N runs over N / 10 keys, with one slot each. `spread`: keys alternate. `bunched`: a key's ten come in a row."""
+    """N runs over N / 10 keys, with one slot each. Keys alternate (`spread`), come ten in a row, or at random."""
+    shuffled = random.Random(0).sample(range(n), n)
     cases = {
         "no_limit": ([], lambda number: number // 10),
         "spread": ([ONE_EACH], lambda number: number % (n // 10)),
         "bunched": ([ONE_EACH], lambda number: number // 10),
+        "random": ([ONE_EACH], lambda number: shuffled[number] // 10),
     }
     # The cases take turns, so that a slow spell of the machine falls on all of them.
     rounds = [{name: await run_by_key(n, *case) for name, case in cases.items()} for _ in range(ROUNDS)]
@@ -327,23 +332,23 @@ async def files(n=100_000):
         async with Engine([inbox_dag(root)], home=root / "home") as engine:
             await engine.pause("work")
         began = time.perf_counter()
-        async with Engine(home=root / "home", lead=False) as client, killed_afterwards(inbox_dag, root) as check_alive:
+        async with Engine(home=root / "home", lead=False) as client, killed_afterwards(inbox_dag, root):
             arriving = asyncio.ensure_future(arrive(0))
-            while not (await client.runs(limit=1, offset=n // 6)).items:
-                check_alive()
-                await asyncio.sleep(0.02)
+            await asyncio.wait_for(successes(client, n // 6), 300)
         await asyncio.gather(arriving, arrive(1))
         async with Engine([inbox_dag(root)], home=root / "home") as engine:
             await arrive(2)
-            while not (await engine.runs(limit=1, offset=n - 1)).items:
-                await asyncio.sleep(0.25)
-            await all_succeeded(engine)
+            await successes(engine, n)
             seconds = time.perf_counter() - began
-            # Long enough for a listing of the whole folder, which comes less often the more files there are.
-            idle = await idle_cpu(max(10, n * LocalFiles.seconds_per_file))
-            found = []
-            while page := (await engine.runs(limit=1000, offset=len(found))).items:
-                found += [run.conf["path"] for run in page]
+        # Listings of the whole folder are far apart, so a virtual clock passes the time between them.
+        clock, span = VirtualClock(datetime.now(UTC)), 3 * max(10, n * LocalFiles.seconds_per_file)
+        async with Engine([inbox_dag(root)], home=root / "home", clock=clock) as engine:
+            await clock.advance(5)
+            quiet, cpu = await idle_cpu(2), time.process_time()
+            await clock.advance(span)
+            idle = round(quiet + (time.process_time() - cpu) / span * 100, 3)
+        with closing(sqlite3.connect(root / "home" / "aioflow.db")) as store:
+            found = [json.loads(conf)["path"] for (conf,) in store.execute("SELECT conf FROM runs")]
     check(sorted(found) == sorted(paths), f"{n} files made {len(found)} runs, for {len(set(found))} of them.")
     return {"n": n, "runs": len(found), "per_s": round(n / seconds), "idle_cpu_percent": idle}
 

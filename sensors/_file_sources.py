@@ -45,10 +45,10 @@ class LocalFiles:
         return self.some(glob.iglob(self._pattern, root_dir=self.folder, recursive=True))
 
     def some(self, names: Iterable[str]) -> Versions:
-        versions = {}
+        versions, prefix = {}, self.path("")
         for name in names:
             try:
-                found = os.stat(self.path(name))
+                found = os.stat(prefix + name)
             except OSError:
                 continue
             if stat.S_ISREG(found.st_mode):
