@@ -178,7 +178,7 @@ class Step(LiveTask):
     def __init__(
         self, calls: "Calls", step_id: str, node: Node, kind: str, name: str, number: int, digest: str
     ) -> None:
-        super().__init__(calls.run, step_id)
+        LiveTask.__init__(self, calls.run, step_id)
         self.calls = calls
         self.node = node
         self.decided = True
@@ -194,10 +194,6 @@ class Step(LiveTask):
         """Its answer is given together with the one before."""
         self.wanted = False
         """It waits for its caller's code."""
-
-    @property
-    def record(self) -> str:
-        return f"{self.kind} {self.digest} {self.seen} {self.order} {self.joined:d}"
 
 
 class Listener(Protocol):

@@ -12,6 +12,7 @@ from aioflow.core.plan import Node
 from aioflow.core.records import LOOSE, PARKED, Calls, LiveRun, LiveTask, Step
 from aioflow.core.trigger_rules import FAILED, SKIPPED, SUCCESS, always
 from aioflow.model.operator import BaseOperator
+from aioflow.model.runtime.waits import RECEIVE
 from aioflow.model.states import FINISHED
 from aioflow.model.support.names import caller_id, split_step
 
@@ -48,7 +49,7 @@ def calls_of(task: LiveTask) -> Calls | None:
 
 
 def restore_step(run: LiveRun, step_id: str, state: str, record: str) -> Step:
-    """`record` is what `Step.record` gave."""
+    """`record` is the call's kind, digest, `seen`, `order` and `joined`, as the store has them."""
     caller, name, number = split_step(step_id)
     kind, digest, seen, order, joined = record.split()
     step = Step(calls_named(run, caller), step_id, NO_CODE, kind, name, number, digest)
@@ -94,7 +95,8 @@ class Steps:
             return False
         task.calls.unfinished.pop(task, None)
         task.wanted = False
-        self._transitions.shell.step_ended(task)
+        if task.kind == RECEIVE:
+            self._transitions.shell.receive_ended(task)
         if task.seen != LOOSE:
             self._answer(task)
         return True

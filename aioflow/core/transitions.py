@@ -47,7 +47,7 @@ class Shell:
     run_ended: Callable[[LiveRun], None] = _nothing
     wake_caller: Callable[[Calls], None] = _nothing
     """Have a task that has left memory to wait for these calls run again."""
-    step_ended: Callable[[Step], None] = _nothing
+    receive_ended: Callable[[Step], None] = _nothing
     abandon_child: Callable[[LiveTask], None] = _nothing
     """The task is being stopped while it waits for a child run."""
     undo_node: Callable[..., Any] = _nothing

@@ -111,11 +111,11 @@ class StoredRun(NamedTuple):
 
 
 def _with_call(step: Step, extra: str) -> str:
-    return f"{CALL}{step.record};{extra}"
+    return f"{CALL}{step.kind} {step.digest} {step.seen} {step.order} {'1' if step.joined else '0'};{extra}"
 
 
 def split_call(extra: str) -> tuple[str, str]:
-    """A step's `extra` as its `Step.record`, and what any task has there."""
+    """A step's `extra` as the record of its call, and what any task has there."""
     record, _, rest = extra[len(CALL) :].partition(";")
     return record, rest
 

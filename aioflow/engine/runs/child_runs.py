@@ -56,6 +56,11 @@ class ChildRuns(Part):
             await prepare(dag_id, True)
         live, labels = await self._catalog.known(dag_id), parent.facts.labels
         self._run_limits.refuse_deadlock(parent, live, Trigger(conf, run_id, None, labels, None))
+        if dag_id == parent.dag_id and live.dag is not None and live.dag.max_active_runs is not None:
+            raise InvalidRequest(
+                f"DAG {dag_id!r} has max_active_runs, so runs that wait for its own runs could wait for ever. "
+                "Drop that, or put the child's work in another DAG."
+            )
         if await self._exists(dag_id, run_id):
             await self._repairs.clear(dag_id, run_id, only_failed=True)
         else:

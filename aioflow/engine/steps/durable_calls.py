@@ -59,7 +59,7 @@ class DurableCalls(Part):
         self.receives = Receives(context, run_cache, mailboxes)
         self.context = contextvars.Context()
         attempts.open_journal, attempts.on_return = self._open, self._returned
-        self.core.shell.wake_caller, self.core.shell.step_ended = self._wake, self._ended
+        self.core.shell.wake_caller, self.core.shell.receive_ended = self._wake, self.receives.ended
         waits.conditions |= dict.fromkeys((SLEEP, RECEIVE, RUN_DAG), self._look)
         run_cache.on_evict.append(self._loans.forget)
 
@@ -147,10 +147,6 @@ class DurableCalls(Part):
             self.transitions().finish(task, "success")
         return False
 
-    def _ended(self, step: Step) -> None:
-        if step.kind == RECEIVE:
-            self.receives.ended(step)
-
     def value_of(self, journal: Journal, step: Step) -> Any:
         """Give a call's result, or raise its error."""
         xcom = step.xcom
@@ -166,6 +162,7 @@ class DurableCalls(Part):
         if step.state == "skipped":
             raise AirflowSkipException(f"The step {step.task_id!r} was skipped.")
         error = decode_error(xcom[ERROR]) if xcom and ERROR in xcom else AirflowException(step.facts.error)
+        error.add_note(f"From the call {step.task_id!r}.")
         journal.raised.append((error, step))
         raise error
 
@@ -209,7 +206,7 @@ class DurableCalls(Part):
             if is_current and outcome.state == "success" and (missed := journal.first_unmade()) is not None:
                 self.diverged(journal, missed, [])
                 outcome = outcome_of(ti, ti.stopping or Park(Wait("", CALLS)))
-            blamed = _behind(outcome.exception, journal.raised)
+            blamed = _behind(outcome.exception, journal.raised) if journal.raised else []
             self._close(journal)
             if is_current:
                 self.core.steps.reopen(blamed)
@@ -254,14 +251,15 @@ class DurableCalls(Part):
 def _give_code(journal: Journal, step: Step, node: StepNode) -> None:
     if journal.identity is None:
         journal.identity = journal.ti.identity
-    step.node, node.call = node, (step.task_id, *journal.identity, step.name, step.number, step.digest)
+    step.node, node.step_id = node, step.task_id
+    node.identity = (*journal.identity, step.name, step.number, step.digest)
     if node.callback_states:
         step.facts = step.facts._replace(callbacks=node.declared.callbacks_name)
 
 
 def _behind(error: BaseException | None, raised: list[tuple[BaseException, Step]]) -> list[Step]:
     """The calls whose errors led to this one."""
-    links, seen = [error] if raised else [], set()
+    links, seen = [error], set()
     while links:
         if (link := links.pop()) is not None and id(link) not in seen:
             seen.add(id(link))

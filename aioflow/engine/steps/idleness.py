@@ -11,7 +11,7 @@ from math import inf
 from types import CellType, MethodType
 from typing import Any
 
-_COLLECTIONS = (list, tuple, set, dict, type({}.values()))
+_COLLECTIONS: tuple[type, ...] = (list, tuple, set, dict, type({}.values()))
 _LOCKS = ("asyncio.locks", "asyncio.queues")
 # How asyncio, anyio and async-timeout name theirs.
 _TIMEOUT = re.compile("[Tt]imeout|CancelScope|fail_a")

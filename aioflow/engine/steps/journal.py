@@ -64,20 +64,29 @@ class Journal:
         """The one whose turn it is to look."""
         self._held: dict[Step, tuple[Any, int]] = {}
         """Calls that start only after the replay, which may yet cancel them, or show that they are not to be made."""
-        self._last_called: tuple[Any, Any] = None, None
+        self._last_called = self._last_node = None
         self._timer: Timer | None = None
         self._stall_check: asyncio.TimerHandle | None = None
 
-        recorded = list(map(calls.steps.__getitem__, sorted(calls.steps, reverse=True)))
         self._recorded: dict[str, list[Step]] = {}
+        self._owed: deque[Step] = deque()
+        """The calls that the replay has yet to make, in their order. Only the first is sure to be among `_unmade`."""
+        self._unmade: set[Step] = set()
+        self._answers: deque[Step] = deque()
+        self._last_recorded, self._holding = 0, False
+        if calls.steps:
+            self._read_record()
+
+    def _read_record(self) -> None:
+        steps = self.calls.steps
+        recorded = [steps[number] for number in sorted(steps, reverse=True)]
         for step in recorded:
             if step.state != "removed":
                 self._recorded.setdefault(step.digest, []).append(step)
         owed = sorted([step for step in reversed(recorded) if step.seen != LOOSE], key=attrgetter("seen"))
-        self._owed = deque(owed)
-        """The calls that the replay has yet to make, in their order. Only the first is sure to be among `_unmade`."""
-        self._unmade = set(owed)
-        self._answers = deque(sorted([step for step in owed if step.order], key=attrgetter("order")))
+        self._owed += owed
+        self._unmade.update(owed)
+        self._answers += sorted([step for step in owed if step.order], key=attrgetter("order"))
         self._last_recorded = self._answers[-1].order if self._answers else 0
         self._holding = bool(owed)
 
@@ -94,17 +103,17 @@ class Journal:
         return self._owed[0] if self._owed else None
 
     def node_for(self, decorated: Any) -> Any:
-        if decorated is not self._last_called[0]:
-            self._last_called = decorated, self._part.nodes.of(decorated, self.ti.task.dag)
-        return self._last_called[1]
+        if decorated is not self._last_called:
+            self._last_node, self._last_called = self._part.nodes.of(decorated, self.ti.task.dag), decorated
+        return self._last_node
 
     async def call(self, kind: str, name: str, digest: str, details: Any) -> Any:
         if self._is_leaving():
             raise self.ti.leaving or asyncio.CancelledError
         step, branch = self._claim(kind, name, digest), asyncio.current_task(self._loop)
-        if branch is not self.attempt.future or self._waiters or self._turns_left:
+        if branch is not self.attempt.future:
             self._branches[branch] = None  # type: ignore[index]
-        elif self._answers and self._answers[0] is step and self._is_due(step) and self._made % _REPLAYED_PER_TURN:
+        elif self._answers and self._is_next(step) and self._made % _REPLAYED_PER_TURN:
             self.delivered = max(self.delivered, self._answers.popleft().order)
             return self._part.value_of(self, step)
         try:
@@ -145,6 +154,9 @@ class Journal:
             unmade.discard(step)
             while owed and owed[0] not in unmade:
                 owed.popleft()
+            if (following := self.calls.steps.get(step.number + 1)) is not None and following.seen == LOOSE:
+                # No answer waits for that call, but a branch that was cancelled in it must get as far again.
+                self._let_turns_pass()
             return step
         calls = self.calls
         number = calls.last_number = calls.last_number + 1
@@ -203,7 +215,8 @@ class Journal:
         answers = self._answers
         step.joined = len(answers) >= BACKLOG and not self._holding
         answers.append(step)
-        self._offers.pop(step, None)
+        if self._offers:
+            self._offers.pop(step, None)
         self._go_on()
 
     def wanted(self, step: Step) -> None:
@@ -219,6 +232,9 @@ class Journal:
 
     def _is_due(self, step: Step) -> bool:
         return not self._owed or self._owed[0].seen >= step.order
+
+    def _is_next(self, step: Step) -> bool:
+        return self._answers[0] is step and not self._waiters and not self._turns_left and self._is_due(step)
 
     def _go_on(self) -> None:
         if self._turns_left or self._is_leaving():
@@ -269,11 +285,18 @@ class Journal:
 
     def _settle(self) -> None:
         """Code that has only one branch has nothing to race with."""
-        if self._waiters or self._branches:
-            if not self._turns_left:
-                self._loop.call_soon(self._turn, context=self._part.context)
-            self._turns_left = SETTLING_TURNS
+        if self._waiters or (self._branches and self._live_branches()):
+            self._let_turns_pass()
             self._part.commits.wake()
+
+    def _let_turns_pass(self) -> None:
+        if not self._turns_left:
+            self._loop.call_soon(self._turn, context=self._part.context)
+        self._turns_left = SETTLING_TURNS
+
+    def _live_branches(self) -> "dict[asyncio.Task[Any], None]":
+        self._branches = {branch: None for branch in self._branches if not branch.done()}
+        return self._branches
 
     def _turn(self) -> None:
         self._turns_left -= 1
@@ -299,7 +322,6 @@ class Journal:
         if not self._waiters:
             self._stir()
             self._reclaim()
-            self._branches = {branch: None for branch in self._branches if not branch.done()}
             return
         if not self.attempt.lent:
             self._part.attempts.lend(self.attempt)
@@ -336,9 +358,8 @@ class Journal:
         return step.timer is None or bool(step.timer.when > self._part.now() + HORIZON)
 
     def _only_waits(self, locks_too: bool = False) -> bool:
-        self._branches = {branch: None for branch in self._branches if not branch.done()}
         assert self.attempt.future is not None
-        return only_waits([self.attempt.future, *self._branches], set(self._waiters.values()), locks_too)
+        return only_waits([self.attempt.future, *self._live_branches()], set(self._waiters.values()), locks_too)
 
     def _watch_for_stall(self) -> None:
         if self._stall_check is None and self._waiters:

@@ -1,6 +1,5 @@
 """What a `@task` runs as when it is a step. That is worked out once, and each call adds its arguments."""
 
-from collections.abc import Sequence
 from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
 
@@ -11,7 +10,6 @@ from aioflow.engine.runs.catalog import Catalog
 from aioflow.engine.runs.limits import Limits
 from aioflow.exceptions import AirflowFailException
 from aioflow.model.dag import DAG
-from aioflow.model.durable.calls import Argument
 from aioflow.model.operator import BaseOperator
 
 
@@ -47,30 +45,24 @@ class StepNodes:
 class StepNode(Node):
     """One call's arguments. All else is shared, as the attributes of a subclass for each `@task`."""
 
-    __slots__ = ("_names", "_values", "call")
+    __slots__ = ("_arguments", "identity", "step_id")
     declared: ClassVar[BaseOperator]
-    other_fields: ClassVar[list[str]]
-    """The template fields, other than its arguments, that hold anything."""
-    call: tuple[Any, ...]
-    """The step's id, and its caller's identity followed by its own."""
+    settings: ClassVar[dict[str, Any]]
+    """Its operator's attributes. Of the template fields, it has only those that hold anything."""
+    step_id: str
+    identity: tuple[Any, ...]
 
-    def __init__(self, values: Sequence[Any], names: Sequence[str]) -> None:
-        self._values = values
-        self._names = names
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        """`arguments` are the attributes in which its operator differs."""
+        self._arguments = arguments
 
     @property
     def operator(self) -> BaseOperator:  # type: ignore[override]
         """Made at each use, since thousands of steps may be queued, and an attempt works on a copy anyway."""
-        declared, values, names = self.declared, self._values, self._names
-        operator: Any = object.__new__(type(declared))
-        attributes = operator.__dict__ = declared.__dict__.copy()
-        count = len(values) - len(names)
-        attributes["task_id"], attributes["step_identity"] = self.call[0], self.call[1:]
-        attributes["op_args"] = values[:count]
-        attributes["op_kwargs"] = dict(zip(names, values[count:], strict=True)) if names else {}
-        if Argument not in map(type, values):
-            attributes["template_fields"] = self.other_fields
-        return operator  # type: ignore[no-any-return]
+        operator = object.__new__(type(self.declared))
+        operator.__dict__ = attributes = self.settings | self._arguments
+        attributes["task_id"], attributes["step_identity"] = self.step_id, self.identity
+        return operator
 
 
 def _class_of(template: Node) -> type[StepNode]:
@@ -78,4 +70,5 @@ def _class_of(template: Node) -> type[StepNode]:
     shared = {name: getattr(template, name) for name in Node.__slots__ if name != "operator"}
     shared |= {name: staticmethod(value) for name, value in shared.items() if callable(value)}
     fields = [name for name in operator.template_fields if getattr(operator, name, True)]
-    return type("StepNode", (StepNode,), {**shared, "__slots__": (), "declared": operator, "other_fields": fields})
+    settings = {**vars(operator), "template_fields": fields, "task_id": "", "step_identity": None}
+    return type("StepNode", (StepNode,), {**shared, "__slots__": (), "declared": operator, "settings": settings})

@@ -1,6 +1,6 @@
 """The calls that a running task can make durably. Each is recorded, so that a replay of the task gets its answer."""
 
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from datetime import datetime, timedelta
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
@@ -55,19 +55,22 @@ class Argument:
         return codec.decode_with_classes(self._text) if self._text else None
 
 
-def call_step(ti: "TaskInstance", decorated: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def call_step(ti: "TaskInstance", decorated: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     journal = journal_of(ti, decorated.function)
     kind = journal.node_for(decorated)
     name, names = kind.task_id, sorted(kwargs) if kwargs else ()
     values = (*args, *map(kwargs.get, names)) if names else args
     if _NUMBERS.issuperset(map(type, values)):
-        # These cannot change, and are written alike in every process.
-        node, digest = kind(values, names), blake2b(f"{name} {names} {values}".encode(), digest_size=8).hexdigest()
+        # These cannot change, are written alike in every process, and need no rendering.
+        digest = blake2b(f"{name} {names} {values}".encode(), digest_size=8).hexdigest()
+        arguments = {"op_args": args, "op_kwargs": kwargs}
     else:
         untrusted = ti.untrusted_reads > 0
         kept = [value if type(value) in _NUMBERS else Argument(_encode(name, value), untrusted) for value in values]
-        node, digest = kind(kept, names), digest_of(STEP, name, names, values)
-    return to_await(decorated.function, journal.call(STEP, name, digest, node))
+        digest, by_name = digest_of(STEP, name, names, values), dict(zip(names, kept[len(args) :], strict=True))
+        fields = kind.declared.template_fields
+        arguments = {"op_args": kept[: len(args)], "op_kwargs": by_name, "template_fields": fields}
+    return to_await(decorated.function, journal.call(STEP, name, digest, kind(arguments)))
 
 
 def _encode(name: str, value: Any) -> str:

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from support import insides
 from support.steps import started, states, workflow
 
-from aioflow import Engine, RunFailed, receive, sleep, task
+from aioflow import Engine, RunFailed, receive, run_dag, sleep, task
 
 HOUR = 3600
 
@@ -75,6 +75,36 @@ async def test_a_branch_that_has_made_no_call_yet_keeps_its_task_in_memory(home,
         await asyncio.sleep(0)
         await clock.advance(2 * HOUR)
         assert (calls, insides.runs_in_memory(engine)) == (["reminded"], 0)
+
+
+async def test_a_cancelled_branch_gets_to_its_clean_up_step_in_a_replay_too(home, clock, calls, echo):
+    async def listen():
+        try:
+            await receive("never")
+        finally:
+            await echo("tidied")
+
+    async def main():
+        branch = asyncio.create_task(listen())
+        await sleep(HOUR)
+        branch.cancel()
+        await asyncio.wait([branch])
+        await sleep(HOUR)
+
+    async with Engine([workflow(main)], home=home, clock=clock) as engine:
+        run = await started(engine, clock)
+        await clock.advance(3 * HOUR)
+        assert ((await run.info()).state, calls) == ("success", ["tidied"])
+
+
+async def test_a_run_may_not_wait_for_its_own_dag_under_a_cap_on_runs(home, clock):
+    async def main():
+        await run_dag("d")
+
+    async with Engine([workflow(main, dag_options={"max_active_runs": 1})], home=home, clock=clock) as engine:
+        run = await started(engine, clock)
+        assert "could wait for ever" in (await run.info()).reason
+        assert "From the call 'main:run_dag.1'" in await run.log("main")
 
 
 class Tags(BaseModel):
