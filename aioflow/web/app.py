@@ -117,7 +117,7 @@ def build(
     own_host = urlsplit(config_of(engine).base_url).hostname or "localhost"
     allowed = [own_host, *([hosts] if isinstance(hosts, str) else hosts)]
     known = app.state.token if authenticate is None else Login(authenticate, default_role)
-    app.add_middleware(Guard, people=known, allowed_hosts=allowed)
+    app.add_middleware(Guard, engine=engine, people=known, allowed_hosts=allowed)
     for kind in (exceptions.AirflowException, AnyHTTPException, RequestValidationError):
         app.add_exception_handler(kind, _problem)
 

@@ -1,7 +1,9 @@
 """What every request passes first: the Host and cross-site checks, authentication, roles and the limit on bodies."""
 
+import asyncio
 import ipaddress
 from collections.abc import Collection
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from urllib.parse import unquote, urlsplit
 
@@ -11,8 +13,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from aioflow.exceptions import EngineStopped, NotAllowed, StoreError
-from aioflow.model.support.access import acting
+from aioflow.engine.api.engine import Engine
+from aioflow.engine.api.front_ends import record_refusal
+from aioflow.exceptions import AirflowException, EngineStopped, NotAllowed, StoreError
+from aioflow.model.support.access import Actor, acting
 from aioflow.secrets.masking import mask
 from aioflow.web.roles import OPEN_PATHS, role_for
 from aioflow.web.sign_in import Caller, Login, Token
@@ -21,8 +25,11 @@ MAX_BODY_BYTES = 2**20
 # Stands for an encoded slash while the path is routed. No id can hold it, since ids are printable.
 SLASH = "\x1f"
 
+# Seconds for which a refusal waits for a leader to record it.
+_RECORDING = 2.0
 # Where a request's scope holds its `Caller`.
 _CALLER = "aioflow.caller"
+_READS = ("GET", "HEAD", "OPTIONS")
 _HEADERS = {
     "content-security-policy": (
         "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data:; "
@@ -44,8 +51,9 @@ def caller_of(request: Request) -> Caller:
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, people: Login | Token, allowed_hosts: Collection[str]) -> None:
+    def __init__(self, app: ASGIApp, engine: Engine, people: Login | Token, allowed_hosts: Collection[str]) -> None:
         self.app = app
+        self.engine = engine
         self.people = people
         self.allowed_hosts = ["localhost", *(host.lower() for host in allowed_hosts)]
 
@@ -101,7 +109,7 @@ class Guard:
         """Who may go on, or what to answer instead. None for an address that is open to all."""
         headers = request.headers
         self._check_host(headers.get("host", ""))
-        if request.method not in ("GET", "HEAD", "OPTIONS") and _is_cross_site(request):
+        if request.method not in _READS and _is_cross_site(request):
             raise HTTPException(403, "A page of another site may not make changes here.")
         if headers.get("content-length", "").isdecimal():
             _check_size(float(headers["content-length"]))
@@ -111,8 +119,19 @@ class Guard:
             return None
         verdict = await self.people.identify(request, path)
         if isinstance(verdict, Caller):
-            verdict.actor.require(role_for(request.method, path))
+            await self._authorise(verdict.actor, request.method, path)
         return verdict
+
+    async def _authorise(self, actor: Actor, method: str, path: str) -> None:
+        try:
+            actor.require(role_for(method, path))
+        except NotAllowed:
+            # An open page repeats its reads, and would fill the trail with those.
+            if method not in _READS:
+                with suppress(AirflowException, TimeoutError), acting(actor):
+                    async with asyncio.timeout(_RECORDING):
+                        await record_refusal(self.engine, f"{method} {path}")
+            raise
 
     def _check_host(self, header: str) -> None:
         """A page that rebinds its own name to this address still sends that name. An IP address cannot be rebound."""

@@ -122,6 +122,15 @@ async def test_an_operator_steers_work_and_the_trail_says_so(follower, tokens):
         assert (found["via"], found["role"], found["details"]) == ("token", "operator", {"reason": "Wrong input."})
 
 
+async def test_a_change_that_a_role_does_not_allow_is_in_the_trail(follower, tokens):
+    async with stranger(create_app(follower, token=TOKEN), "/api/v2") as api:
+        for headers, status in ({}, 401), (bearer(tokens["viewer"]), 403):
+            assert (await api.get("/variables", headers=headers)).status_code == status
+            assert (await api.delete("/pools/db", headers=headers)).status_code == status
+    [entry] = (await follower.audit(action="refused")).items
+    assert (entry.actor, entry.role, entry.details) == ("the-viewer", "viewer", {"attempt": "DELETE /api/v2/pools/db"})
+
+
 async def test_an_admin_makes_and_revokes_tokens(api):
     made = await api.post("/tokens", json={"name": "deploys", "role": "operator", "expires_in": "90d"})
     token = made.json()["token"]

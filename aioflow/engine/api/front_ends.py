@@ -15,6 +15,7 @@ from aioflow.engine.execution.pools import Pools
 from aioflow.engine.execution.variables import VariableCommands
 from aioflow.engine.node.sources import Source
 from aioflow.engine.node.tokens import Tokens
+from aioflow.engine.runs.audit import AuditTrail
 from aioflow.engine.runs.names import check_unchanged, suggest
 from aioflow.engine.runs.run_commands import CANCELLED
 from aioflow.engine.schedules.backfills import REPROCESS
@@ -65,6 +66,10 @@ async def token_holder(engine: Engine, digest: str) -> Actor | None:
 
 async def sign_out(engine: Engine, session: str, lasts: float) -> None:
     await engine._submit(Tokens.sign_out, session=session, lasts=lasts)
+
+
+async def record_refusal(engine: Engine, attempt: str) -> None:
+    await engine._submit(AuditTrail.announce_refusal, attempt=attempt)
 
 
 async def has_signed_out(engine: Engine, session: str) -> bool:

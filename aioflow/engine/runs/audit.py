@@ -1,4 +1,4 @@
-"""The audit trail: a row for each change that a named actor makes, in the commit of that change.
+"""The audit trail: a row for each change that a named actor makes, in the commit of that change, or is refused.
 
 Calls with no actor are not recorded, since a program's own triggers and signals would each cost another row.
 """
@@ -21,7 +21,7 @@ from aioflow.store.schema import AUDIT
 _RECORDED = frozenset(
     {"name", "key", "conn_id", "role", "task_id", "task_ids", "map_index", "state", "reason", "options"}
     | {"upstream", "downstream", "only_failed", "steps", "only_unfinished", "stop_teardowns"}
-    | {"partition_key", "reprocess", "backfill_id", "older_than", "key_id"}
+    | {"partition_key", "reprocess", "backfill_id", "older_than", "key_id", "attempt"}
 )
 _TIMES = frozenset({"logical_date", "run_after", "start", "end", "since"})
 # Steps of a larger change, which has a row of its own.
@@ -50,6 +50,10 @@ class AuditTrail(Part):
         about = action, dag_id, run_id, json.dumps(details), words
         self.commits.put(AUDIT, AuditRow(self._last_id, self.now(), who, str(actor.role), actor.via, *about))
         self.commits.if_refused(partial(self.commits.drop, AUDIT, self._last_id))
+
+    @command("refused")
+    def announce_refusal(self, attempt: str) -> None:
+        """Records a change that was refused for its sender's role before it became a command."""
 
     @command("prune")
     def announce_pruning(self, older_than: str) -> None:

@@ -8,7 +8,7 @@ from aioflow.engine.runs.audit import AuditTrail
 from aioflow.engine.runs.commits import Receipt
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.support.commands import DECLARED
-from aioflow.exceptions import InvalidRequest
+from aioflow.exceptions import InvalidRequest, NotAllowed
 from aioflow.model.support.access import Actor, authorise
 
 
@@ -42,7 +42,13 @@ class Dispatcher(Part):
         if handler is None:
             raise InvalidRequest(f"The leader has no command {name!r}. It may be running an older aioflow.")
         if actor is not None and name in self._committing:
-            authorise(actor, name)
+            try:
+                authorise(actor, name)
+            except NotAllowed:
+                subject = {key: arguments.get(key) for key in ("dag_id", "run_id")}
+                self.audit_trail.record(actor, "refused", {"attempt": name, **subject}, None)
+                await self.commits.committed()
+                raise
             result = await self.handle(name, arguments)
             # Nothing has been awaited since the handler's changes, so this joins their commit.
             self.audit_trail.record(actor, name, arguments, result)

@@ -46,16 +46,11 @@ ACTOR: ContextVar[Actor | None] = ContextVar("aioflow.actor", default=None)
 # By wire name. A command that is not here needs an admin, so a new one is safe until someone has thought about it.
 _NEEDED = {
     "sign_out": Role.VIEWER,
+    "refused": Role.VIEWER,
     **dict.fromkeys(
         (
             *("trigger", "trigger_many", "cancel", "fail_run", "clear", "mark", "adopt_runs", "set_note"),
-            *(
-                "set_paused",
-                "unpause",
-                "reload",
-                "backfill",
-                "cancel_backfill",
-            ),
+            *("set_paused", "unpause", "reload", "backfill", "cancel_backfill"),
             *("set_schedule", "update_schedule", "delete_schedule"),
             *("send", "post", "send_awaited", "check_now", "answer", "update_assets"),
             *("set_pools", "delete_pool", "end_rest"),

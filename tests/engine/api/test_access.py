@@ -26,7 +26,10 @@ async def test_the_leader_refuses_what_a_role_does_not_allow_from_any_process(en
                 for change in (each.set_variable("a", "b"), each.create_token("mine", "admin"), each.prune("1s")):
                     with pytest.raises(NotAllowed, match="admin"):
                         await change
-    assert (await engine.runs()).total == (await engine.audit()).total == len(await engine.tokens()) == 0
+    assert (await engine.runs()).total == len(await engine.tokens()) == 0
+    assert await actions(engine) == ["refused"] * 8
+    entry = (await engine.audit(actor="guest")).items[0]
+    assert (entry.dag_id, entry.details) == ("orders", {"attempt": "trigger"})
 
 
 async def test_only_changes_by_someone_are_recorded(engine, home):
