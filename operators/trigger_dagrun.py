@@ -96,6 +96,7 @@ class TriggerDagRunOperator(BaseOperator):
         # Parking runs the whole task again, so it is not for a call from another operator's code, or from a loop.
         parks = number == 0 and ti.task is self
         run_id = ti.wait.data if parks and ti.wait is not None else await self._trigger(ti, number)
+        ti.show("triggered", [self.trigger_dag_id, run_id])
         name = f"run {run_id} of DAG {self.trigger_dag_id!r}"
         while _is_true(self.wait_for_completion) and not await self._has_arrived(ti, run_id, name):
             check_execution_timeout(ti, ti.host.now())

@@ -34,7 +34,7 @@ _TASK_FACTS = frozenset(TaskFacts._fields)
 # What `TaskInfo` shows of a task's `extra`. The rest is the engine's own bookkeeping.
 _PUBLIC = frozenset(
     {"error", "rendered", "note", "map_index_name", "retry_at", "marked_at", "passed_over", "stopped", "still_running"}
-    | {"undone"}
+    | {"undone", "triggered"}
 )
 _to_json = json.JSONEncoder(separators=(",", ":"), default=str, skipkeys=True).encode
 # Loaded runs would otherwise each hold their own copies of the same few names.

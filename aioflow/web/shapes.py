@@ -324,6 +324,7 @@ class Instance(InstanceBrief):
     note_author: str | None
     note_written_at: datetime | None
     task_note: str | None
+    triggered_run: list[str] | None
     marked_at: datetime | None
     passed_over: bool
     stopped: bool

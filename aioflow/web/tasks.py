@@ -356,6 +356,7 @@ async def shown_instances(engine: Engine, instances: Sequence[Instance]) -> list
                 "rendered_fields": plain(task.notes.get("rendered", {})),
                 "error": task.error or None,
                 **dict.fromkeys(("note", "task_note"), task.notes.get("note")),
+                "triggered_run": task.notes.get("triggered"),
                 "marked_at": moment_if(task.notes.get("marked_at")),
                 **{name: bool(task.notes.get(name)) for name in ("passed_over", "stopped", "still_running", "undone")},
             }

@@ -7,7 +7,9 @@ from support.serving import api_client
 from support.steps import states, workflow
 from support.waiting import until
 
-from aioflow import Engine, receive, run_dag, task
+from aioflow import DAG, Engine, receive, run_dag, task
+from aioflow.operators import TriggerDagRunOperator
+from aioflow.sensors import SignalSensor
 
 RUN = "/dags/d/dagRuns/r"
 IDS = ["main:outer.1", "main:outer.1:inner.1", "main:run_dag.2", "main:receive.3"]
@@ -73,3 +75,19 @@ async def test_the_commands_list_show_and_repair_steps(engine, cli):
     assert IDS[1] in await cli("clear", "d", "r", IDS[1], "--dry-run")
     await cli("clear", "d", "r", "--steps")
     assert (await cli("steps", "d", "r", "--json"))["steps"][0]["state"] == "removed"
+
+
+async def test_a_task_names_the_run_that_it_triggered_while_it_waits_and_afterwards(home):
+    with DAG("child") as child:
+        SignalSensor(task_id="opened", signal="go")
+    with DAG("parent") as parent:
+        TriggerDagRunOperator(task_id="start", trigger_dag_id="child", trigger_run_id="kid", wait_for_completion=True)
+    async with Engine([child, parent], home=home) as engine, api_client(engine) as api:
+        path = "/dags/parent/dagRuns/one/taskInstances/start"
+        async with engine.events("parent", state="up_for_reschedule") as parked:
+            run = await engine.trigger("parent", run_id="one")
+            await anext(parked)
+        assert (await api.get(path)).json()["triggered_run"] == ["child", "kid"]
+        await engine.send("go")
+        assert await run.wait() == "success"
+        assert (await api.get(path)).json()["triggered_run"] == ["child", "kid"]

@@ -17,6 +17,7 @@ class TaskInfo:
     - `retry_at`, `marked_at`: when its next try is due, and when it was marked by hand, in epoch seconds.
     - `passed_over`: a deploy added it when the tasks below it had started, so it runs only if one is cleared.
     - `stopped`: it was cut short along with its run. `still_running`: its code has not yet returned.
+    - `triggered`: the DAG id and run id of the run that its `TriggerDagRunOperator` started.
     """
 
     task_id: str

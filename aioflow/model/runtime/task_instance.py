@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from aioflow.model.runtime.iteration import LoopContext
 
 _IDEMPOTENCY_NAMESPACE = UUID("6f1c7a52-93de-4b0c-8a37-5d2e41b9c0f4")
-SHOWN = ("rendered", "map_index_name", "note")
+SHOWN = ("rendered", "map_index_name", "note", "triggered")
 _LONGEST_NOTE = 1000
 _TASK_ATTRIBUTES = frozenset({"pool", "pool_slots", "queue", "priority_weight", "executor_config", "task_display_name"})
 
@@ -327,7 +327,7 @@ class TaskInstance:
         if callback not in self.finishers:
             self.finishers = (*self.finishers, callback)
 
-    def show(self, name: Literal["rendered", "map_index_name", "note"], value: Any) -> None:
+    def show(self, name: Literal["rendered", "map_index_name", "note", "triggered"], value: Any) -> None:
         if name not in SHOWN:
             raise ValueError(f"A try shows only {', '.join(SHOWN)}. To keep {name!r}, use ti.xcom_push.")
         self.shown = {**(self.shown or {}), name: value}

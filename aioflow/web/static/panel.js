@@ -1,7 +1,7 @@
 // The panel of one task instance: why it waits or did not run, its tries, its log, its XCom and its rendered fields.
 
 import { clear, markAs, waitButtons } from "./actions.js";
-import { get, getSeldom, here, path, runPath, taskLink, taskPath, unlessMissing } from "./api.js";
+import { dagLink, get, getSeldom, here, path, runPath, taskLink, taskPath, unlessMissing } from "./api.js";
 import { h } from "./dom.js";
 import { badge, isFinished, none, span, stamp, stateName, taskName, time } from "./format.js";
 import { jsonAt } from "./json.js";
@@ -103,6 +103,8 @@ export function view(data, route, closeLink) {
     isFormer && h("p.notice.former", "The DAG's code no longer has this task. If it was renamed, clear or mark it under its new id."),
     noteBox(instance),
     h(".remarks", instance && remarks(instance).map((remark) => h("p.notice.remark", remark))),
+    instance?.triggered_run && h("p.notice.wraps", "Triggered the run ",
+      h("a", { href: dagLink(instance.triggered_run[0], instance.triggered_run[1]) }, instance.triggered_run.join(" · "))),
     data.undo && h("p.notice.titled.undo", h("a.grow", { href: linkTo(route, data.undo.task_id, -1) }, "Its undo"), badge(data.undo.state)),
     data.asked && card(data.asked, route),
     data.why && data.asked?.request.request_state !== "waiting"
