@@ -52,6 +52,8 @@ def shown(field: str, text: str, is_secret: bool = False) -> Shown:
 def restored(field: str, typed: str | None, old: Shown, unchanged: Collection[str] | None) -> str | None:
     """What was typed, with the secrets that are `unchanged`. If that is None, they are those that repeat `old`."""
     if not old.secrets:
+        if typed != old.text:
+            refuse_masked(field, typed)
         return typed
     if (whole := f"/{field}") in old.secrets:
         if typed == old.text if unchanged is None else whole in unchanged:
@@ -84,6 +86,14 @@ def restored(field: str, typed: str | None, old: Shown, unchanged: Collection[st
     if any(len(re.findall(stars, rest)) > len(re.findall(stars, own)) for stars in (r"\*{3}", r'"\*+"')):
         raise _still_masked(field)
     return _spliced(typed, [(member, old.secrets[member.place]) for member in members if member.place in kept]) or None
+
+
+def refuse_masked(field: str, typed: str | None) -> None:
+    """A copy of another setting, as it was shown, would store asterisks in place of that one's secrets."""
+    text = typed or ""
+    named = (text[one.start : one.end] for one in _members(field, text) if one.name and is_sensitive(one.name))
+    if text == MASK or json.dumps(MASK) in named:
+        raise _still_masked(field)
 
 
 def _same(first: str | None, second: str) -> bool:

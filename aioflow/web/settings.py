@@ -31,7 +31,7 @@ from aioflow.exceptions import AirflowNotFoundException, InvalidRequest
 from aioflow.model.settings.connection import Connection
 from aioflow.secrets.masking import is_sensitive, mask
 from aioflow.web import filters, shapes
-from aioflow.web.secret_fields import Shown, restored, shown
+from aioflow.web.secret_fields import Shown, refuse_masked, restored, shown
 from aioflow.web.wire import Body, Id, Name, Paging, Search, TheEngine, listing, reply
 
 T = TypeVar("T")
@@ -250,6 +250,7 @@ async def get_variable(engine: TheEngine, variable_key: Id) -> Response:
 async def post_variable(engine: TheEngine, body: VariableBody) -> Response:
     await VARIABLES.refuse_taken(engine, body.key)
     variable = VariableInfo(body.key, _as_text(body.value), body.description)
+    refuse_masked("value", variable.value)
     await engine.set_variables([variable])
     return reply(VARIABLES.record(engine, variable), 201)
 
@@ -287,6 +288,8 @@ async def get_connection(engine: TheEngine, connection_id: Id) -> Response:
 @router.post("/connections", status_code=201, response_model=shapes.Connection)
 async def post_connection(engine: TheEngine, body: ConnectionBody) -> Response:
     await CONNECTIONS.refuse_taken(engine, body.connection_id)
+    refuse_masked("password", body.password)
+    refuse_masked("extra", body.extra)
     connection = Connection.from_dict(_changes(body, None, "connection_id", body.connection_id), body.connection_id)
     await engine.set_connection(body.connection_id, connection)
     return reply(CONNECTIONS.record(engine, connection), 201)

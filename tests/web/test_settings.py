@@ -168,3 +168,16 @@ async def test_the_forms_keep_secrets_save_only_changes_and_say_what_is_in_use(h
             await page.get_by_role("button", name="Delete db").click()
             await expect(form).to_contain_text("This pool is in use")
             await expect(form).to_contain_text("Tasks of loads name it")
+
+
+async def test_a_copy_of_what_was_shown_cannot_store_asterisks_for_its_secrets(api, engine):
+    await engine.set_variable("plain", "text")
+    connection = {"connection_id": "copy", "conn_type": "http"}
+    for method, path, body in (
+        ("POST", "/connections", connection | {"password": "***"}),
+        ("POST", "/connections", connection | {"extra": '{"tls": {"api_key": "***"}}'}),
+        ("POST", "/variables", {"key": "copy", "value": "***"}),
+        ("PATCH", "/variables/plain", {"value": {"token": "***"}}),
+    ):
+        assert "asterisks" in (await api.request(method, path, json=body)).json()["detail"]
+    (await api.post("/variables", json={"key": "rating", "value": {"stars": "***"}})).raise_for_status()
