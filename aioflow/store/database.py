@@ -95,6 +95,8 @@ Answer = list[list[Row]] | Exception
 class Database(Protocol):
     name: str
     """Which store this is, in words for a person, with no password."""
+    in_few: str
+    """`IN ({})`, for a query that gives few values, spelt so that each of those is looked up in an index."""
 
     async def write(self, steps: Sequence[Step]) -> None:
         """Commit the steps as one durable transaction, or raise `StoreError` or `ValueRefused`.

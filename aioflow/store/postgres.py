@@ -77,6 +77,9 @@ Statement = tuple[str, Sequence[Row]]
 
 
 class PostgresDatabase:
+    # With IN, the planner may merge the values with a whole index.
+    in_few = "= ANY (ARRAY({}))"
+
     def __init__(self, url: str, lease: float) -> None:
         self._url = PostgresUrl(url)
         self.schema, self.passwords, self.where = self._url.schema, self._url.passwords, self._url.where

@@ -99,7 +99,7 @@ class DagInfo:
     held_runs: int = 0
     """How many of its runs a deploy has held."""
     last_started_at: datetime | None = None
-    """The latest start among its most recent runs."""
+    """The latest start among its most recent runs, and 25 of those that are running."""
 
 
 class LoadError(NamedTuple):

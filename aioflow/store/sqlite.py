@@ -230,6 +230,8 @@ class _Thread:
 
 
 class SqliteDatabase:
+    in_few = "IN ({})"
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.name = str(path)

@@ -2,10 +2,14 @@
 
 from datetime import datetime
 
+import pytest
+from support.insides import set_limits
 from support.serving import api_client
+from support.waiting import until
 
 from aioflow import DAG, Asset, AssetAlias, Engine, task
 from aioflow.operators import EmptyOperator
+from aioflow.sensors import SignalSensor
 
 ORDERS = Asset("orders", "s3://shop/orders")
 
@@ -115,3 +119,26 @@ async def test_changing_part_of_a_schedule_keeps_the_rest(home, clock):
         await clock.advance(3600)
         [run] = (await engine.runs()).items
         assert (run.conf, run.labels["tenant"]) == ({"id": 2**60 + 1}, "acme")
+
+
+@pytest.mark.parametrize("size", [1, 5000])
+async def test_a_failed_task_needs_a_person_before_its_run_has_ended(home, monkeypatch, size):
+    set_limits(monkeypatch, scan_slice=size)
+    outages = ["the shop is shut"]
+
+    @task
+    async def buy():
+        if outages:
+            raise OSError(outages[0])
+
+    with DAG("order") as dag:
+        buy(), SignalSensor(task_id="paid", signal="paid")
+    async with Engine([dag], home=home) as engine, api_client(engine) as api:
+        run = await engine.trigger("order", run_id="one")
+        [concern] = await until(engine.attention)
+        assert (concern.cause, concern.affected) == ("OSError: the shop is shut", [("order", "one", "buy")])
+        outages.clear()
+        assert (await api.post(f"/attention/{concern.id}/clear", json={"dry_run": False})).json()["runs"] == 1
+        assert await engine.attention() == []
+        await engine.send("paid")
+        assert await run.wait() == "success"

@@ -74,9 +74,9 @@ class AttentionMethods(MaintenanceMethods):
         """What needs a person, grouped by cause. Each word of `search` is in the cause, the kind or an id.
 
         - `broken`: a problem of `health()`, or a DAG file that does not load.
-        - `failed`: runs that failed within `period`, at most 31 days, and are still failed. Errors that differ only in
-          numbers are one cause. Runs that were cancelled with no reason, or marked as failed, are left out. A failed
-          undo is listed until it is dealt with.
+        - `failed`: runs that failed within `period`, at most 31 days, and are still failed, and unfinished runs in
+          which a task did. Errors that differ only in numbers are one cause. What was cancelled with no reason, or
+          marked as failed, is left out. A failed undo is listed until it is dealt with.
         - `late`: unfinished runs that have missed an SLA or a deadline, and schedules that are ten minutes behind.
         - `held`: runs that a deploy has held.
         - `stuck`: work that has waited ten minutes for a slot, lacks its DAG, or does not stop.
@@ -97,7 +97,11 @@ class AttentionMethods(MaintenanceMethods):
         ]
         by_kind: dict[str, Iterable[Finding]] = {
             "broken": broken,
-            "failed": [*_by_error(await stored.failures(since)), *await self._failed_undos()],
+            "failed": [
+                *_by_error(await stored.failures(since)),
+                *await stored.failures_in_running_runs(since),
+                *await self._failed_undos(),
+            ],
             "late": [*await stored.late(), *map(Finding._make, delays.get("late", ()))],
             "held": await stored.held(),
             "stuck": map(Finding._make, delays.get("stuck", ())),

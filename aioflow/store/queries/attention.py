@@ -4,8 +4,12 @@ from typing import NamedTuple
 
 from aioflow.model.states import TaskState
 from aioflow.store.database import Query, Row
+from aioflow.store.pages import Where
+from aioflow.store.queries import scans
 from aioflow.store.queries.base import Queries
 from aioflow.store.queries.input_requests import WAITING
+from aioflow.store.rows import TASK_COLUMNS
+from aioflow.store.structure import IN_GRAPH
 
 # About how many rows of each kind are read, however many there are.
 MOST = 1000
@@ -59,6 +63,28 @@ class AttentionQueries(Queries):
             for facts in [self.codec.run_facts(extra)]
         ]
 
+    async def failures_in_running_runs(self, since: float) -> list[Finding]:
+        """One failed task of each. Such a run may wait for days before it ends, and fails."""
+        running = "dag_id IN (SELECT dag_id FROM dags) AND state = 'running' AND wake_at >= 0"
+        keys, where = f"SELECT key FROM runs WHERE {running} ORDER BY dag_id, state, wake_at, key", Where()
+        where.add("state = 'failed'")
+        if few := await scans.narrowest(self, [(keys, ())]):
+            where.add(f"run {few[0]}")
+        failed = f"SELECT * FROM tasks {where.sql} ORDER BY run DESC LIMIT {scans.SLICE}"
+        rows = await self.rows(
+            f"SELECT dag_id, run_id, {TASK_COLUMNS} FROM ({failed}) AS tasks CROSS JOIN runs WHERE key = tasks.run "
+            f"AND runs.state || '' = 'running' AND tasks.ended_at >= ? AND {IN_GRAPH} LIMIT {MOST + 1}",
+            since,
+        )
+        found: dict[tuple[str, str], Finding] = {}
+        for dag_id, run_id, *row in rows:
+            if (dag_id, run_id) not in found:
+                task = self.codec.task_info(row)
+                if task.ended_at and task.notes.keys().isdisjoint(("marked_at", "stopped")):
+                    about = dag_id, run_id, task.task_id, task.ended_at.timestamp()
+                    found[dag_id, run_id] = Finding(task.error or "A task failed.", *about, more=len(rows) > MOST)
+        return list(found.values())
+
     async def late_keys(self) -> set[int]:
         return {key for (key,) in await self.rows("SELECT run FROM late_runs", urgent=True)}
 
@@ -69,11 +95,13 @@ class AttentionQueries(Queries):
         )
 
     async def asking(self) -> list[Finding]:
+        # Not joins, for which PostgreSQL would read every run.
+        names = ", ".join(f"(SELECT {name} FROM runs WHERE key = run)" for name in ("dag_id", "run_id"))
         return await self._some(
-            "SELECT '', dag_id, run_id, asked.task_id, asked_at FROM input_requests AS asked CROSS JOIN tasks "
-            f"CROSS JOIN runs WHERE asked.state = '{WAITING}' AND key = asked.run AND tasks.run = asked.run "
-            "AND tasks.task_id = asked.task_id AND tasks.map_index = asked.map_index "
-            f"AND tasks.try_number = asked.try_number AND tasks.state = '{TaskState.AWAITING_INPUT}' ORDER BY asked_at"
+            f"SELECT '', {names}, task_id, asked_at FROM input_requests AS asked WHERE state = '{WAITING}' AND "
+            "(SELECT 1 FROM tasks WHERE tasks.run = asked.run AND tasks.task_id = asked.task_id "
+            "AND tasks.map_index = asked.map_index AND tasks.try_number = asked.try_number "
+            f"AND tasks.state = '{TaskState.AWAITING_INPUT}') IS NOT NULL ORDER BY asked_at"
         )
 
     async def held(self) -> list[Finding]:

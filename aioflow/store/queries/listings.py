@@ -26,6 +26,11 @@ from aioflow.store.structure import IN_GRAPH, any_iteration
 
 _COMMON_LABEL = 5000
 _LATEST = "FROM runs WHERE runs.dag_id = {} ORDER BY logical_date DESC, key DESC LIMIT"
+# A backfill, or a run that was cleared, may be running far behind the latest ones.
+_LAST_RUNNING_START = (
+    "(SELECT max(started_at) FROM (SELECT started_at FROM runs WHERE runs.dag_id = dag_cards.dag_id "
+    "AND state = 'running' AND wake_at >= 0 ORDER BY wake_at, key LIMIT 25) AS running)"
+)
 _CARDS = "FROM dag_cards LEFT JOIN dag_states USING (dag_id)"
 _REQUEST_JOIN = (
     "runs.key = asked.run AND tasks.run = asked.run AND tasks.task_id = asked.task_id "
@@ -179,16 +184,18 @@ class ListingQueries(Queries):
             live = "runs.dag_id = dag_cards.dag_id AND state = 'running' AND wake_at >= 0"
             where.add(f"(SELECT 1 FROM runs WHERE {live} LIMIT 1) IS {'NOT ' * running}NULL")
         order = "dag_id DESC" if descending else "dag_id"
-        page = await self._page("dag_id, loaded, paused, card", _CARDS, where, order, limit, offset)
+        page = await self._page(
+            f"dag_id, loaded, paused, card, {_LAST_RUNNING_START}", _CARDS, where, order, limit, offset
+        )
         sql = f"SELECT run_id, state, logical_date, started_at {_LATEST.format('?')} ?"
         reads: list[Query] = [(sql, (name, recent)) for name, *_ in page.items]
         *runs, counts = await self.database.read([*reads, (HELD_COUNTS, ())])
         held = dict(map(tuple, counts))
         found = []
-        for (name, is_loaded, is_paused, card), latest in zip(page.items, runs, strict=True):
+        for (name, is_loaded, is_paused, card, running_since), latest in zip(page.items, runs, strict=True):
             briefs = [RunBrief(run_id, state, moment(date)) for run_id, state, date, _ in latest]
             about = json.loads(card) | {"held_runs": held.get(name, 0)}
-            about["last_started_at"] = moment_if(max((started for *_, started in latest), default=0))
+            about["last_started_at"] = moment_if(max([running_since or 0, *(started for *_, started in latest)]))
             found.append(DagInfo(name, bool(is_loaded), bool(is_paused), briefs, **about))
         return Page(found, page.total)
 
@@ -221,7 +228,7 @@ class ListingQueries(Queries):
             where.among_keys("key", await searches.runs_named(self, search.words, search.dag_id))
             return Walk("runs", where, columns, descending)
         if few := await narrowest(self, _indexed_runs(search, by_date)):
-            where.add(f"key IN ({few[0]})", *few[1])
+            where.add(f"key {few[0]}", *few[1])
             return Walk("runs", where, columns, descending)
         if search.labels and not _are_failed(search.states):
             where = _with_label(label_keys(search.labels)[0], search.dag_id if by_date else None)
@@ -430,7 +437,7 @@ class ListingQueries(Queries):
         if (few := await narrowest(self, filters)) is None:
             return walk
         # The limit keeps the order of the walk from choosing the index.
-        table = f"(SELECT * FROM input_requests WHERE run IN ({few[0]}) LIMIT {NO_LIMIT}) AS asked"
+        table = f"(SELECT * FROM input_requests WHERE run {few[0]} LIMIT {NO_LIMIT}) AS asked"
         return walk._replace(table=table, table_values=few[1])
 
     async def _has_many_runs(self, dag_id: str | None) -> bool:

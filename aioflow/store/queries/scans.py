@@ -94,12 +94,16 @@ class Scan:
 
 
 async def narrowest(store: Queries, filters: Sequence[Query]) -> Query | None:
-    """The one of these that gives the fewest rows, if they fit in a slice. An index must serve each."""
+    """Of these queries for keys, the one that gives the fewest, if those fit in a slice. An index must serve each.
+
+    It is given as a test, to follow the name of a column.
+    """
     counts = [(f"SELECT count(*) FROM ({sql} LIMIT {SLICE}) AS counted", values) for sql, values in filters]
     sizes = [size for ((size,),) in await store.database.read(counts)] if counts else []
     if min(sizes, default=SLICE) == SLICE:
         return None
-    return filters[sizes.index(min(sizes))]
+    sql, values = filters[sizes.index(min(sizes))]
+    return store.database.in_few.format(sql), values
 
 
 def _encoded(entry: Row) -> str:

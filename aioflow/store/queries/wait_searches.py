@@ -141,7 +141,7 @@ class WaitQueries(Queries):
             few = await narrowest(self, [_of_kinds([search.kind], search)])
             is_of_kind = few is not None
         if few:
-            where.add(f"run IN ({few[0]})", *few[1])
+            where.add(f"run {few[0]}", *few[1])
         return where, is_of_kind
 
 
