@@ -108,18 +108,31 @@ async def engine_in_every_state(home, **options):
         yield engine
 
 
-async def settle(page):
-    """Until the page shows what its address names."""
-    await page.locator("main").wait_for(state="attached")
-    try:
-        await until(lambda: page.evaluate("document.querySelector('main')?.dataset.address === location.hash"))
-    except TimeoutError:
-        raise AssertionError(f"{page.url} is not shown: {await page.locator('#app').inner_text()}") from None
+async def settle(page, action="() => {}", argument=None):
+    """Calls a function in the page, waits until the page shows what its address names, and gives its text.
+
+    It is one call to the browser, since each costs more than most drawings do.
+    """
+    script = f"""async (argument) => {{
+        ({action})(argument);
+        const isShown = () => document.querySelector("main")?.dataset.address === location.hash, began = Date.now();
+        while (!isShown() && Date.now() < began + 90_000) await new Promise((wake) => setTimeout(wake, 5));
+        return [isShown(), document.getElementById("app").innerText];
+    }}"""
+    is_shown, text = await page.evaluate(script, argument)
+    assert is_shown, f"{page.url} is not shown: {text}"
+    return text
+
+
+async def hurry(page):
+    """The page's long timers, such as its pause before it tries again, run ten times as fast."""
+    await page.add_init_script(
+        "{ const real = setTimeout; setTimeout = (call, ms) => real(call, ms >= 1000 ? ms / 10 : ms); }"
+    )
 
 
 async def visit(page, address):
-    await page.evaluate("to => { document.querySelector('dialog')?.close(); location.hash = to; }", address)
-    await settle(page)
+    return await settle(page, "(to) => { document.querySelector('dialog')?.close(); location.hash = to; }", address)
 
 
 async def tour(page):

@@ -39,6 +39,7 @@ _LIMITS = {
     "recent_generation": ["engine.support.recent_set.GENERATION"],
     "remask_pause": ["engine.node.dag_metadata.REMASK_PAUSE"],
     "rows_per_slice": ["store.rows.SLICE", "engine.runs.run_cache.SLICE"],
+    "longest_poll": ["web.live.LONGEST_POLL"],
     "scan_slice": ["store.queries.scans.SLICE"],
     "sign_in_code": ["web.sign_in.CODE_SECONDS"],
     "task_backlog": [f"engine.runs.{name}.BACKLOG" for name in ("lifecycle", "run_loader", "overflow")],

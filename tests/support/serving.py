@@ -16,6 +16,14 @@ from aioflow.web import create_app
 
 TOKEN = "a-token-for-tests"
 BEARER = {"authorization": f"Bearer {TOKEN}"}
+CHROMIUM_FLAGS = [
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    # The browser's own address bar and buttons are web pages too, and take longer to load than most tests.
+    "--disable-features=WebUIOmniboxPopup,WebUIOmniboxAimPopup,PreloadTopChromeWebUI,InitialWebUI,WebUIReloadButton,"
+    "SpareRendererForSitePerProcess,PaintHolding",
+    "--disable-gpu",
+    "--disable-software-rasterizer",
+]
 
 
 def api_client(engine, **options):
@@ -64,9 +72,8 @@ async def browser_page(planted=None):
     expect.set_options(timeout=60_000)
     faults = []
     async with async_playwright() as playwright:
-        offline = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-        browser = await playwright.chromium.launch(executable_path=chromium, args=offline)
-        page = await browser.new_page(viewport={"width": 1280, "height": 800})
+        browser = await playwright.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
+        page = await browser.new_page(viewport={"width": 1280, "height": 800}, reduced_motion="reduce")
         page.set_default_timeout(60_000)
         page.on("pageerror", faults.append)
         # The browser also logs each refusal by the server, with no arguments. The pages expect those, and show them.

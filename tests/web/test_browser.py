@@ -5,7 +5,7 @@ import re
 from fastapi import FastAPI
 from fastapi.responses import RedirectResponse
 from playwright.async_api import expect
-from support.insides import config_of
+from support.insides import config_of, set_limits
 from support.serving import TOKEN, browser_page, listening, serve_process
 
 from aioflow import DAG, Engine, task
@@ -231,7 +231,8 @@ async def test_a_page_rests_by_what_it_read_and_hardly_by_how_long_it_waited(eng
     assert small <= behind_a_busy_engine < 200 < mapped < 400 < huge <= 5000
 
 
-async def test_a_task_that_has_not_started_opens_and_no_fault_in_drawing_stops_the_page(engine, parked):
+async def test_a_task_that_has_not_started_opens_and_no_fault_in_drawing_stops_the_page(engine, parked, monkeypatch):
+    set_limits(monkeypatch, longest_poll=0.2)
     run = await parked("one")
     unstarted = (await run.tasks())[-1]
     assert unstarted.state is None

@@ -60,27 +60,23 @@ async def test_random_clicks_break_nothing(tmp_path, request, store, role, prefi
         page = await stack.enter_async_context(browser_page())
         await page.goto(f"{url}{prefix}/?token={TOKEN}")
 
-        async def check():
-            await settle(page)
-            text = await page.locator("#app").inner_text()
+        def check(text):
             assert not [word for word in ("undefined", "NaN", "[object", "a fault in aioflow") if word in text], text
 
         tasks = {f"#/dags/states/runs/one/tasks/{task_id}": state for task_id, state in STATES.items()}
         for address, state in tasks.items():
-            await visit(page, address)
+            check(await visit(page, address))
             shown = await page.locator(".panel .badge").first.text_content()
             assert shown == (state or "no state").replace("_", " ")
-            await check()
         addresses = []
         async for address in tour(page):
-            await check()
-            assert not await page.get_by_text("There is nothing to show here").count(), address
+            check(text := await settle(page))
+            assert "There is nothing to show here" not in text, address
             addresses.append(address)
         for address in chance.sample([*addresses, *tasks], len(addresses) + len(tasks)):
             await visit(page, address)
             for _ in range(CLICKS):
-                await page.evaluate(USE_A_CONTROL, [chance.random(), chance.choice(TEXTS)])
-                await check()
+                check(await settle(page, USE_A_CONTROL, [chance.random(), chance.choice(TEXTS)]))
 
 
 @pytest.mark.parametrize("width, scheme", [(1366, "light"), (390, "dark")])
@@ -92,7 +88,7 @@ async def test_every_page_is_accessible_and_fits_the_screen(home, width, scheme)
         browser_page() as page,
     ):
         await page.set_viewport_size({"width": width, "height": 800})
-        await page.emulate_media(color_scheme=scheme, reduced_motion="reduce")
+        await page.emulate_media(color_scheme=scheme)
         await page.goto(f"{url}/?token={TOKEN}")
         await settle(page)
         await page.evaluate(axe)

@@ -5,7 +5,8 @@ from datetime import UTC, datetime, timedelta
 
 from fastapi.responses import HTMLResponse, RedirectResponse
 from playwright.async_api import expect
-from support.console import visit
+from support.console import hurry, visit
+from support.insides import set_limits
 from support.serving import TOKEN, api_client, browser_page, listening
 
 from aioflow import DAG, Engine, Param, TaskGroup, task
@@ -53,6 +54,10 @@ async def test_the_list_of_dags_goes_by_starts_and_by_every_running_run(api, eng
     assert [dag["dag_id"] for dag in (await api.get("dags?has_running_runs=true")).json()["dags"]] == ["approval"]
     assert (await api.get("dags?has_running_runs=false")).json()["total_entries"] == 2
     assert (await api.get("dags/orders")).json()["last_run_start_date"] == (await old.info()).started_at.isoformat()
+    behind = await parked("behind")
+    assert (await api.get("dags/approval")).json()["last_run_start_date"] == (
+        await behind.info()
+    ).started_at.isoformat()
 
 
 async def test_a_broken_dag_has_its_error(home, tmp_path):
@@ -161,7 +166,8 @@ async def test_forms_send_what_they_show_and_mark_what_is_wrong(home):
         assert (await engine.unpause("daily", dry_run=True)).runs == (await engine.runs("daily")).total == 0
 
 
-async def test_an_ended_session_and_a_hung_server_do_not_say_live(engine):
+async def test_an_ended_session_and_a_hung_server_do_not_say_live(engine, monkeypatch):
+    set_limits(monkeypatch, longest_poll=0.1)
     verdict, answers = True, asyncio.Event()
     answers.set()
 
@@ -171,6 +177,7 @@ async def test_an_ended_session_and_a_hung_server_do_not_say_live(engine):
 
     async with listening(create_app(engine, authenticate=authenticate)) as url, browser_page() as page:
         status, form = page.locator(".live"), page.get_by_role("dialog")
+        await hurry(page)
         await page.goto(f"{url}/#/variables")
         await page.get_by_role("button", name="Add a variable").click()
         await form.get_by_label("Key").fill("colour")

@@ -139,7 +139,7 @@ async def test_a_single_run_prints_the_command_that_answers_it(tmp_path):
 async def test_a_link_opens_the_form_filled_in_and_markup_stays_text(engine, run, links):
     async with listening(create_app(engine, token=TOKEN)) as url, browser_page() as page:
         await page.goto(f"{url}/?token={TOKEN}")
-        await page.get_by_role("link", name="Requests").click()
+        await page.get_by_role("link", name="Requests", exact=True).click()
         await expect(page.get_by_role("table")).to_contain_text(MARKUP)
         await page.goto(url + links[0].removeprefix(config_of(engine).base_url))
         form = page.get_by_role("dialog")

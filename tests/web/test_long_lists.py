@@ -14,7 +14,7 @@ RUNS = 60
 
 @pytest.fixture
 async def engine(home, monkeypatch):
-    set_limits(monkeypatch, count_limit=10)
+    set_limits(monkeypatch, count_limit=10, scan_slice=10)
     with DAG("many") as dag:
         EmptyOperator(task_id="only")
     async with Engine([dag], home=home) as engine:
@@ -62,8 +62,8 @@ async def test_the_pages_show_a_count_that_stopped_and_go_on(engine):
         await page.goto(f"{url}/#/dags/many")
         await expect(page.get_by_text("25 of 26 or more runs")).to_be_visible()
         await page.goto(f"{url}/#/runs")
-        await expect(page.get_by_role("heading", name="Runs 51 or more")).to_be_visible()
-        await expect(page.locator(".pager")).to_contain_text("50 of 51 or more")
+        await expect(page.get_by_role("heading", name="Runs 50 or more")).to_be_visible()
+        await expect(page.locator(".pager")).to_contain_text("50 of 50 or more")
         await page.get_by_role("link", name="Next").click()
         await expect(page.get_by_role("heading", name=f"Runs {RUNS}", exact=True)).to_be_visible()
         await expect(page.get_by_role("button", name="Next")).to_be_disabled()
