@@ -150,14 +150,19 @@ class _Scan:
             self._hints.notifications.drain()
         some = [self._unjudged.pop() for _ in range(min(len(self._unjudged), _SLICE))]
         return [
-            Arrival(self._prefix + name, version, self._source.path(name))
+            Arrival(self._names(name), version, self._source.path(name))
             for name, version in some
             if self._has_arrived(name, version)
         ]
 
     def present(self) -> Iterable[str]:
         names = list(chain(self._given, self._settling, (name for name, _ in self._unjudged)))
-        return (self._prefix + name for name in names)
+        return chain.from_iterable(map(self._names, names))
+
+    def _names(self, name: str) -> tuple[str, ...]:
+        """The pattern's spelling outlasts a move of the program, and the full path a pattern that is respelt."""
+        spelt, full = self._prefix + name, self._source.path(name)
+        return (full,) if spelt == full else (spelt, full)
 
     def close(self) -> None:
         if self._hints is not None:

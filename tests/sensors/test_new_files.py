@@ -61,6 +61,23 @@ async def test_each_file_counts_once_across_restarts_pauses_and_pruning(home, cl
     assert loaded == ["a.csv", "b.csv", "paused.csv", "b.csv", "down.csv", "a.csv"]
 
 
+async def test_a_respelt_pattern_or_a_moved_program_repeats_nothing(home, clock, tmp_path, monkeypatch):
+    (tmp_path / "old" / "in").mkdir(parents=True)
+    (tmp_path / "old" / "in" / "a.csv").write_text("1")
+
+    async def runs_after(folder, pattern):
+        monkeypatch.chdir(tmp_path / folder)
+        async with Engine([importing(NewFiles(pattern))[0]], home=home, clock=clock) as engine:
+            await clock.advance(5)
+            return (await engine.runs()).total
+
+    assert await runs_after("old", "in/*.csv") == 1
+    assert await runs_after("old", "./in/*.csv") == 1
+    (tmp_path / "old").rename(tmp_path / "new")
+    assert await runs_after("new", "./in/*.csv") == 1
+    assert await runs_after(".", tmp_path / "new" / "*" / "*.csv") == 1
+
+
 async def test_a_file_waits_while_it_grows_or_is_open_and_needs_no_listing(home, clock, inbox):
     dag, loaded = importing(NewFiles(inbox / "*", settle=5, poke_interval=DAY))
     async with Engine([dag], home=home, clock=clock):

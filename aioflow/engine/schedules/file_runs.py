@@ -6,6 +6,7 @@ briefly gone, repeats no run.
 
 import logging
 from collections.abc import Sequence
+from itertools import chain
 
 from aioflow.engine.execution.host import LocalHost
 from aioflow.engine.runs.catalog import Catalog, LiveDag
@@ -137,19 +138,21 @@ class FileRuns(Part):
     async def _make_runs(self, feed: _Feed, arrivals: Sequence[Arrival]) -> None:
         if not self._is_open(feed):
             return
-        live, keys = feed.live, [file_key(arrival.name) for arrival in arrivals]
+        live, keys = feed.live, [list(map(file_key, arrival.names)) for arrival in arrivals]
         # The read must see every run that has been made, also by a scan that this one has replaced.
         await self.commits.committed()
-        seen = await read_with_retry(self.store.seen_files.versions, live.dag_id, keys)
+        seen = await read_with_retry(self.store.seen_files.versions, live.dag_id, list(chain(*keys)))
         if not self._is_open(feed):
             return
         # A path that the DAG's params refuse then fails its own run.
         date, facts = round(self.now(), 6), RunFacts(unchecked=live.plan.has_params)
-        for key, arrival in zip(keys, arrivals, strict=True):
-            if seen.get(key) != arrival.version:
+        for its_keys, arrival in zip(keys, arrivals, strict=True):
+            unrecorded = [key for key in its_keys if seen.get(key) != arrival.version]
+            if unrecorded == its_keys:
                 run_id = f"asset_triggered__{iso(date)}__file{self._runs.next_key}"
                 conf = codec.encode({"path": arrival.path})
                 self._runs.create(live, run_id, date, conf=conf, run_type="asset_triggered", facts=facts)
+            for key in unrecorded:
                 self.commits.put(SEEN_FILES, (live.dag_id, key, arrival.version, 0.0))
 
     async def _sweep(self, feed: _Feed) -> None:

@@ -10,8 +10,8 @@ if TYPE_CHECKING:
 
 
 class Arrival(NamedTuple):
-    name: str
-    """The same wherever the program runs."""
+    names: tuple[str, ...]
+    """It has had its run if that is recorded under any of them."""
     version: str
     """Changes when the file is replaced."""
     path: str
@@ -28,7 +28,7 @@ class FileScan(Protocol):
         """The files that have finished arriving, and that it has not given before. One call at a time."""
 
     def present(self) -> Iterable[str]:
-        """The names of the files that it knows to be there."""
+        """All the names of the files that it knows to be there."""
 
     def close(self) -> None: ...
 
