@@ -245,6 +245,8 @@ class ScheduleMethods(EngineBase):
             raise InvalidRequest("Give either a run_id or a partition_key to explain, not both.")
         if run_id is None and task_id is not None:
             raise InvalidRequest(f"Say which run's task {task_id!r} to explain: give its run_id.")
+        if run_id is not None and (absorbed := await self._store.limits.absorbed(dag_id, [run_id])):
+            run_id = absorbed[run_id].run_id
         return await self._submit(
             Explainer.explain,
             dag_id=dag_id,

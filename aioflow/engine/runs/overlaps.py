@@ -13,6 +13,7 @@ from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.runs.run_cache import RunCache
 from aioflow.engine.runs.run_limits import RunLimits
 from aioflow.model.limits.keys import NoKey
+from aioflow.model.states import FINISHED
 from aioflow.secrets.masking import mask
 
 REPLACED = "A later trigger for the same key replaced the run."
@@ -58,8 +59,7 @@ class Overlaps(Part):
         mode = live.runs.overlap.overlap
         runs = [run for run in map(self._run_cache.runs.get, sorted(self._live(live, key))) if run is not None]
         if mode == "latest":
-            waiting = (run for run in runs if run.state == "queued" and run.facts.latest_by and not run.started_at)
-            if (run := next(waiting, None)) is not None:
+            if (run := next(filter(_is_updatable, runs), None)) is not None:
                 self._update(run, trigger)
                 return self._absorb(run, trigger)
             return self._make_updatable(create(trigger))
@@ -119,3 +119,9 @@ class Overlaps(Part):
                 self._runs.start_within_limits(run)
         except NoKey as fault:
             self._runs.cancel(run, mask(str(fault)))
+
+
+def _is_updatable(run: LiveRun) -> bool:
+    """A task that was marked while its run waited would never see a later trigger's `conf`."""
+    waits = run.state == "queued" and bool(run.facts.latest_by) and not run.started_at
+    return waits and not any(task.state in FINISHED for task in run.records())

@@ -259,6 +259,7 @@ async def test_skip_returns_the_live_run_and_remembers_that(home, clock):
         runs = await desk.trigger(engine, "a2 a3")
         assert [run.run_id for run in runs.values()] == ["a1", "a3"]
         assert (await follower.get_run("work", "a2")).run_id == "a1"
+        assert await follower.explain("work", "a2") == "Run 'a1' has ended as success."
         with pytest.raises(RunConflict, match="another conf"):
             await engine.trigger("work", {"tenant": "z"}, run_id="a2")
         assert await states(engine) == {"a1": "success", "b1": "running", "a3": "running"}
@@ -330,6 +331,16 @@ async def test_latest_keeps_one_run_waiting_with_the_newest_conf_and_labels(home
         assert [info.run_id for info in (await engine.runs(labels={"version": "old"})).items] == ["a1"]
         [info] = (await engine.runs(labels={"version": "new"})).items
         assert (info.run_id, info.conf["name"]) == ("a2", "a4")
+        await desk.drain()
+    assert desk.started == ["a1", "a4"]
+
+
+async def test_latest_leaves_alone_a_waiting_run_whose_task_was_marked(home, clock):
+    desk = Desk(clock, holds=True)
+    async with Engine([limited(desk, tenant(slots=1, overlap="latest"))], home=home, clock=clock) as engine:
+        await (await desk.trigger(engine, "a1 a2"))["a2"].mark("work", "success")
+        await clock.advance(60)
+        await desk.trigger(engine, "a3 a4")
         await desk.drain()
     assert desk.started == ["a1", "a4"]
 
