@@ -209,6 +209,7 @@ MIGRATIONS: list[str] = [
     DROP INDEX input_requests_waiting;
     CREATE INDEX input_requests_waiting ON input_requests (asked_at, run, task_id, map_index, number)
         WHERE state = 'waiting';
+    CREATE INDEX held_runs_by_dag ON held_runs (dag_id, run);
     CREATE INDEX waits_by_kind ON waits (kind, since);
     CREATE TABLE late_runs (run {id}, at DOUBLE PRECISION NOT NULL, what TEXT NOT NULL);
     CREATE INDEX runs_failed_by_end ON runs (dag_id, ended_at) WHERE state = 'failed';

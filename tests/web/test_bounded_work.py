@@ -20,6 +20,7 @@ CALLS = [
     *(f"{path}scan=start&limit=5&{query}" for path in SCANS for query in ("", "search=nowhere", "label=region=eu")),
     *(f"{SCANS[0]}scan=start&limit=5&state={state}" for state in ("success", "queued", "running", "failed")),
     *("waits?scan=start&limit=5&kind=file", "notes?scan=start&search=nowhere", "dags/desk/grid?including=0&limit=4"),
+    "dags/desk/dagRuns?scan=start&limit=1&held=true&order_by=-id",
     *("processes", "dags", "dags/desk/details", "dags/desk/why"),
 ]
 

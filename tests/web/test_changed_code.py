@@ -220,3 +220,13 @@ async def test_check_refuses_what_is_not_a_store(cli, file, tmp_path):
     assert "no store at" in await cli("check", str(file), "--against", str(tmp_path / "typo"), status=2)
     assert "is empty" in await cli("check", str(file), "--against", "", status=2)
     assert not (tmp_path / "typo").exists()
+
+
+async def test_held_runs_are_scanned_in_slices(renamed, monkeypatch):
+    set_limits(monkeypatch, scan_slice=1)
+    for dag_id in None, (await renamed.runs(held=True)).items[0].dag_id:
+        pages = [await renamed.runs(dag_id, held=True, order="-key", scan="start")]
+        while pages[-1].next_scan:
+            pages.append(await renamed.runs(dag_id, held=True, order="-key", scan=pages[-1].next_scan))
+        whole = await renamed.runs(dag_id, held=True, order="-key")
+        assert [run for page in pages for run in page.items] == whole.items

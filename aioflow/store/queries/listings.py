@@ -17,7 +17,7 @@ from aioflow.store.pages import COUNT_LIMIT, NO_LIMIT, Page, Where, check_page
 from aioflow.store.queries import scans, searches
 from aioflow.store.queries.base import Queries
 from aioflow.store.queries.input_requests import WAITING, WITHDRAWN
-from aioflow.store.queries.runs import HELD_COUNTS, RUN_COLUMNS
+from aioflow.store.queries.runs import RUN_COLUMNS
 from aioflow.store.queries.scans import NAMED, Scan, Walk, narrowest
 from aioflow.store.queries.searches import HAS_LABEL, add_labels, add_words
 from aioflow.store.records import DagInfo, Instance, RunBrief, RunInfo, TaskInfo, moment, moment_if, timestamp
@@ -31,6 +31,7 @@ _LAST_RUNNING_START = (
     "(SELECT max(started_at) FROM (SELECT started_at FROM runs WHERE runs.dag_id = dag_cards.dag_id "
     "AND state = 'running' AND wake_at >= 0 ORDER BY wake_at, key LIMIT 25) AS running)"
 )
+_HELD = "(SELECT count(*) FROM held_runs WHERE held_runs.dag_id = dag_cards.dag_id)"
 _CARDS = "FROM dag_cards LEFT JOIN dag_states USING (dag_id)"
 _REQUEST_JOIN = (
     "runs.key = asked.run AND tasks.run = asked.run AND tasks.task_id = asked.task_id "
@@ -185,16 +186,15 @@ class ListingQueries(Queries):
             where.add(f"(SELECT 1 FROM runs WHERE {live} LIMIT 1) IS {'NOT ' * running}NULL")
         order = "dag_id DESC" if descending else "dag_id"
         page = await self._page(
-            f"dag_id, loaded, paused, card, {_LAST_RUNNING_START}", _CARDS, where, order, limit, offset
+            f"dag_id, loaded, paused, card, {_HELD}, {_LAST_RUNNING_START}", _CARDS, where, order, limit, offset
         )
         sql = f"SELECT run_id, state, logical_date, started_at {_LATEST.format('?')} ?"
         reads: list[Query] = [(sql, (name, recent)) for name, *_ in page.items]
-        *runs, counts = await self.database.read([*reads, (HELD_COUNTS, ())])
-        held = dict(map(tuple, counts))
+        runs = await self.database.read(reads) if reads else []
         found = []
-        for (name, is_loaded, is_paused, card, running_since), latest in zip(page.items, runs, strict=True):
+        for (name, is_loaded, is_paused, card, held, running_since), latest in zip(page.items, runs, strict=True):
             briefs = [RunBrief(run_id, state, moment(date)) for run_id, state, date, _ in latest]
-            about = json.loads(card) | {"held_runs": held.get(name, 0)}
+            about = json.loads(card) | {"held_runs": held}
             about["last_started_at"] = moment_if(max([running_since or 0, *(started for *_, started in latest)]))
             found.append(DagInfo(name, bool(is_loaded), bool(is_paused), briefs, **about))
         return Page(found, page.total)
@@ -230,6 +230,9 @@ class ListingQueries(Queries):
         if few := await narrowest(self, _indexed_runs(search, by_date)):
             where.add(f"key {few[0]}", *few[1])
             return Walk("runs", where, columns, descending)
+        if search.held and not by_date:
+            where.add("dag_id = ?", search.dag_id)
+            return Walk("held_runs", where, {"run": int}, descending)
         if search.labels and not _are_failed(search.states):
             where = _with_label(label_keys(search.labels)[0], search.dag_id if by_date else None)
             _add_dates(where, search, "run_date" if by_date else None)

@@ -64,7 +64,7 @@ export async function load(route) {
     kind.history ? get(`${address}/grid`, { limit: runsPerPage(), ...page }).then(noteGrid) : NO_RUNS,
     route.run || kind.single ? get(`${address}/grid`, { limit: 1, dag_run_id: route.run }).then(noteGrid) : NO_RUNS,
     kind.single ? getSeldom(`${address}/dagRuns`, { limit: 25, order_by: "-logical_date" }) : NO_RUNS,
-    dag.held_runs > 0 ? getSeldom(`${address}/dagRuns`, { held: true, limit: 1, order_by: "-logical_date" }) : NO_RUNS,
+    dag.held_runs > 0 ? getSeldom(`${address}/dagRuns`, { held: true, limit: 1, order_by: "-id", scan: "start" }) : NO_RUNS,
   ]);
   const run = chosen.dag_runs.at(0) ?? null;
   const idle = run && !run.held && (run.state === "queued" || (dag.is_paused || dag.is_stale) && !isFinished(run.state));
