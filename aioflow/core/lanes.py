@@ -23,18 +23,16 @@ class Lane:
 
     def obstacle(self, at: "Limit") -> "Limit | None":
         """Where it has to wait, now that its turn has come at this limit. None if it may start."""
-        full = None
+        full = awaited = None
         for limit, needed in self.slots:
             if limit.used + needed > limit.size:
                 if limit is not at:
                     return limit
                 full = limit
-        if full is None and at is self.home:
-            # Or a key would take back each slot that it frees, ahead of the keys that wait for it.
-            for limit, _ in self.slots:
-                if limit.lanes and limit is not at:
-                    return limit
-        return full
+            elif limit.lanes and limit is not at:
+                awaited = awaited or limit
+        # A key queues behind others for what they share, or it would take back each slot that it frees.
+        return awaited if full is None and at is self.home else full
 
 
 L = TypeVar("L", bound=Lane)

@@ -554,8 +554,11 @@ async def test_only_the_next_runs_of_a_key_wait_in_memory_and_not_for_long(home,
         await runs["a3"].cancel()
         await clock.advance(1)
         assert runs_in_memory(engine) == 3 + 2
+        await clock.advance(8)
+        await desk.trigger(engine, "b3")
+        await clock.advance(2)
+        assert runs_in_memory(engine) == 1 + 2
         await clock.advance(10)
         assert runs_in_memory(engine) == 1 + 1
-        await desk.trigger(engine, "b3")
         await desk.drain()
     assert desk.started == ["a1", "b1", "a2", "b2", "a4", "b3", "a5", "a6"]
