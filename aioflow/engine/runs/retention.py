@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from aioflow.engine.assets.queues import AssetQueues
 from aioflow.engine.runs.dispatcher import Dispatcher
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.runs.run_cache import RunCache
@@ -40,10 +39,12 @@ class RunDeleter(Part):
 class Retention(Part):
     """Prunes when a leader starts, and then ten times in each `retain`, but from once a minute to once an hour."""
 
-    def __init__(self, context: Context, dispatcher: Dispatcher, age: float) -> None:
+    def __init__(self, context: Context, dispatcher: Dispatcher, age: float, delete_updates: Any) -> None:
+        """`delete_updates` is the command for the updates of assets that wait."""
         super().__init__(context)
         self._dispatcher = dispatcher
         self._age = age
+        self._delete_updates = partial(self._submit, delete_updates)
 
     def start(self) -> None:
         if not self.background.stopping:
@@ -54,9 +55,8 @@ class Retention(Part):
 
     async def _prune(self) -> None:
         delete_runs = partial(self._submit, RunDeleter.delete_runs)
-        delete_updates = partial(self._submit, AssetQueues.delete_waiting)
         try:
-            pruned = await Pruning(self.store, delete_runs, delete_updates, self.now(), self._age).run()
+            pruned = await Pruning(self.store, delete_runs, self._delete_updates, self.now(), self._age).run()
         except StoreError as error:
             log(logging.ERROR, "old history could not be pruned; trying again later", reason=str(error))
         else:
