@@ -54,16 +54,14 @@ class Pruning(Queries):
         self,
         store: Store,
         delete_runs: Callable[..., Awaitable[int]],
-        delete_waiting_updates: Callable[..., Awaitable[int]],
         now: float,
         age: float,
         dry_run: bool = False,
     ) -> None:
-        """Both functions ask the leader, with `before` and for runs with `keys`, and give how many went."""
+        """`delete_runs` asks the leader, with `keys` and `before`, and gives how many went."""
         super().__init__(store.database, store.codec)
         self._write = store.write_with_retry
         self._delete_runs = delete_runs
-        self._delete_waiting_updates = delete_waiting_updates
         self._before = now - age
         self._now, self._age = now, age
         self._dry_run = dry_run
@@ -82,7 +80,6 @@ class Pruning(Queries):
         unneeded = min(self._now, oldest_live or self._now) - self._age
         await self._prune_signals(unneeded)
         await self._prune_asset_updates(unneeded)
-        await self._prune_waiting_updates()
         await self._prune_expired_values()
         return self._pruned
 
@@ -209,11 +206,6 @@ class Pruning(Queries):
             last = await self.value(newest_spare, key) or 0
             while rows := await self.rows(old, key, last, before):
                 await self._write([delete(ASSET_EVENTS, rows)])
-
-    async def _prune_waiting_updates(self) -> None:
-        many = f"SELECT 1 FROM asset_queue LIMIT 1 OFFSET {INLET_HISTORY}"
-        while not self._dry_run and await self.value(many) and await self._delete_waiting_updates(before=self._before):
-            pass
 
     async def _prune_expired_values(self) -> None:
         """Those of assets. A task's go with its run."""

@@ -10,7 +10,6 @@ from pathlib import Path
 import anyio.to_thread
 
 from aioflow.engine.api.base import EngineBase
-from aioflow.engine.assets.queues import AssetQueues
 from aioflow.engine.runs.audit import AuditTrail
 from aioflow.engine.runs.retention import RunDeleter
 from aioflow.engine.runs.run_commands import RunCommands
@@ -146,7 +145,6 @@ class MaintenanceMethods(EngineBase):
         - A run that another waits on, or that has a callback due or a failed undo.
         - Events that a named subscription has not passed.
         - Signals and asset updates that a live run may still wait for, and each asset's latest 1,000 updates.
-        - Updates that no run has taken yet. Of those for a paused DAG, only each asset's latest 1,000 stay.
 
         A pruned run's id is free again, and a backfill treats its date as never run. The schedule does not repeat it.
         SQLite reuses the freed space, and does not shrink its file.
@@ -155,8 +153,7 @@ class MaintenanceMethods(EngineBase):
         if ACTOR.get() is not None and not dry_run:
             await self._submit(AuditTrail.announce_pruning, older_than=str(older_than))
         delete_runs = partial(self._submit, RunDeleter.delete_runs)
-        delete_updates = partial(self._submit, AssetQueues.delete_waiting)
-        return await Pruning(self._store, delete_runs, delete_updates, self._clock.now(), age, dry_run).run()
+        return await Pruning(self._store, delete_runs, self._clock.now(), age, dry_run).run()
 
     async def backup(self, folder: str | PathLike[str], *, with_key: bool = False) -> None:
         """Copy the store into a new folder, which then serves as a home. Work goes on meanwhile.

@@ -44,13 +44,6 @@ class Backlog:
         self._commits.drop(ASSET_QUEUE, *self._owner, update["id"])
         return update
 
-    def drop_before(self, moment: float, keep: int = 0) -> int:
-        """Of those in memory. Gives their number."""
-        count = self.count
-        while self.oldest and self.oldest[0]["at"] < moment and self.count > keep:
-            self.pop()
-        return count - self.count
-
     def discard(self, last_id: int) -> None:
         self._commits.execute(self._queries.discard_queued(*self._owner, last_id))
 

@@ -1,14 +1,13 @@
 """Updates of assets, and the runs that they start.
 
 An update is stored and queued for each DAG that waits for it in the commit of its task's success. It leaves the queue
-in the commit that makes its run. So each update counts exactly once, unless its DAG stays paused until it is pruned.
+in the commit that makes its run. So each update counts exactly once.
 
 Where more updates have gathered than one run can take, the rest are owed further runs: they do not wait for the
 condition to be met a second time.
 """
 
 import json
-import logging
 from typing import Any
 
 from aioflow.core.records import LiveTask
@@ -19,8 +18,7 @@ from aioflow.engine.runs.lifecycle import Runs
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.runs.schedule_states import Schedule, Schedules
 from aioflow.engine.support.commands import command
-from aioflow.engine.support.log import log
-from aioflow.model.assets.asset_events import INLET_HISTORY, spread
+from aioflow.model.assets.asset_events import spread
 from aioflow.model.dag import DAG
 from aioflow.model.runtime.run_facts import RunFacts
 from aioflow.model.schedules.schedule import batches_updates
@@ -29,7 +27,7 @@ from aioflow.store.database import storable
 from aioflow.store.queries.assets import OWED, Update
 from aioflow.store.schema import META
 
-# A DAG that takes no updates is reported once this many wait for it.
+# A DAG that takes no updates is reported once this many wait for it. They are kept, since each must count.
 MANY_WAITING = 10_000
 
 
@@ -62,34 +60,6 @@ class AssetQueues(Part):
     @command("update_assets")
     def update_assets(self, updates: list[Update]) -> list[str]:
         return sorted(self.record(updates))
-
-    @command("delete_waiting_updates")
-    async def delete_waiting(self, before: float) -> int:
-        """A page of the old updates that wait for a paused DAG. As in an asset's history, the latest stay."""
-        for dag_id, backlogs in list(self.queues.items()):
-            schedule = self._schedules[dag_id]
-            for backlog in list(backlogs.values()):
-                if not schedule.live.paused or dag_id in self._loading or backlog.count <= INLET_HISTORY:
-                    continue
-                self._loading.add(dag_id)
-                try:
-                    last_id, count = self._updates.last_id, backlog.count
-                    await self.commits.committed()
-                    await backlog.load(last_id, count)
-                finally:
-                    self._loading.remove(dag_id)
-                    self._schedules.wake(schedule)
-                deleted = backlog.drop_before(before, keep=INLET_HISTORY) if schedule.live.paused else 0
-                backlog.unload()
-                if deleted:
-                    log(
-                        logging.WARNING,
-                        "old updates of assets for a paused DAG are pruned",
-                        dag_id=dag_id,
-                        count=deleted,
-                    )
-                    return deleted
-        return 0
 
     def _subscribe(self, schedule: Schedule, dag: DAG) -> None:
         condition = dag.timetable.asset_condition
@@ -215,7 +185,8 @@ class AssetQueues(Part):
             return False
         if since:
             for backlog in self.queues.get(dag_id, {}).values():
-                backlog.drop_before(since)
+                while backlog.oldest and backlog.oldest[0]["at"] < since:
+                    backlog.pop()
             self._drop_empty(dag_id)
         if not self._is_due(schedule):
             return False

@@ -260,4 +260,4 @@ class FullLeader(Leader):
         if source.path is not None:
             self.add(FolderWatcher(context, self.reloader))
         if context.config.retain is not None:
-            self.add(Retention(context, self.dispatcher, context.config.retain, AssetQueues.delete_waiting))
+            self.add(Retention(context, self.dispatcher, context.config.retain))

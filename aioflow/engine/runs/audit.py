@@ -25,7 +25,7 @@ _RECORDED = frozenset(
 )
 _TIMES = frozenset({"logical_date", "run_after", "start", "end", "since"})
 # Steps of a larger change, which has a row of its own.
-_STEPS = frozenset({"delete_runs", "delete_waiting_updates"})
+_STEPS = frozenset({"delete_runs"})
 _LONGEST_TEXT, _LONGEST_LIST = 250, 20
 
 

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from aioflow.engine.runs.dispatcher import Dispatcher
@@ -39,24 +38,21 @@ class RunDeleter(Part):
 class Retention(Part):
     """Prunes when a leader starts, and then ten times in each `retain`, but from once a minute to once an hour."""
 
-    def __init__(self, context: Context, dispatcher: Dispatcher, age: float, delete_updates: Any) -> None:
-        """`delete_updates` is the command for the updates of assets that wait."""
+    def __init__(self, context: Context, dispatcher: Dispatcher, age: float) -> None:
         super().__init__(context)
         self._dispatcher = dispatcher
         self._age = age
-        self._delete_updates = partial(self._submit, delete_updates)
 
     def start(self) -> None:
         if not self.background.stopping:
             self.background.spawn(self._prune())
 
-    async def _submit(self, method: Any, **arguments: Any) -> Any:
-        return await self._dispatcher.submit(DECLARED[method].name, arguments)
+    async def _delete_runs(self, **arguments: Any) -> Any:
+        return await self._dispatcher.submit(DECLARED[RunDeleter.delete_runs].name, arguments)
 
     async def _prune(self) -> None:
-        delete_runs = partial(self._submit, RunDeleter.delete_runs)
         try:
-            pruned = await Pruning(self.store, delete_runs, self._delete_updates, self.now(), self._age).run()
+            pruned = await Pruning(self.store, self._delete_runs, self.now(), self._age).run()
         except StoreError as error:
             log(logging.ERROR, "old history could not be pruned; trying again later", reason=str(error))
         else:

@@ -161,29 +161,3 @@ async def test_health_names_a_dag_whose_other_asset_never_comes(home, clock, mon
         await update(engine, A, range(3))
         [warning] = (await engine.health()).warnings
         assert "DAG 'd' is not due, though 3 updates of assets wait" in warning
-
-
-@pytest.mark.parametrize(
-    ("paused", "recent", "first_kept", "by"),
-    [(True, 1, 9, "retain"), (True, 5, 11, "client"), (False, 1, 0, "retain")],
-)
-async def test_pruning_bounds_what_waits_for_a_paused_dag(
-    home, clock, monkeypatch, small_pages, paused, recent, first_kept, by
-):
-    for module in "engine.assets.queues", "store.pruning":
-        monkeypatch.setattr(f"aioflow.{module}.INLET_HISTORY", 3)
-    dags = [consumer(A & B)]
-    async with Engine(dags, home=home, clock=clock) as engine:
-        await (engine.pause if paused else engine.unpause)("d")
-        await update(engine, A, range(11))
-        await clock.advance(2 * DAY)
-        await update(engine, A, range(11, 11 + recent))
-    if by == "client":
-        async with Engine(home=home, clock=clock, lead=False) as client:
-            await client.prune("1d")
-    async with Engine(dags, home=home, clock=clock, retain="1d" if by == "retain" else None) as engine:
-        await clock.advance(1)
-        await update(engine, B, [99])
-        await engine.unpause("d")
-        await clock.advance(100)
-        assert [number for run in await taken(engine) for number in run] == [*range(first_kept, 11 + recent), 99]
