@@ -151,6 +151,7 @@ async def test_held_runs_and_broken_files_are_listed(home, tmp_path):
     (folder / "bad.py").write_text("from aioflow import DAG\n1 / 0\n")
     async with Engine(folder, home=home) as engine:
         await until(lambda: engine.attention(search="held"))
+        await until(lambda: engine.attention(search="does not load"))
         broken, held = await engine.attention()
         assert broken.kind == "broken" and "bad.py does not load" in broken.cause and "ZeroDivision" in broken.cause
         assert (held.kind, held.count, held.affected[0].dag_id) == ("held", 1, "shop") and "renamed" in held.cause
