@@ -2,7 +2,6 @@
 
 from collections.abc import Container, Iterator
 
-from aioflow.core.facts import NO_FACTS, TaskFacts
 from aioflow.core.plan import Node
 from aioflow.core.records import BETWEEN_TRIES, MAPPED, LiveRun, LiveTask, MappedTask
 from aioflow.core.transitions import Transitions
@@ -10,7 +9,6 @@ from aioflow.core.trigger_rules import SKIPPED, SUCCESS
 from aioflow.model.states import FINISHED
 
 PASSED_OVER = "A deploy added it when the tasks below it had already started, so it was passed over."
-_PASSED = TaskFacts(passed_over=True)
 
 
 def settle_added(transitions: Transitions, run: LiveRun, added: Container[str]) -> None:
@@ -31,11 +29,12 @@ def settle_added(transitions: Transitions, run: LiveRun, added: Container[str]) 
         late -= in_time
     for task in earlier:
         if task not in late:
-            task.facts, task.ended_at, task.decided = NO_FACTS, 0.0, False
+            task.facts, task.ended_at, task.decided = task.facts._replace(passed_over=False), 0.0, False
             transitions.record(task, "")
     for task in new:
         if task in late:
-            task.facts, task.ended_at, task.decided = _PASSED, transitions.now, True
+            # One that an earlier deploy dropped may still owe an undo, so its other facts stay.
+            task.facts, task.ended_at, task.decided = task.facts._replace(passed_over=True), transitions.now, True
             transitions.record(task, SKIPPED, PASSED_OVER)
 
 

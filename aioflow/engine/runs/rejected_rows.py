@@ -84,7 +84,8 @@ class RejectedRows(Part):
                 transitions.changes.callbacks.append((run, task, "failed", task.try_number, reason))
             transitions.recall(task)
             task.xcom = task.notes = None
-            task.facts, task.ended_at = TaskFacts(error=reason, refused=True), transitions.now
+            task.facts = TaskFacts(error=reason, refused=True, generation=task.facts.generation)
+            task.ended_at = transitions.now
             transitions.record(task, "failed", reason)
             rebuild(transitions, run, run.plan)
         self._runs.fail(run, reason)

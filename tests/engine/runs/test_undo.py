@@ -355,6 +355,23 @@ async def test_a_deploy_can_add_or_withdraw_the_undo_of_finished_work(home, cloc
         assert (await ended(clock, run), shop.calls[2:]) == ("failed", ["undo b", "undo a"] * added)
 
 
+async def test_work_that_is_cleared_dropped_and_then_passed_over_is_still_undone(home, clock):
+    shop = Shop()
+    async with Engine([shop.saga("a", "b", last=gate)], home=home, clock=clock) as engine:
+        run = await engine.trigger("d", run_id="r")
+        await clock.advance(60)
+        await engine.pause("d")
+        await run.clear(["a"], downstream=False)
+    for names in ("b", "ab"):
+        async with Engine([shop.saga(*names, last=gate)], home=home, clock=clock) as engine:
+            await clock.advance(60)
+    async with Engine([shop.saga("a", "b", last=gate)], home=home, clock=clock) as engine:
+        run = await engine.get_run("d", "r")
+        assert (await states(run))["a"] == "skipped"
+        await run.cancel()
+        assert (await ended(clock, run), shop.calls) == ("failed", ["a", "b", "undo b", "undo a"])
+
+
 async def test_an_undo_that_a_restart_cuts_off_runs_again_under_the_same_key(home):
     keys = []
 

@@ -413,6 +413,8 @@ class Checks:
         # A task of a mapped group that does not take the item cannot tell whether it has changed.
         same_work = earlier.item == call.item and (call.item or not call.step.source)
         same_work = same_work and not self.world.undos.is_reversed(earlier.key)
+        # A pipelined task may have begun after an undo whose end a power cut then lost.
+        same_work = same_work and not (self._lost_starts and self.world.undos.was_begun(call.of))
         assert earlier.key == call.key or not same_work, f"keys: {call.of} has another key than {earlier.of}"
 
     def _past_timeout(self, run, now):
