@@ -102,6 +102,9 @@ async def test_every_page_is_accessible_and_fits_the_screen(home, width, scheme)
             await page.get_by_role("link", name="Pools").click()
         async for address in tour(page):
             await check(address)
+        await visit(page, "#/dags/states/runs/one/tasks/flaky")
+        buttons = page.locator(".panel > .titled:not(.notice) button")
+        assert len(set(await buttons.evaluate_all("all => all.map(one => one.offsetTop)"))) == 1
         for address, opener in ("#/dags/states", "Trigger"), ("#/connections", "Edit"), ("#/requests", "Answer"):
             await visit(page, address)
             await page.get_by_role("button", name=opener).click()
