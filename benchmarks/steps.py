@@ -130,7 +130,7 @@ async def waiting(n=1_000_000):
     clock = VirtualClock()
     async with engine_for(waits, clock=clock) as engine:
         before, after = await add(n // 10), await add(n)
-        check((await engine.wait_counts())["calls"], n + n // 10)
+        check(sum((await engine.wait_counts()).values()), n + n // 10)
     return {"kb_each": round((after - before) / n / 1024, 3), "resident_mb": round(after / 2**20)}
 
 

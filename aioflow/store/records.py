@@ -97,9 +97,9 @@ class DagInfo:
     partitioned: bool = False
     """Whether its schedule gives each run a partition key."""
     held_runs: int = 0
-    """How many of its runs a deploy has held."""
+    """How many of its runs a deploy has held. The count stops at 10,000."""
     last_started_at: datetime | None = None
-    """The latest start among its most recent runs, and 25 of those that are running."""
+    """The latest start among its latest runs, running ones, newly made ones and its last backfill's."""
 
 
 class LoadError(NamedTuple):

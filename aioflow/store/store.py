@@ -15,7 +15,11 @@ from aioflow.store.queries.inbox import InboxQueries
 from aioflow.store.queries.input_requests import InputRequestQueries
 from aioflow.store.queries.instance_index import RunInstanceQueries
 from aioflow.store.queries.limits import LimitQueries
-from aioflow.store.queries.listings import ListingQueries
+from aioflow.store.queries.listings.dags import DagListing
+from aioflow.store.queries.listings.instances import InstanceListing
+from aioflow.store.queries.listings.requests import RequestListing
+from aioflow.store.queries.listings.runs import RunListing
+from aioflow.store.queries.listings.waits import WaitListing
 from aioflow.store.queries.messages import MessageQueries, UpdateQueries
 from aioflow.store.queries.meta import MetaQueries
 from aioflow.store.queries.named_schedules import NamedScheduleQueries
@@ -29,7 +33,6 @@ from aioflow.store.queries.settings import SettingQueries
 from aioflow.store.queries.signals import SignalQueries
 from aioflow.store.queries.steps import StepQueries
 from aioflow.store.queries.tasks import TaskQueries
-from aioflow.store.queries.wait_searches import WaitQueries
 from aioflow.store.retry import retry_store
 from aioflow.store.rows import RowCodec
 
@@ -48,8 +51,11 @@ class Store:
         self.inbox = InboxQueries(database, codec)
         self.input_requests = InputRequestQueries(database, codec)
         self.limits = LimitQueries(database, codec)
-        self.listings = ListingQueries(database, codec)
-        self.waits = WaitQueries(database, codec)
+        self.dag_list = DagListing(database, codec)
+        self.instance_list = InstanceListing(database, codec)
+        self.request_list = RequestListing(database, codec)
+        self.run_list = RunListing(database, codec)
+        self.waits = WaitListing(database, codec)
         self.steps = StepQueries(database, codec)
         self.messages = MessageQueries(database, codec)
         self.meta = MetaQueries(database, codec)

@@ -44,7 +44,7 @@ class RunFilter(filters.Ranges):
     run_id_prefix_pattern: Search | None = None
     dag_id_pattern: filters.Pattern = None
     dag_id_prefix_pattern: Search | None = None
-    search: Search = Field("", description="Words that are all in the run's id.")
+    search: Search = Field("", description="Words that are all in the run's id or, across DAGs, its DAG's.")
     label: filters.Labels = []
     scan: filters.Scan = None
     held: bool = Field(False, description="Only those that a deploy has held.")

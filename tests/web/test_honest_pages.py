@@ -3,6 +3,7 @@
 import asyncio
 from datetime import UTC, datetime, timedelta
 
+import pytest
 from fastapi.responses import HTMLResponse, RedirectResponse
 from playwright.async_api import expect
 from support.console import hurry, visit
@@ -43,6 +44,22 @@ async def test_earlier_tries_count_and_the_wait_for_a_clear_does_not(home, clock
         await clock.advance(1)
         *_, earlier, seconds = await cell()
         assert (len(earlier), round(seconds)) == (3, 0)
+
+
+@pytest.mark.parametrize("scan_slice", [5, 5000])
+async def test_the_last_start_may_be_of_an_old_date(home, monkeypatch, scan_slice):
+    set_limits(monkeypatch, scan_slice=scan_slice)
+    with DAG("yearly", schedule="@yearly", start_date=datetime(2000, 1, 1), end_date=datetime(2005, 1, 1)) as yearly:
+        EmptyOperator(task_id="only")
+    with DAG("other") as other:
+        EmptyOperator(task_id="only")
+    async with Engine([yearly, other], home=home) as engine:
+        await (await engine.trigger("yearly")).wait()
+        await (await engine.backfill("yearly", "2000-01-01", "2002-01-01")).wait()
+        await (await engine.trigger("other")).wait()
+        await (await engine.trigger("other", logical_date="2001-01-01")).wait()
+        for dag in (await engine.dags()).items:
+            assert dag.last_started_at == max(run.started_at for run in (await engine.runs(dag.dag_id)).items)
 
 
 async def test_the_list_of_dags_goes_by_starts_and_by_every_running_run(api, engine, parked):

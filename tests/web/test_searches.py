@@ -6,10 +6,10 @@ import re
 import pytest
 from playwright.async_api import expect
 from support.insides import set_limits
-from support.serving import TOKEN, browser_page, listening
+from support.serving import TOKEN, api_client, browser_page, listening
 from support.waiting import until
 
-from aioflow import DAG, Engine
+from aioflow import DAG, Engine, receive, task
 from aioflow.exceptions import InvalidRequest
 from aioflow.operators import ApprovalOperator
 from aioflow.sensors import SignalSensor
@@ -123,6 +123,28 @@ async def test_a_scan_finds_ids_by_their_beginning_and_counts_kinds_up_to_a_slic
         assert (await api.get(f"dags/~/dagRuns?scan={wrong}")).status_code == 400, wrong
 
 
+async def test_what_an_operator_types_is_found_ahead_of_its_slice(api, engine):
+    others = ["eu1-case-555", "invoice-000001", "invoice-000734", "order", "808", "manual__2020-01-01T00:00:00.5"]
+    for run_id in others:
+        async with engine.events(state="awaiting_input") as asked:
+            await engine.trigger("desk", run_id=run_id)
+            await anext(asked)
+    numbers = {"555": others[0], "734": others[2], "808": "808", "2020-01": others[5]}
+    for path in "waits", "dags/~/dagRuns", "dags/desk/dagRuns", REQUESTS:
+        for typed, run_id in numbers.items():
+            assert await listed(api, path, search=typed, scan="named") == [run_id], (path, typed)
+        assert await listed(api, path, search="9'%", scan="named") == []
+    for path in "waits", "dags/~/dagRuns":
+        assert await listed(api, path, search="106", scan="named") == ["order-106"]
+        assert await listed(api, path, search="Shop", scan="named") == sorted(IDS)
+        assert await listed(api, path, label="odd=0", scan="named") == sorted(IDS[::2])
+    for query in {"search": "paid"}, {"search": "pay"}, {"kind": "signal"}, {"dag_id": "shop"}:
+        assert await listed(api, "waits", scan="named", **query) == sorted(IDS), query
+    await (await engine.get_run("shop", IDS[-1])).mark(None, "success")
+    assert await listed(api, "dags/~/dagRuns", state="success", scan="named") == IDS[-1:]
+    assert await listed(api, "dags/shop/dagRuns", search="shop") == []
+
+
 async def test_a_page_says_that_it_is_still_looking_until_it_has_searched_everything(engine, monkeypatch):
     set_limits(monkeypatch, scan_slice=3)
     may_go_on = asyncio.Event()
@@ -134,22 +156,45 @@ async def test_a_page_says_that_it_is_still_looking_until_it_has_searched_everyt
     async with listening(create_app(engine, token=TOKEN)) as url, browser_page() as page:
         rows, looking = page.locator("tbody tr"), page.get_by_text("Still looking")
         await page.route(re.compile("scan=(?!start|named)"), hold)
-        await page.goto(f"{url}/?token={TOKEN}#/waits?q=09")
+        await page.goto(f"{url}/?token={TOKEN}#/waits?q=der-109")
         await expect(looking).to_be_visible()
         await expect(page.get_by_text("Nothing found so far")).to_be_visible()
+        await page.get_by_label("Search waits").fill("109")
+        await expect(rows).to_contain_text(["order-109"])
         await page.get_by_label("Search waits").fill("order-11")
         await expect(rows).to_have_count(2)
         await expect(looking).to_be_visible()
+        await page.get_by_role("button", name="Cancel all").click()
+        await expect(page.get_by_role("dialog")).to_contain_text("Still counting: 2 waits so far")
         may_go_on.set()
+        await expect(page.get_by_role("dialog")).to_contain_text("The filters match 2 waits")
+        await page.get_by_role("dialog").get_by_role("button", name="Close").click()
         await expect(looking).to_be_hidden()
         await expect(rows).to_have_count(2)
-        await page.get_by_label("Search waits").fill("09")
+        await page.get_by_label("Search waits").fill("der-109")
         await expect(rows).to_contain_text(["order-109"])
         await page.goto(f"{url}/#/runs?offset=4")
         await expect(page.get_by_text("5\N{EN DASH}14 of 14")).to_be_visible()
         await page.goto(f"{url}/#/dags/shop/runs/order-101")
         await page.get_by_role("link", name="Newer").click()
         await expect(page.locator(".run-bar")).to_contain_text("Été_50%")
+
+
+async def test_a_task_that_awaits_a_message_is_one_wait(home):
+    with DAG("chat") as dag:
+
+        @task
+        async def listen():
+            await receive("go")
+
+        listen()
+    async with Engine([dag], home=home) as engine, api_client(engine) as api:
+        await engine.trigger("chat")
+        await until(lambda: engine.waits(task_id="listen"))
+        for query in "", "?scan=start":
+            page = (await api.get(f"waits{query}")).json()
+            assert ([wait["kind"] for wait in page["waits"]], page["kinds"]) == (["receive"], {"receive": 1})
+        assert await engine.cancel_waits("chat", dry_run=True) == 1
 
 
 async def test_all_the_waits_that_match_are_checked_or_cancelled(api, engine):

@@ -24,7 +24,7 @@ from aioflow.engine.support.pacing import paced
 from aioflow.model.settings.connection import Connection
 from aioflow.model.support.access import Actor, Role
 from aioflow.store.pages import Page
-from aioflow.store.queries.wait_searches import WaitSlice
+from aioflow.store.queries.listings.waits import WaitSlice
 from aioflow.store.records import RunInfo, WaitInfo, moment
 from aioflow.store.structure import DagStructure
 
@@ -112,7 +112,7 @@ def keyed_digest(engine: Engine, text: str) -> str:
 
 async def runs_around(engine: Engine, run: Run, limit: int) -> tuple[Page[RunInfo], int | None]:
     """The page of its DAG's runs that has it, and that page's offset unless it is too far back to count."""
-    return await engine._store.listings.runs_around(run.dag_id, run.run_id, limit)
+    return await engine._store.run_list.around(run.dag_id, run.run_id, limit)
 
 
 async def dags_using_pool(engine: Engine, pool: str) -> list[str]:

@@ -17,7 +17,7 @@ from aioflow.store.conditions import Condition
 from aioflow.store.database import storable
 from aioflow.store.pages import Page
 from aioflow.store.queries.input_requests import ANSWERED, TIMED_OUT, WAITING, WITHDRAWN
-from aioflow.store.queries.listings import ListedRequest
+from aioflow.store.queries.listings.requests import ListedRequest, RequestSearch
 from aioflow.store.records import moment, moment_if
 
 STATES = (WAITING, ANSWERED, TIMED_OUT, WITHDRAWN)
@@ -75,18 +75,11 @@ class InputMethods(ListingMethods):
         if unknown := [one for one in states if one not in STATES]:
             raise InvalidRequest(f"A request cannot be {unknown[0]!r}. Its states are {', '.join(STATES)}.")
         chosen = await self._select(dag_id, run_id, task_id, map_index)
-        page = await self._store.listings.input_requests(
-            chosen,
-            number,
-            states,
-            search.split(),
-            checked_labels(labels or {}),
-            conditions,
-            newest_first,
-            scan,
-            limit,
-            offset,
-        )
+        wanted = RequestSearch(chosen, number, states, search.split(), checked_labels(labels or {}), conditions)
+        if scan is None:
+            page = await self._store.request_list.page(wanted, newest_first, limit, offset)
+        else:
+            page = await self._store.request_list.scan(wanted, newest_first, scan, limit, offset)
         return page.holding(list(map(_input_request, page.items)))
 
     async def answer(

@@ -15,7 +15,9 @@ from aioflow.secrets.masking import mask
 from aioflow.store.conditions import Condition
 from aioflow.store.database import storable
 from aioflow.store.pages import Page
-from aioflow.store.queries.listings import Dates, RunSearch, Selection
+from aioflow.store.queries.listings.dags import DagSearch
+from aioflow.store.queries.listings.filters import Selection
+from aioflow.store.queries.listings.run_search import Dates, RunSearch
 from aioflow.store.records import DagInfo, Instance, LoadError, RunInfo, moment
 from aioflow.store.structure import DagStructure, loop_of
 
@@ -57,22 +59,10 @@ class ListingMethods(EngineBase):
         """
         last_state = last_state and str(*_choices("last_state", last_state, RunState))
         tags = [tags] if isinstance(tags, str) else tags
-        return await self._store.listings.dags(
-            search,
-            dag_id,
-            tags,
-            all_tags,
-            paused,
-            loaded,
-            last_state,
-            running,
-            recent,
-            descending,
-            owners,
-            conditions,
-            limit,
-            offset,
+        chosen = DagSearch(
+            search.split(), dag_id, tags, all_tags, paused, loaded, last_state, running, owners, conditions
         )
+        return await self._store.dag_list.page(chosen, recent, descending, limit, offset)
 
     async def get_dag(self, dag_id: str, recent: int = 1) -> DagInfo:
         """One DAG, with its `recent` latest runs."""
@@ -130,17 +120,19 @@ class ListingMethods(EngineBase):
         The count stops at 10,000, unless `limit` is 0 or only live runs are asked for. A search for several labels
         that may match runs with more than three labels tests each run, so it is slower, and counts to 1,000.
 
-        Each word of `search` is somewhere in the run's id.
+        Each word of `search` is somewhere in the run's id or, across DAGs, in its DAG's.
 
         A search may read every run. With `scan="start"`, it tests only the first 5,000 that an index gives, and the
         page, its `offset` and its total are of the matches among those. Its `next_scan` is the `scan` that goes on from
-        there. The order is then that of creation, or the logical date in one DAG. `scan="named"` tests just a few runs
-        whose ids begin with a word of the search, wherever they lie.
+        there. The order is then that of creation, or the logical date in one DAG. `scan="named"` tests just a few
+        likely runs, wherever they lie: those whose id begins with a word or has it as its number, and DAGs' latest.
         """
         chosen = await self._run_search(dag_id, states, run_types, labels, held, search, dates, conditions)
         order = order or ("-key" if dag_id is None else "-logical_date")
         by = [order] if isinstance(order, str) else order
-        return await self._store.listings.runs(chosen, by, limit, offset, scan)
+        if scan is None:
+            return await self._store.run_list.page(chosen, by, limit, offset)
+        return await self._store.run_list.scan(chosen, by, scan, limit, offset)
 
     async def _run_search(
         self,
@@ -195,7 +187,7 @@ class ListingMethods(EngineBase):
                 of_run = run.dag_id, run.run_id, moment(run.logical_date), moment(run.run_after)
                 return Page([Instance(*of_run, task) async for task in paced(tasks)], total)
         chosen = await self._select(dag_id, run_id, task_id, map_index, version)
-        return await self._store.listings.instances(chosen, states, words, labels, conditions, order, limit, offset)
+        return await self._store.instance_list.page(chosen, states, words, labels, conditions, order, limit, offset)
 
     async def _select(
         self,

@@ -19,6 +19,7 @@ from aioflow.model.support.access import ACTOR
 from aioflow.secrets.masking import mask
 from aioflow.store.backup import back_up
 from aioflow.store.database import Row
+from aioflow.store.pages import COUNT_LIMIT
 from aioflow.store.pruning import Pruned, Pruning
 from aioflow.store.sqlite import SqliteDatabase
 
@@ -92,8 +93,9 @@ class MaintenanceMethods(EngineBase):
                 warnings.append(f"DAG {live.dag_id!r} is not loaded, and {runs} of its runs {verb} for it.")
         for dag_id, runs in held.items():
             noun, verb, whose, whom = ("run", "is", "its", "it") if runs == 1 else ("runs", "are", "their", "them")
+            many = f"{runs:,}{' or more' * (runs == COUNT_LIMIT)}"
             warnings.append(
-                f"{runs:,} {noun} of DAG {dag_id!r} {verb} held, since the new code could repeat or bypass {whose} "
+                f"{many} {noun} of DAG {dag_id!r} {verb} held, since the new code could repeat or bypass {whose} "
                 f"work. `aioflow why {dag_id} RUN_ID` gives the reason, and `aioflow adopt {dag_id}` releases {whom}."
             )
         warnings += (

@@ -12,7 +12,8 @@ from aioflow.exceptions import AirflowNotFoundException, InvalidRequest
 from aioflow.model.dag import DAG
 from aioflow.model.states import RunState
 from aioflow.store.conditions import Condition
-from aioflow.store.queries.listings import RunName, RunSearch
+from aioflow.store.queries.listings.run_search import RunSearch
+from aioflow.store.queries.listings.runs import RunName
 
 BATCH = 100
 
@@ -42,7 +43,7 @@ class ManyRunsMethods(ListingMethods):
         for state in RunState.QUEUED, RunState.RUNNING:
             if state in (search.states or [state]):
                 some = search._replace(states=[state])
-                keys = await self._store.listings.run_keys(some)
+                keys = await self._store.run_list.keys(some)
                 count += len(keys) if dry_run else await self._for_each(some, keys, cancel)
         return count
 
@@ -67,9 +68,9 @@ class ManyRunsMethods(ListingMethods):
 
         search = await self._chosen("clear_runs", dag_id, filters)
         # A DAG that is not loaded is refused before anything has changed.
-        for run in () if dry_run else await self._store.listings.one_run_of_each_dag(search):
+        for run in () if dry_run else await self._store.run_list.one_of_each_dag(search):
             await clear(run, dry_run=True)
-        return await self._for_each(search, await self._store.listings.run_keys(search), clear)
+        return await self._for_each(search, await self._store.run_list.keys(search), clear)
 
     async def _chosen(self, method: str, dag_id: DAG | str | None, filters: RunFilters) -> RunSearch:
         refuse_unknown(method, filters, RunFilters)
@@ -86,7 +87,7 @@ class ManyRunsMethods(ListingMethods):
         for first in range(0, len(keys), BATCH):
             # A run may have stopped matching while earlier batches were at work.
             batch = [*search.conditions, Condition("key", "in", keys[first : first + BATCH])]
-            runs = await self._store.listings.run_names(search._replace(conditions=batch))
+            runs = await self._store.run_list.names(search._replace(conditions=batch))
             count += await count_changed(map(change, runs))
         return count
 

@@ -141,7 +141,7 @@ class Run(Generic[Result]):
                 task_id = result_task(await self._engine._store.dags.structure_of(self._key, self.dag_id))
                 value = await self._xcom(task_id, RETURN_VALUE, None, codec.decode_with_classes)
                 # A later task's trigger rule may have let the run succeed without it.
-                if await self._engine._store.listings.has_failed(self._key, task_id):
+                if await self._engine._store.tasks.has_failed(self._key, task_id):
                     failure = await self._failure(f"has no result, since its task {task_id!r} did not succeed.")
             # A repair may have begun the run again during those reads.
             if (await self.info()).ended_at != info.ended_at:
@@ -152,7 +152,7 @@ class Run(Generic[Result]):
 
     async def _failure(self, what: str) -> RunFailed:
         message = f"Run {self.run_id!r} of DAG {self.dag_id!r} {what}"
-        task = await self._engine._store.listings.first_failure(self._key)
+        task = await self._engine._store.tasks.first_failure(self._key)
         if task is None:
             return RunFailed(message)
         log = await self.log(task.task_id, task.map_index, task.try_number)

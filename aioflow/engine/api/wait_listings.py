@@ -17,7 +17,7 @@ from aioflow.exceptions import InvalidRequest
 from aioflow.secrets.masking import mask
 from aioflow.store.conditions import Condition
 from aioflow.store.pages import NO_LIMIT
-from aioflow.store.queries.wait_searches import ListedWait, WaitSearch
+from aioflow.store.queries.listings.waits import ListedWait, WaitSearch
 from aioflow.store.records import WaitInfo, moment, moment_if
 from aioflow.store.signal_names import SIGNAL
 
@@ -55,6 +55,7 @@ class WaitMethods(ListingMethods):
         """What parked tasks are waiting for, oldest run first. `longer_than` is an age, such as "2h".
 
         Each word of `search` is in what it waits for, or in the id of its task, run or DAG. `labels` are its run's.
+        A task that awaits durable calls is listed only if `task_id` names it. Its parked calls stand for it.
         """
         filters = task_id, map_index, kind, longer_than, search, labels, conditions
         chosen = await self._wait_search(dag_id, run_id, *filters)

@@ -27,6 +27,7 @@ from aioflow.model.states import FINISHED
 from aioflow.model.support.names import is_undo
 from aioflow.model.support.tracebacks import on_one_line
 from aioflow.secrets.masking import mask
+from aioflow.store.pages import COUNT_LIMIT
 from aioflow.store.records import in_words
 
 
@@ -99,8 +100,9 @@ class Explainer(Part):
     async def _held_runs(self, live: LiveDag) -> str:
         if not (held := (await self.store.runs.held_counts()).get(live.dag_id)):
             return ""
+        many = f"{held:,}{' or more' * (held == COUNT_LIMIT)}"
         return (
-            f" A deploy holds {held:,} of its runs, and held runs count as running until you restore the old code, "
+            f" A deploy holds {many} of its runs, and held runs count as running until you restore the old code, "
             f"cancel them or release them with `aioflow adopt {live.dag_id}`."
         )
 

@@ -90,7 +90,7 @@ class Children(Part):
             task_id = result_task(await self.store.dags.structure_of(child.key, child.dag_id))
         except InvalidRequest:
             return None, None
-        if await self.store.listings.has_failed(child.key, task_id):
+        if await self.store.tasks.has_failed(child.key, task_id):
             return None, await self._failure(child, f"has no result, since its task {task_id!r} did not succeed.")
         if task_id in child.plan.nodes and not isinstance(child.tasks.get(task_id), MappedTask):
             return child.xcom(task_id, RETURN_VALUE, -1), None
@@ -105,7 +105,7 @@ class Children(Part):
 
     async def _failure(self, child: LiveRun, what: str) -> RunFailed:
         message = mask(f"Run {child.run_id!r} of DAG {child.dag_id!r} {what}".rstrip())
-        if (task := await self.store.listings.first_failure(child.key)) is None:
+        if (task := await self.store.tasks.first_failure(child.key)) is None:
             return RunFailed(message)
         chunks = await self.store.tasks.log(child.key, task.task_id, task.map_index, task.try_number)
         log = mask("".join(chunk.text for chunk in chunks))

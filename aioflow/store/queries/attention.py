@@ -2,12 +2,13 @@
 
 from typing import NamedTuple
 
-from aioflow.model.states import TaskState
+from aioflow.model.runtime.waits import INPUT
+from aioflow.store import pages
 from aioflow.store.database import Query, Row
 from aioflow.store.pages import Where
 from aioflow.store.queries import scans
-from aioflow.store.queries.base import Queries
-from aioflow.store.queries.input_requests import WAITING
+from aioflow.store.queries.base import Queries, distinct
+from aioflow.store.queries.runs import held_count
 from aioflow.store.rows import TASK_COLUMNS
 from aioflow.store.structure import IN_GRAPH
 
@@ -95,23 +96,23 @@ class AttentionQueries(Queries):
         )
 
     async def asking(self) -> list[Finding]:
+        """By their waits. A request that was withdrawn stays open in its own table, and those pile up."""
         # Not joins, for which PostgreSQL would read every run.
-        names = ", ".join(f"(SELECT {name} FROM runs WHERE key = run)" for name in ("dag_id", "run_id"))
+        names = ", ".join(f"(SELECT {name} FROM runs WHERE runs.key = run)" for name in ("dag_id", "run_id"))
+        # An answer makes the wait due.
         return await self._some(
-            f"SELECT '', {names}, task_id, asked_at FROM input_requests AS asked WHERE state = '{WAITING}' AND "
-            "(SELECT 1 FROM tasks WHERE tasks.run = asked.run AND tasks.task_id = asked.task_id "
-            "AND tasks.map_index = asked.map_index AND tasks.try_number = asked.try_number "
-            f"AND tasks.state = '{TaskState.AWAITING_INPUT}') IS NOT NULL ORDER BY asked_at"
+            f"SELECT '', {names}, task_id, since FROM waits WHERE kind = '{INPUT}' AND due + 0 = 0 ORDER BY since"
         )
 
     async def held(self) -> list[Finding]:
         """For each DAG, with the reason of its first."""
+        first = "SELECT run FROM held_runs WHERE held_runs.dag_id = holding.dag_id ORDER BY dag_id, run LIMIT 1"
+        firsts = self.database.in_few.format(f"SELECT ({first}) FROM {distinct('held_runs', 'dag_id')} AS holding")
         rows = await self.rows(
-            "SELECT dag_id, run_id, extra, amount FROM (SELECT min(run) AS first, count(*) AS amount FROM held_runs "
-            "GROUP BY dag_id) AS held CROSS JOIN runs WHERE key = first"
+            f"SELECT dag_id, run_id, extra, {held_count('runs.dag_id')} FROM runs WHERE key {firsts}"
         )
         return [
-            Finding(facts.held, dag_id, run_id, None, facts.held_since, amount)
+            Finding(facts.held, dag_id, run_id, None, facts.held_since, amount, amount == pages.COUNT_LIMIT)
             for dag_id, run_id, extra, amount in rows
             for facts in [self.codec.run_facts(extra)]
         ]

@@ -59,3 +59,10 @@ class Queries:
         sql = f"SELECT count(*) FROM (SELECT 1 FROM {table.name} {where.sql} ORDER BY {order} LIMIT {most}) AS counted"
         total = await self.value(sql, *where.values)
         return Page(found, total, total == most)
+
+
+def distinct(table: str, column: str) -> str:
+    """A subquery for the values of a column that an index begins with. Each takes one look at the index."""
+    following = f"SELECT min({column}) FROM {table} WHERE {table}.{column} > seen.{column}"
+    walk = f"SELECT min({column}) FROM {table} UNION ALL SELECT ({following}) FROM seen WHERE {column} IS NOT NULL"
+    return f"(WITH RECURSIVE seen ({column}) AS ({walk}) SELECT {column} FROM seen WHERE {column} IS NOT NULL)"

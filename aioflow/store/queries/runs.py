@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from aioflow.exceptions import InvalidRequest
+from aioflow.store import pages
 from aioflow.store.database import Execute, Query, Row, marks, storable
 from aioflow.store.histories import UNNAMED, history_of, seen_from
-from aioflow.store.queries.base import Queries
+from aioflow.store.queries.base import Queries, distinct
 from aioflow.store.rows import CallbackRow, RunOutline, RunRow, StoredRun
 from aioflow.store.schema import (
     AT_ONCE,
@@ -39,7 +40,6 @@ _RENAMED_IN_PLACE = [
 ]
 _WAITERS = "SELECT run FROM waits WHERE key > '' AND key"
 _KEYS_AT_ONCE = 500
-HELD_COUNTS = "SELECT dag_id, count(*) FROM held_runs GROUP BY dag_id ORDER BY dag_id"
 # For the searches that task code makes.
 MOST_RUNS = 10_000
 _FILTERS = ("dag_id", "run_id", "logical_date", "state", "run_type")
@@ -102,7 +102,9 @@ class RunQueries(Queries):
         return [dict(zip(_FOUND, (*row, self.codec.unseal(conf)), strict=True)) for *row, conf in rows]
 
     async def held_counts(self) -> dict[str, int]:
-        return await self.pairs(HELD_COUNTS, urgent=True)
+        """By DAG, each up to `COUNT_LIMIT`."""
+        sql = f"SELECT dag_id, {held_count('holding.dag_id')} FROM {distinct('held_runs', 'dag_id')} AS holding"
+        return await self.pairs(f"{sql} ORDER BY dag_id", urgent=True)
 
     async def failed_undos(self, limit: int) -> list[Row]:
         """The ids of the DAG, the run and the undo, and when that failed."""
@@ -234,6 +236,12 @@ class RunQueries(Queries):
     def rename_task(key: int, old: str, new: str) -> list[Query]:
         sql = "UPDATE {} SET task_id = ? WHERE run = ? AND task_id = ?"
         return [(sql.format(table.name), (new, key, old)) for table in _RENAMED_IN_PLACE]
+
+
+def held_count(dag_id: str) -> str:
+    """SQL that counts a DAG's held runs, up to `COUNT_LIMIT`. One deploy can hold a million."""
+    held = f"SELECT 1 FROM held_runs WHERE held_runs.dag_id = {dag_id} ORDER BY run LIMIT {pages.COUNT_LIMIT}"
+    return f"(SELECT count(*) FROM ({held}) AS counted)"
 
 
 def _where(

@@ -16,7 +16,7 @@ from aioflow.store.queries.base import Queries
 
 SLICE = 5000
 START = "start"
-# In place of a slice, the few whose ids begin with a word of the search. A later slice has those too.
+# In place of a slice, a few likely matches from anywhere in the list. A later slice has those too.
 NAMED = "named"
 
 

@@ -8,9 +8,10 @@ from aioflow.model.states import FINISHED
 from aioflow.store.database import Query, storable
 from aioflow.store.pages import NO_LIMIT
 from aioflow.store.queries.base import Queries
-from aioflow.store.records import Cell, RunInfo
+from aioflow.store.records import Cell, RunInfo, TaskInfo
+from aioflow.store.rows import TASK_COLUMNS
 from aioflow.store.schema import LOGS, TASKS
-from aioflow.store.structure import IN_GRAPH
+from aioflow.store.structure import IN_GRAPH, any_iteration
 
 _OF_RUN = "WHERE run = (SELECT key FROM runs WHERE dag_id = ? AND run_id = ?)"
 _OWN_ROWS = (
@@ -41,6 +42,19 @@ class LogChunk(NamedTuple):
 
 
 class TaskQueries(Queries):
+    async def has_failed(self, key: int, task_id: str) -> bool:
+        """Whether any instance of the task, in any iteration, is `failed` or `upstream_failed`."""
+        looped, prefix = any_iteration(task_id)
+        sql = f"SELECT 1 FROM tasks WHERE run = ? AND (task_id = ? OR {looped}) "
+        return bool(await self.value(f"{sql} AND state IN ('failed', 'upstream_failed') LIMIT 1", key, task_id, prefix))
+
+    async def first_failure(self, key: int) -> TaskInfo | None:
+        """The run's task that failed first. One that was only stopped by an abort comes no earlier than its cause."""
+        sql = f"SELECT {TASK_COLUMNS} FROM tasks WHERE run = ? AND state = 'failed' AND {IN_GRAPH} "
+        sql += "ORDER BY ended_at, task_id, map_index"
+        found = map(self.codec.task_info, await self.rows(f"{sql} LIMIT 1000", key))
+        return min(found, key=lambda task: bool(task.notes.get("stopped")), default=None)
+
     async def latest_try(self, dag_id: str, run_id: str, task_id: str, map_index: int) -> Try | None:
         where = f"{_OF_RUN} AND task_id = ? AND map_index = ?"
         return next(iter(await self.select(Try, TASKS, where, dag_id, run_id, task_id, map_index, urgent=True)), None)

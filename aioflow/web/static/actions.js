@@ -3,7 +3,7 @@
 import { call, dagLink, get, path, runPath, taskPath } from "./api.js";
 import { h } from "./dom.js";
 import { dialog, field, FieldError, jsonIn, option } from "./form.js";
-import { badge, count, number, stamp, taskName } from "./format.js";
+import { badge, count, heldCount, number, stamp, taskName } from "./format.js";
 import { membersOf, objectOf, parse } from "./json.js";
 import { may } from "./pages/session.js";
 import { paramFields } from "./params.js";
@@ -162,7 +162,7 @@ export function adopt(dag) {
     verb: "Adopt",
     danger: true,
     body: [
-      h("p", `This releases every held run of the DAG (${number(dag.held_runs)} now) onto the code that is loaded. A task that it adds then runs, even if that repeats work under another name. One that is above only started tasks is passed over.`),
+      h("p", `This releases every held run of the DAG (${heldCount(dag.held_runs)} now) onto the code that is loaded. A task that it adds then runs, even if that repeats work under another name. One that is above only started tasks is passed over.`),
       h("p.faint", "To release them without that, restore the old code, or declare a rename with ", h("code", "was="), "."),
     ],
     submit: async () => `Released ${count((await call("POST", path`dags/${dag.dag_id}/adopt`, {})).runs, "run")}.`,
@@ -213,6 +213,6 @@ export function waitButtons(wait, first) {
     first || (signal != null
       ? h("button.primary", { onclick: () => approve(signal, address("signal")) }, "Approve")
       : ["message", "receive"].includes(wait.kind) ? h("a.button", { href: dagLink(wait.dag_id, wait.run_id, null, { view: "progress" }) }, "Messages")
-      : h("button", { onclick: action(check) }, "Check now")),
+      : wait.kind !== "calls" && h("button", { onclick: action(check) }, "Check now")),
     h("button", { onclick: () => cancelWait(wait) }, "Cancel"));
 }

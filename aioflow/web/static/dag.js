@@ -5,7 +5,7 @@ import { dagLink, get, getSeldom, path } from "./api.js";
 import { duration, gantt, landing } from "./charts.js";
 import { loadError, schedule, tagLinks } from "./dags.js";
 import { h } from "./dom.js";
-import { ago, badge, count, isFinished, none, span, stamp, stateName, time } from "./format.js";
+import { ago, badge, heldCount, isFinished, none, span, stamp, stateName, time } from "./format.js";
 import { graph } from "./graph.js";
 import { grid, runsPerPage } from "./grid.js";
 import { jsonAt } from "./json.js";
@@ -119,7 +119,7 @@ function loadNotice({ is_stale: isStale, import_errors: errors }) {
 function heldNotice({ dag, run }, heldRun) {
   // The count is read less often than the chosen run is.
   const many = Math.max(dag.held_runs, 1);
-  const who = heldRun === run ? "This run is held." : `${count(many, "run")} ${many === 1 ? "is held." : "are held."}`;
+  const who = heldRun === run ? "This run is held." : `${heldCount(many)} ${many === 1 ? "run is held." : "runs are held."}`;
   return h(".notice.problem.banner.titled.held",
     h("span.grow", h("b", who), " ", heldRun.held, " ", h("a", { href: dagLink(dag.dag_id, null, null, { view: "runs", state: "held" }) }, "See the held runs.")),
     may("operator") && h("button", { onclick: () => adopt({ ...dag, held_runs: many }) }, "Adopt"));

@@ -4,7 +4,7 @@ import { pauseSwitch, triggerButton } from "./actions.js";
 import { call, dagLink, get, getSeldom, path, withQuery } from "./api.js";
 import { h } from "./dom.js";
 import { option } from "./form.js";
-import { ago, count, mark, none, number, stamp } from "./format.js";
+import { ago, count, heldCount, mark, none, stamp } from "./format.js";
 import { forAll, listPage, menuFilter, oneByOne, paging } from "./list.js";
 import { choices, empty } from "./widgets.js";
 
@@ -81,7 +81,7 @@ function row(dag) {
     h("td.narrow", pauseSwitch(dag)),
     h("td.wide",
       h(".titled", h("a.name", { href: dagLink(dag.dag_id) }, dag.dag_display_name), dag.is_stale && h("span.tag.warning", "not loaded"),
-        dag.held_runs > 0 && h("a.tag.warning", { href: runsIn("held") }, `${number(dag.held_runs)} held`), tagLinks(dag)),
+        dag.held_runs > 0 && h("a.tag.warning", { href: runsIn("held") }, `${heldCount(dag.held_runs)} held`), tagLinks(dag)),
       dag.description && h(".faint.clipped", dag.description)),
     h("td", schedule(dag)),
     h("td", runs.length ? h(".recent", runs) : none()),

@@ -52,6 +52,8 @@ export function span(seconds) {
 export const number = (value) => value.toLocaleString("en");
 /** A long list is counted only so far. @param {number} total @param {unknown} [capped] */
 export const inAll = (total, capped) => `${number(total)}${capped ? " or more" : ""}`;
+/** The server counts a DAG's held runs only so far. @param {number} held */
+export const heldCount = (held) => inAll(held, held >= 10_000);
 /** @param {number} value @param {string} noun */
 export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 /** @param {string} task @param {number} index */

@@ -12,10 +12,13 @@ import { empty, table } from "./widgets.js";
  * @import {Child, Props} from "./dom.js"
  * @import {Inputs} from "./form.js"
  * @typedef {{total_entries: number, total_entries_limit?: number, next_scan?: string, isLooking?: boolean}} Counted
+ * @typedef {{many: number, isCounting: boolean}} Tally
  */
 
 export const PAGE_SIZE = 50;
 const LARGEST_PAGE = 1000;
+// A dry run may load each run that it counts, so it is made for only so many.
+const DRY_RUN = 200;
 // What the address of a list holds besides its filters.
 const NOT_FILTERS = ["offset", "view"];
 
@@ -147,17 +150,43 @@ export function listPage({ title, route, page, tools, filters, actions, notices,
  * @param {string} change.verb @param {string} change.noun @param {string} change.past Such as "Cancelled".
  * @param {Child} [change.body] @param {boolean} [change.danger]
  * @param {(inputs: Inputs, isDryRun: boolean) => Promise<number>} change.apply Gives how many it changes.
+ * @param {() => AsyncGenerator<Tally, void>} [change.tally] For a list that may be too long for a dry run.
  */
-export const forAll = ({ verb, noun, past, body, danger, apply }) => h("button", {
+export const forAll = ({ verb, noun, past, body, danger, apply, tally }) => h("button", {
   onclick: () => dialog({
     title: `${verb} every ${noun} that matches`, verb, body, danger,
     async preview(inputs) {
-      const many = await apply(inputs, true);
+      const later = tally?.(), first = (await later?.next())?.value;
+      if (later && first && (first.isCounting || first.many > DRY_RUN)) return { shown: runningCount(noun, first, later), ready: true };
+      const many = first?.many === 0 ? 0 : await apply(inputs, true);
       return { shown: h("p.notice", many ? `This applies to ${count(many, noun)}, on this page and all the others.` : `It applies to no ${noun} that matches.`), ready: many > 0 };
     },
     submit: async (inputs) => `${past} ${count(await apply(inputs, false), noun)}.`,
   }),
 }, `${verb} all that match`);
+
+/** It goes on counting for as long as it is shown. @param {string} noun @param {Tally} first @param {AsyncGenerator<Tally, void>} later */
+function runningCount(noun, first, later) {
+  async function drawn(/** @type {HTMLElement} */ notice, /** @type {boolean} */ isNew) {
+    if (!isNew) return;
+    const say = (/** @type {Tally} */ { many, isCounting }) => {
+      notice.ariaBusy = String(isCounting);
+      notice.textContent = isCounting ? `Still counting: ${count(many, noun)} so far. This takes every one that matches.`
+        : `The filters match ${count(many, noun)}, on this page and all the others.`;
+    };
+    say(first);
+    try {
+      for await (const counted of later) {
+        if (!notice.isConnected) break;
+        say(counted);
+      }
+    } catch {
+      notice.ariaBusy = "false";
+      notice.textContent = "The count could not be finished. This takes every one that matches.";
+    }
+  }
+  return h("p.notice", { key: `count ${performance.now()}`, drawn });
+}
 
 /**
  * An `apply` for a list whose entries are changed one by one. It changes just those that it has counted.

@@ -32,7 +32,7 @@ const read = (route, query) => get(listPath(route), { ...filtersOf(route, "creat
 /** @param {Route} route @returns {Promise<Api.Details>} */
 export const load = (route) => scan(listPath(route), "hitl_details", {
   ...filtersOf(route, "created_at"), ...(route.query.show === "all" ? { order_by: "-created_at" } : { request_state: "waiting" }),
-}, route);
+}, route, (/** @type {Api.Detail} */ { task_instance: of, request_number: number }) => [of.dag_id, of.dag_run_id, of.task_id, of.map_index, number].join("/"));
 
 /** A task's latest request, if it has made any. @param {string} dag @param {string} run @param {string} task @param {number} index */
 export async function latestOf(dag, run, task, index) {

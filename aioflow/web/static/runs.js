@@ -6,7 +6,7 @@ import { option } from "./form.js";
 import { badge, span, stateName, time } from "./format.js";
 import { dagFilter, dateFilter, filtersOf, forAll, labelFilter, listPage } from "./list.js";
 import { noteOn } from "./pages/notes.js";
-import { scan } from "./scan.js";
+import { scan, tally } from "./scan.js";
 import { choices, empty } from "./widgets.js";
 
 /** @import {Route} from "./api.js" */
@@ -24,11 +24,12 @@ function chosen(route) {
   return { ...filtersOf(route, "logical_date"), ...(state === "held" ? { held: true } : { state }) };
 }
 
+/** @param {Route} route */
+const ordered = (route) => ({ ...chosen(route), order_by: route.dag || route.query.dag ? "-logical_date" : "-id" });
+
 /** @param {Route} route @returns {Promise<Api.Runs>} */
-export function load(route) {
-  const query = { ...chosen(route), order_by: route.dag || route.query.dag ? "-logical_date" : "-id" };
-  return scan(`${dagPath(route)}/dagRuns`, "dag_runs", query, route, (/** @type {Api.Run} */ run) => `${run.dag_id}/${run.dag_run_id}`);
-}
+export const load = (route) =>
+  scan(`${dagPath(route)}/dagRuns`, "dag_runs", ordered(route), route, (/** @type {Api.Run} */ run) => `${run.dag_id}/${run.dag_run_id}`);
 
 /** Each leads to the runs that have it. @param {Api.Run} run */
 export const labelLinks = (run) => Object.entries(run.labels).map(([name, value]) =>
@@ -52,12 +53,13 @@ export function view(page, route) {
     filters: [!route.dag && dagFilter(route), labelFilter(route), dateFilter(route, "Logical date")],
     actions: [
       forAll({
-        verb: "Clear", noun: "run", past: "Cleared",
+        verb: "Clear", noun: "run", past: "Cleared", tally: () => tally(`${dagPath(route)}/dagRuns`, ordered(route)),
         body: [h("p.faint", "Cleared tasks run again. Their earlier tries and logs are kept."), option("Only failed tasks", { name: "failed", checked: true })],
         apply: (inputs, isDryRun) => change("clearDagRuns", { only_failed: inputs.failed.checked, dry_run: isDryRun }),
       }),
-      forAll({
+      !["success", "failed"].includes(route.query.state ?? "") && forAll({
         verb: "Cancel", noun: "run", past: "Cancelled", danger: true,
+        tally: () => tally(`${dagPath(route)}/dagRuns`, { ...ordered(route), ...(route.query.state ? {} : { state: ["queued", "running"] }) }),
         body: h("p.faint", "Those that have not ended are stopped, and end as failed. Teardowns still run."),
         apply: (_, isDryRun) => change("cancelDagRuns", { dry_run: isDryRun }),
       }),

@@ -6,7 +6,7 @@ import { h } from "./dom.js";
 import { ago, count, number, taskName } from "./format.js";
 import { dagFilter, dateFilter, filtersOf, forAll, labelFilter, listPage } from "./list.js";
 import { answerButton } from "./requests.js";
-import { scan } from "./scan.js";
+import { scan, tally } from "./scan.js";
 import { choices, empty } from "./widgets.js";
 
 /** @import {Route} from "./api.js" */
@@ -35,14 +35,15 @@ export function view(page, route) {
     h("td.narrow", waitButtons(wait, wait.kind === "input" && answerButton(wait)))));
   const byKind = Object.entries(page.kinds).map(([kind, many]) => [kind, !many ? kind : `${kind} ${number(many)}${page.capped_kinds.includes(kind) ? "+" : ""}`]);
   const change = async (/** @type {string} */ name, /** @type {object} */ body) => (await call("POST", withQuery(`waits/${name}`, chosen(route)), body)).waits;
+  const matches = () => tally("waits", chosen(route));
   return listPage({
     title, route, page, rows,
     tools: (byKind.length > 0 || route.query.kind) && choices("Kind", "kind", route.query.kind, [[null, "All"], ...byKind]),
     filters: [dagFilter(route), labelFilter(route), dateFilter(route, "Since")],
     actions: [
-      forAll({ verb: "Check", noun: "wait", past: "Checking", apply: (_, isDryRun) => change("check", { dry_run: isDryRun }) }),
+      forAll({ verb: "Check", noun: "wait", past: "Checking", tally: matches, apply: (_, isDryRun) => change("check", { dry_run: isDryRun }) }),
       forAll({
-        verb: "Cancel", noun: "wait", past: "Cancelled", danger: true, body: endsAs("Each task ends as"),
+        verb: "Cancel", noun: "wait", past: "Cancelled", danger: true, tally: matches, body: endsAs("Each task ends as"),
         apply: (inputs, isDryRun) => change("cancel", { new_state: inputs.state.value, dry_run: isDryRun }),
       }),
     ],

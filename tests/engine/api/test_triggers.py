@@ -40,7 +40,7 @@ async def ids(engine, *dag_id, **filters):
 
 @pytest.mark.parametrize("common", [1, 2, 5000])
 async def test_runs_are_found_by_all_their_labels_together_with_other_filters(home, clock, monkeypatch, common):
-    monkeypatch.setattr("aioflow.store.queries.listings._COMMON_LABEL", common)
+    monkeypatch.setattr("aioflow.store.queries.listings.runs._COMMON_LABEL", common)
     one, waits = single(), waiting()
     async with Engine([one, waits], home=home, clock=clock) as engine:
         await engine.trigger(one, run_id="a", labels={"customer": "c7", "plan": "pro"}, logical_date="2020-01-02")

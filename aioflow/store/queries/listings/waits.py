@@ -7,27 +7,22 @@ wherever the matches lie, and neither planner is tempted to read the table.
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from aioflow.model.runtime.waits import CALLS
 from aioflow.store.conditions import Condition
 from aioflow.store.database import Query
 from aioflow.store.labels import label_keys
 from aioflow.store.pages import Page, Where, check_page
-from aioflow.store.queries import scans, searches
-from aioflow.store.queries.base import Queries
-from aioflow.store.queries.listings import Selection
+from aioflow.store.queries import scans
+from aioflow.store.queries.base import Queries, distinct
+from aioflow.store.queries.listings import likely
+from aioflow.store.queries.listings.filters import Selection, add_labels, add_words, runs_labelled
 from aioflow.store.queries.scans import NAMED, Scan, Walk, narrowest
-from aioflow.store.queries.searches import add_labels, add_words
-from aioflow.store.signal_names import SIGNAL
 
 _ORDER = "ORDER BY run, task_id, map_index"
 _WALKED = {"run": int, "task_id": str, "map_index": int}
 _LINK = " AND ".join(f"waits.{name} = walked.{name}_" for name in _WALKED)
 _JOINED = "FROM waits CROSS JOIN runs"
-# Each step is one look at the index.
-_KINDS = (
-    "WITH RECURSIVE kinds (kind) AS (SELECT min(kind) FROM waits UNION ALL "
-    "SELECT (SELECT min(kind) FROM waits WHERE waits.kind > kinds.kind) FROM kinds WHERE kind IS NOT NULL) "
-    "SELECT kind FROM kinds WHERE kind IS NOT NULL"
-)
+_KINDS = f"SELECT kind FROM {distinct('waits', 'kind')} AS kinds"
 
 
 class WaitSearch(NamedTuple):
@@ -44,9 +39,16 @@ class WaitSearch(NamedTuple):
 
     @property
     def is_unfiltered(self) -> bool:
-        return not (self.where().sql or self.names_runs)
+        return not (self._asked().sql or self.names_runs)
 
     def where(self) -> Where:
+        where = self._asked()
+        if self.kind is None and self.chosen.task_id is None:
+            # A task that awaits durable calls waits for just what they do, and they are listed themselves.
+            where.add(f"kind != '{CALLS}'")
+        return where
+
+    def _asked(self) -> Where:
         """Not on bare columns where those have an index: a list in another order would have to be sorted whole."""
         where = self.chosen.of_tasks(Where(), "waits")
         where.add("kind || '' = ?", self.kind)
@@ -88,7 +90,7 @@ class WaitSlice(NamedTuple):
 _COLUMNS = ", ".join((*ListedWait._fields[:-1], "waits.key"))
 
 
-class WaitQueries(Queries):
+class WaitListing(Queries):
     async def page(self, search: WaitSearch, limit: int, offset: int) -> Iterator[ListedWait]:
         """Oldest run first. There may be a million, so they are converted as they are taken."""
         check_page(limit, offset)
@@ -104,7 +106,7 @@ class WaitQueries(Queries):
 
     async def scan(self, search: WaitSearch, position: str, limit: int, offset: int) -> WaitSlice:
         """As `page` and `counts`, for one slice."""
-        every_kind = [kind for (kind,) in await self.rows(_KINDS)]
+        every_kind = [kind for (kind,) in await self.rows(_KINDS) if kind != CALLS or search.chosen.task_id]
         walked, is_of_kind = await self._walked(search, position, every_kind)
         tables, link = "waits CROSS JOIN runs", f"{_LINK} AND runs.key = waits.run"
         scan, any_kind = Scan(self, Walk("waits", walked, _WALKED), position, tables, link), search._replace(kind=None)
@@ -122,20 +124,17 @@ class WaitQueries(Queries):
     async def _walked(self, search: WaitSearch, position: str, every_kind: list[str]) -> tuple[Where, bool]:
         """The runs whose waits are tested, and whether those leave out matches of other kinds."""
         where = Where()
-        if position == NAMED:
-            sql = "SELECT run FROM waits WHERE key > '' AND key >= ? AND key < ? ORDER BY key LIMIT ?"
-            bounds = searches.beginnings(search.words)
-            reads = [(sql, (SIGNAL + first, SIGNAL + last, searches.NAMED_RUNS)) for first, last in bounds]
-            keys = await searches.keys_of(self, reads)
-            where.among_keys("run", keys + await searches.runs_named(self, search.words, search.chosen.dag_id))
-            return where, False
-        filters = searches.runs_labelled(search.labels)
+        filters = runs_labelled(search.labels)
         if search.chosen.dag_id:
             runs = search.chosen.of_runs(Where())
             order = "" if search.chosen.run_id else "ORDER BY dag_id, state, wake_at, key"
             filters.append((f"SELECT key FROM runs {runs.sql} AND wake_at >= 0 {order}", runs.values))
         if search.conditions or search.kind:
             filters.append(_of_kinds(every_kind or [""], search))
+        if position == NAMED:
+            filters += [_of_kinds([search.kind], search)] if search.kind else []
+            where.among_keys("run", await likely.waiting_runs(self, search.words, search.chosen.dag_id, filters))
+            return where, False
         few, is_of_kind = await narrowest(self, filters), False
         if few is None and search.kind:
             few = await narrowest(self, [_of_kinds([search.kind], search)])

@@ -1,0 +1,1 @@
+"""The searches behind the engine's listings, a page at a time."""
