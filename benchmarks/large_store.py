@@ -10,6 +10,7 @@ from aioflow.store.labels import label_keys
 from aioflow.store.schema import INPUT_REQUESTS, NEVER, RUN_LABELS, RUNS, TASKS, WAITS
 
 CUSTOMERS = 1000
+SCATTERED = "runs_by_id", "runs_by_date", "run_labels_by_label", "run_labels_by_date", "audit_by_dag", "audit_by_run"
 
 
 @contextmanager
@@ -18,7 +19,10 @@ def connected(home):
     if url := os.environ.get("AIOFLOW_DATABASE"):
         import psycopg2
 
-        connection, settings = psycopg2.connect(url), ["SET search_path = aioflow, public"]
+        connection, settings = (
+            psycopg2.connect(url),
+            ["SET search_path = aioflow, public", "SET maintenance_work_mem = '512MB'"],
+        )
     else:
         connection = sqlite3.connect(home / "aioflow.db")
         settings = ["PRAGMA journal_mode = OFF", "PRAGMA synchronous = OFF", "PRAGMA cache_size = -1000000"]
@@ -37,6 +41,21 @@ def connected(home):
             # As autovacuum would have done while a store grew to this size.
             connection.autocommit = True
             execute("VACUUM ANALYZE")
+
+
+@contextmanager
+def indexed_afterwards(execute):
+    """Rows come in no order of these indexes, so it is quicker to sort them once. Keys and partial indexes stay."""
+    on_postgres = os.environ.get("AIOFLOW_DATABASE")
+    sql = (
+        "SELECT indexdef FROM pg_indexes WHERE indexname" if on_postgres else "SELECT sql FROM sqlite_master WHERE name"
+    )
+    definitions = [execute(f"{sql} = '{name}'")[0] for name in SCATTERED]
+    for name in SCATTERED:
+        execute(f"DROP INDEX {name}")
+    yield
+    for definition in definitions:
+        execute(definition)
 
 
 def _numbers(last):
@@ -71,7 +90,7 @@ def add_waits(execute, parked, copies):
     changed = {"key": key, "run_id": "'order-' || n", "logical_date": f"logical_date {earlier}", "wake_at": str(NEVER)}
     copy(execute, RUNS, f"key = {parked}", copies, **changed)
     copy(execute, TASKS, f"run = {parked}", copies, run=key)
-    signal = "'signal order-' || n"
+    signal = "'signal paid/order-' || n"
     what = f"CASE WHEN n % 1000 = 0 THEN 'file /in/batch-' || n || '.csv' ELSE {signal} END"
     kind = "CASE WHEN n % 1000 = 0 THEN 'file' ELSE kind END"
     copy(execute, WAITS, f"run = {parked}", copies, run=key, key=signal, what=what, kind=kind, since=f"since {earlier}")

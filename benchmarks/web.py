@@ -25,7 +25,7 @@ from urllib.parse import quote
 import httpx
 from click.testing import CliRunner
 from harness import main
-from large_store import add_history, add_records, add_requests, add_waits, connected
+from large_store import add_history, add_records, add_requests, add_waits, connected, indexed_afterwards
 from servers import Postgres
 
 from aioflow import Engine
@@ -64,7 +64,7 @@ with DAG("gate"):
     SignalSensor(task_id="opened", signal="{{ run_id }}")
 
 with DAG("desk"):
-    ApprovalOperator(task_id="sign", subject="Refund {{ run_id }}?")
+    ApprovalOperator(task_id="sign_off", subject="Refund {{ run_id }}?")
 
 with DAG("load"):
     @task
@@ -148,7 +148,7 @@ async def fill(root, stored, waits=0):
         async with engine.events("desk", state="awaiting_input") as asked:
             await engine.trigger("desk", run_id="case-0")
             await anext(asked)
-    with connected(root / "home") as execute:
+    with connected(root / "home") as execute, indexed_afterwards(execute):
         (gate,) = execute("SELECT key FROM runs WHERE dag_id = 'gate'")
         add_history(execute, gate - 1, stored // 10_000 - 1)
         if waits:
@@ -254,7 +254,7 @@ def page_calls(waits):
         "notes?": ["", "search=nowhere", "dag_id=dag_5", "dag_id=gate"],
         "eventLogs?": ["", "search=nowhere", "dag_id=dag_500", "owner=ops&event=mark", f"before={first}"],
     }
-    named = [f"waits?search=order-{waits // 2}", "dags/~/dagRuns?order_by=-id&search=run_7", "schedules?search=t"]
+    named = [*typed_searches(waits), "dags/~/dagRuns?order_by=-id&search=run_7", "schedules?search=t"]
     old, task = f"order-{waits // 2}", "dag_run_id=run_0&task_id=step_1"
     return [
         *(f"{path}scan=start&{query}" for path, queries in lists.items() for query in queries),
@@ -275,10 +275,27 @@ def page_calls(waits):
     ]
 
 
+def typed_searches(waits):
+    """What an operator would type, each with a match that lies far from its list's beginning."""
+    number, case = waits * 734_512 // MILLION, waits // 10 * 73_451 // 100_000
+    runs, of_gate = "dags/~/dagRuns?order_by=-id&", "dags/gate/dagRuns?order_by=-logical_date&"
+    requests, label = "dags/~/dagRuns/~/hitlDetails?request_state=waiting&", "label=customer=7"
+    ids = [f"search=order-{number}", f"search={number}"]
+    lists = {
+        runs: [*ids, "search=dag_734", label, "state=success"],
+        of_gate: [*ids, label],
+        "waits?": [*ids, f"search=paid/order-{number}", "search=sign_off", "search=desk", label],
+        requests: [f"search=case-{case}", f"search={case}"],
+    }
+    lists["waits?"] += ["dag_id=desk", "kind=input"]
+    return [path + query for path, queries in lists.items() for query in queries]
+
+
 async def searches(stored=MILLION):
     """`ms` has each call's first answer. A page whose list is not yet full goes on looking, a slice at a time.
 
     `slowest_slice_ms` is the median slice of the worst such search, and `to_the_end_ms` is how long each took in all.
+    `to_match_ms` is how long it takes until a page has a match to show, in at most `most_rounds` round trips.
     """
     waits = stored // 10
     async with service(stored, waits=waits) as (_, api, home):
@@ -300,6 +317,16 @@ async def searches(stored=MILLION):
                 found += page["total_entries"]
             return times
 
+        async def first_match(path):
+            """As a page looks: the first slice beside the likely matches, and then the later slices."""
+            page, likely = await asyncio.gather(call(f"{path}&scan=start"), call(f"{path}&scan=named"))
+            rounds[path] = 1
+            while not (page["total_entries"] or likely["total_entries"]):
+                page = await call(f"{path}&scan={page['next_scan']}")
+                rounds[path] += 1
+
+        rounds = {}
+        to_match = {path: await milliseconds(first_match, path) for path in typed_searches(waits)}
         times = {path: await milliseconds(call, path) for path in page_calls(waits)}
         later = {path: slices for path in times if "scan=start" in path and (slices := await later_slices(path))}
         figures, in_all = slowest_first(stored, times), {path: round(sum(later[path])) for path in later}
@@ -308,6 +335,9 @@ async def searches(stored=MILLION):
             "ms": dict(list(figures["ms"].items())[:WORST]),
             "calls": len(times),
             "waits": waits,
+            "slowest_match_ms": max(to_match.values()),
+            "most_rounds": max(rounds.values()),
+            "to_match_ms": to_match,
             "slowest_slice_ms": round(max(map(median, later.values()), default=0), 1),
             "to_the_end_ms": {path: in_all[path] for path in nlargest(WORST, in_all, in_all.get)},
         }
