@@ -7,14 +7,21 @@ import asyncio
 import gc
 import re
 from collections.abc import Container, Iterable, Iterator
+from contextlib import AsyncExitStack, ExitStack
+from functools import cache
+from itertools import zip_longest
 from math import inf
-from types import CellType, MethodType
+from types import AsyncGeneratorType, CellType, CoroutineType, FunctionType, GeneratorType, MethodType
 from typing import Any
 
 _COLLECTIONS: tuple[type, ...] = (list, tuple, set, dict, type({}.values()))
 _LOCKS = ("asyncio.locks", "asyncio.queues")
 # How asyncio, anyio and async-timeout name theirs.
-_TIMEOUT = re.compile("[Tt]imeout|CancelScope|fail_a")
+_TIMEOUT = re.compile("[Tt]imeout|CancelScope")
+_EXITS = ("__exit__", "__aexit__")
+# What the names of their attributes begin with.
+_SUSPENDED: dict[type, str] = {CoroutineType: "cr", GeneratorType: "gi", AsyncGeneratorType: "ag"}
+_WRAPPERS = ("coroutine_wrapper", "async_generator_asend", "async_generator_athrow", "anext_awaitable")
 
 
 def only_waits(tasks: "Iterable[asyncio.Task[Any]]", durable: Container[Any], locks_too: bool = False) -> bool:
@@ -39,13 +46,15 @@ def _behind(future: Any, durable: Container[Any], locks_too: bool) -> Iterable[A
         children = getattr(future, "_children", None)
         return children if children and not all(child.done() for child in children) else None
     waiter = getattr(future, "_fut_waiter", None)
-    coroutines = list(_stack(future.get_coro()))
-    if waiter is None or waiter.done() or not coroutines or any(map(_has_timeout, coroutines)):
+    if waiter is None or waiter.done() or not (stack := _stack(future.get_coro())) or not _sees_open_blocks():
         return None
-    spawned = [task for coroutine in coroutines for task in _spawned(coroutine)]
+    values, managers = _in_hand(stack)
+    if any(map(_is_timeout, managers)):
+        return None
+    spawned = list(_spawned(values))
     if waiter in durable or isinstance(waiter, asyncio.Task) or hasattr(waiter, "_children"):
         return [waiter, *spawned]
-    frame = coroutines[-1].cr_frame
+    frame = _frame(stack[-1])
     module, names = frame.f_globals.get("__name__"), frame.f_locals
     awaited = None
     if frame.f_code.co_qualname.startswith("TaskGroup."):
@@ -57,13 +66,55 @@ def _behind(future: Any, durable: Container[Any], locks_too: bool) -> Iterable[A
     return [*awaited, *spawned] if awaited else None
 
 
-def _spawned(coroutine: Any) -> Iterator[Any]:
-    """The tasks that it has in hand, singly, in a collection or in a task group. They run beside what it awaits."""
-    for value in gc.get_referents(coroutine, coroutine.cr_frame):
-        if type(value) is CellType:
-            value = next(iter(gc.get_referents(value)), None)
-        elif type(value) is MethodType and value.__name__ == "__aexit__":
-            value = getattr(value.__self__, "_tasks", None)
+def _stack(awaited: Any) -> list[Any]:
+    """The coroutines and generators from this one inwards. It is empty unless they can be followed to their end."""
+    stack = []
+    while awaited is not None and type(awaited).__name__ != "FutureIter":
+        if (prefix := _SUSPENDED.get(type(awaited))) is not None:
+            stack.append(awaited)
+            awaited = getattr(awaited, "gi_yieldfrom" if prefix == "gi" else f"{prefix}_await")
+        elif type(awaited).__name__ in _WRAPPERS:
+            awaited = gc.get_referents(awaited)[0]
+        else:
+            return []
+    return stack
+
+
+def _frame(suspended: Any) -> Any:
+    return getattr(suspended, f"{_SUSPENDED[type(suspended)]}_frame")
+
+
+def _in_hand(stack: list[Any]) -> tuple[list[Any], list[Any]]:
+    """The values that this code holds, and the managers of its open `with` blocks, also through generators."""
+    values: list[Any] = []
+    managers = []
+    holders, seen = list(stack), set(map(id, stack))
+    for holder in holders:
+        if type(holder) in _SUSPENDED:
+            own = gc.get_referents(holder, _frame(holder))
+        elif isinstance(holder, ExitStack | AsyncExitStack):
+            own = [callback for _, callback in vars(holder).get("_exit_callbacks", ())]
+        else:
+            own = list(getattr(holder, "__dict__", {}).values())
+        for value, following in zip_longest(own, own[1:]):
+            inner = None
+            if type(value) is CellType:
+                value = next(iter(gc.get_referents(value)), None)
+            if type(value) in (MethodType, FunctionType) and getattr(value, "__name__", "") in _EXITS:
+                # From Python 3.14 an open block keeps the plain function, with its manager after it.
+                managers.append(inner := value.__self__ if type(value) is MethodType else following)
+            elif type(value) in (GeneratorType, AsyncGeneratorType):
+                inner = value
+            if inner is not None and id(inner) not in seen:
+                seen.add(id(inner))
+                holders.append(inner)
+            values.append(value)
+    return values, managers
+
+
+def _spawned(values: list[Any]) -> Iterator[Any]:
+    """The tasks among them, singly or in a collection. They run beside what their holder awaits."""
+    for value in values:
         for group in (value, value.values()) if type(value) is dict else (value,):
             for member in group if type(group) in _COLLECTIONS else (group,):
                 if not isinstance(member, asyncio.Future):
@@ -72,19 +123,18 @@ def _spawned(coroutine: Any) -> Iterator[Any]:
                     yield member
 
 
-def _stack(coroutine: Any) -> Iterator[Any]:
-    while getattr(coroutine, "cr_frame", None) is not None:
-        yield coroutine
-        coroutine = coroutine.cr_await
+def _is_timeout(manager: Any) -> bool:
+    """An open timeout is a timer that only memory has."""
+    return bool(_TIMEOUT.search(type(manager).__name__)) and getattr(manager, "deadline", None) != inf
 
 
-def _has_timeout(coroutine: Any) -> bool:
-    """An open timeout is a timer that only memory has. The exit of each open `with` is among the frame's values."""
-    for value in gc.get_referents(coroutine, coroutine.cr_frame):
-        if type(value) is MethodType and value.__name__ in ("__exit__", "__aexit__"):
-            manager = value.__self__
-            made_by = vars(manager).get("gen") if type(manager).__module__ == "contextlib" else None
-            named = _TIMEOUT.search(getattr(made_by, "__name__", type(manager).__name__))
-            if named and getattr(manager, "deadline", None) != inf:
-                return True
-    return False
+@cache
+def _sees_open_blocks() -> bool:
+    """A later Python may keep them in another way, and every timeout would then go unseen."""
+
+    def opened() -> Iterator[None]:
+        with ExitStack():
+            yield
+
+    next(probe := opened())
+    return any(type(manager) is ExitStack for manager in _in_hand([probe])[1])
