@@ -297,8 +297,8 @@ class Attempts(Part):
             # A task that is cancelled before its first step never runs its own ending.
             attempt.future.add_done_callback(lambda _: self.end(attempt, Outcome("failed", ti.pushed)))
             attempt.kill()
-            if attempt.task.node.undo and not isinstance(cause, Park | EngineStopped):
-                note_stop(attempt.task)
+        if attempt.task.node.undo and not isinstance(cause, Park | EngineStopped):
+            note_stop(attempt.task)
         if attempt.timer is not None:
             attempt.timer.cancel()
         attempt.timer = self._loop.call_later(STOP_GRACE, self.abandon, attempt, context=contextvars.Context())

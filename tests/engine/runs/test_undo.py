@@ -397,3 +397,31 @@ async def test_an_undo_that_a_restart_cuts_off_runs_again_under_the_same_key(hom
 def test_a_bad_undo_is_refused_where_it_is_declared(undo, words):
     with DAG("d"), pytest.raises(DagDefinitionError, match=f"Task 'a': undo.*{words}"):
         EmptyOperator(task_id="a", undo=undo)
+
+
+async def test_work_that_a_worker_process_finishes_after_a_cancel_is_undone(home, tmp_path):
+    began, refunded = tmp_path / "began", tmp_path / "refunded"
+    file = tmp_path / "shop.py"
+    file.write_text(f"""
+import pathlib, time
+from aioflow import DAG, task
+
+def refund(payment):
+    pathlib.Path({str(refunded)!r}).write_text(payment)
+
+with DAG("d"):
+    @task(undo=refund, runner="process")
+    def charge():
+        try:
+            pathlib.Path({str(began)!r}).touch()
+            time.sleep(60)
+        except BaseException:
+            pass
+        return "p1"
+    charge()
+""")
+    async with Engine(file, home=home) as engine:
+        run = await engine.trigger("d")
+        await until(began.exists)
+        await run.cancel()
+        assert (await run.wait(), refunded.read_text()) == ("failed", "p1")

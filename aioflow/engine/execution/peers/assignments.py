@@ -13,6 +13,7 @@ from aioflow.core.admission import SlotRequests
 from aioflow.core.interrupts import engine_crashed
 from aioflow.core.keyed_limits import KeySlots
 from aioflow.core.records import LiveRun, LiveTask
+from aioflow.core.undo import note_stop
 from aioflow.engine.execution.attempts import Attempt, Attempts
 from aioflow.engine.execution.peers import protocol
 from aioflow.engine.execution.peers.profile import Profile
@@ -163,6 +164,10 @@ class Assignments(Part):
             self._set_idle(assignment, *details)
         elif kind == protocol.PUSH:
             attempt.push(*details)
+        elif kind == protocol.COMPLETED:
+            attempt.ti.completed, attempt.ti.pushed = True, details[0]
+            if attempt.task.node.undo:
+                note_stop(attempt.task)
         elif kind == protocol.GONE and attempt.returned:
             self._gone(assignment)
         elif kind == protocol.GONE:
@@ -189,6 +194,9 @@ class Assignments(Part):
         if not still_runs:
             attempt.threads = 0
             self._drop(assignment)
+        elif kind == protocol.ENDED and task.node.undo:
+            # Its owner may have stopped it unasked, at a timeout.
+            note_stop(task)
         is_placed = assignment.is_placed is None or assignment.is_placed(task)
         if kind == protocol.ENDED and is_placed:
             try:
@@ -227,7 +235,7 @@ class Assignments(Part):
     @staticmethod
     def _outcome(attempt: Attempt, result: Result) -> Outcome:
         if isinstance(result, dict):
-            attempt.ti.pushed = result
+            attempt.ti.pushed, attempt.ti.completed = result, True
             return Outcome("success", result)
         return with_remote_trigger(attempt.ti, unpack_outcome(result, attempt.ti))
 

@@ -218,6 +218,7 @@ class Hosting(Part):
 
     def forget_if_gone(self, attempt: HostedAttempt) -> None:
         if attempt.returned and not attempt.threads and self.attempts.pop(attempt.id, None) is not None:
+            self._tell_if_completed(attempt)
             self.report(protocol.GONE, attempt.id)
 
     async def aclose(self) -> None:
@@ -258,6 +259,10 @@ class Hosting(Part):
                 self.report(protocol.BEGUN, attempt.id)
             if attempt.waits:
                 self.report(protocol.IDLE, attempt.id, True)
+
+    def _tell_if_completed(self, attempt: HostedAttempt) -> None:
+        if attempt.ti.completed and attempt.task.node.undo and attempt.ending is None:
+            self.report(protocol.COMPLETED, attempt.id, attempt.ti.pushed)
 
     def _tell_secret(self, secret: str) -> None:
         """The leader must know what to encrypt in the results that follow."""
@@ -315,6 +320,8 @@ class Hosting(Part):
             self.report(kind, attempt.id, still_runs, detail)
         else:
             outcome = attempt.settle(outcome, self.now())
+            if outcome.state != "success":
+                self._tell_if_completed(attempt)
             result = pack_result(outcome, attempt.ti, bool(attempt.task.node.callback_states))
             self.report(protocol.ENDED, attempt.id, still_runs, result)
         # Callbacks run in the leader.

@@ -28,6 +28,8 @@ RUN, STOP, HELLO = "run", "stop", "hello"
 BEGUN, IDLE, LOG, PUSH = "begun", "idle", "log", "push"
 # Its end is one of these, with whether its code still runs. If so, `GONE` follows.
 ENDED, RETURNED, MOVED, CUT_OFF, GONE = "ended", "returned", "moved", "cut_off", "gone"
+# Before either: it was stopped, but its code ran to the end and left these XComs, so there is work to undo.
+COMPLETED = "completed"
 # To the leader, about the process.
 SECRET, LEFT = "secret", "left"
 

@@ -222,6 +222,7 @@ def unpack_outcome(packed: bytes, ti: TaskInstance) -> Outcome:
     sent: tuple[Outcome, Remains] = unpack(packed) if plain else pickle.loads(packed)
     outcome, ti.remains = sent
     ti.pushed, ti.shown = outcome.xcom, outcome.shown
+    ti.completed |= outcome.state == "success"
     outcome.exception = None if ti.remains.error is None else ti.remains.error.unpack(plain)
     return outcome
 

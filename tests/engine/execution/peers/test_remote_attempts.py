@@ -375,3 +375,31 @@ async def test_an_airflow_file_with_a_callback(remote, tmp_path):
     run = await (await remote(write_dag(tmp_path / "old.py", body=body))).trigger("old")
     assert await run.wait() == "failed"
     await until(lambda: (tmp_path / "told").exists() and (tmp_path / "told").read_text() == "KeyError(7)")
+
+
+@pytest.mark.parametrize("ending", ["cancel", "timeout"])
+async def test_work_that_finishes_after_it_was_stopped_is_undone(remote, ending):
+    refunds, began, release = [], threading.Event(), threading.Event()
+
+    def refund(payment):
+        refunds.append(payment)
+
+    def charge():
+        began.set()
+        release.wait()
+        return "p1"
+
+    leader = await remote([single(charge, undo=refund, execution_timeout=0.05 if ending == "timeout" else None)])
+    try:
+        run = await leader.trigger("one")
+        await until(began.is_set)
+        if ending == "cancel":
+            await run.cancel()
+
+        async def has_failed():
+            return "failed" in (await states(run)).values()
+
+        await until(has_failed)
+    finally:
+        release.set()
+    assert (await run.wait(), refunds) == ("failed", ["p1"])
