@@ -25,6 +25,7 @@ if TYPE_CHECKING:
         HITLEntryOperator as HITLEntryOperator,
         HITLOperator as HITLOperator,
         request_input as request_input,
+        wait_for_input as wait_for_input,
     )
     from aioflow.operators.http import HttpOperator as HttpOperator, SimpleHttpOperator as SimpleHttpOperator
     from aioflow.operators.kubernetes import KubernetesPodOperator as KubernetesPodOperator

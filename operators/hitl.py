@@ -2,9 +2,9 @@
 
 import json
 import sys
-from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Coroutine, Generator, Iterator, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, Unpack, cast
+from typing import Any, ParamSpec, Unpack, cast
 from urllib.parse import quote
 
 from aioflow.exceptions import AirflowFailException, DagDefinitionError, HITLRejectException
@@ -12,7 +12,7 @@ from aioflow.model.arguments import as_list, duration, function
 from aioflow.model.dag_run import moment, task_url
 from aioflow.model.durable import requests
 from aioflow.model.durable.calls import leave, refuse_open_resources
-from aioflow.model.host import running
+from aioflow.model.host import running, to_await
 from aioflow.model.loop import LoopGateOperator
 from aioflow.model.operator import BaseOperator
 from aioflow.model.options import OperatorOptions
@@ -26,6 +26,7 @@ from aioflow.model.values import codec
 from aioflow.operators.branch import BranchMixIn, SkipMixin
 from aioflow.operators.python import PythonOperator
 
+P = ParamSpec("P")
 Users = HITLUser | str | Sequence[HITLUser | str] | None
 
 
@@ -284,6 +285,9 @@ class HITLEntryOperator(HITLOperator):
 class _Response(dict[str, Any]):
     """For async code that awaits it where there are no durable calls, as in an Airflow file."""
 
+    # `asyncio.gather` keeps its arguments in a dict.
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
     def __await__(self) -> Generator[Any, None, dict[str, Any]]:
         yield from ()
         return dict(self)
@@ -309,7 +313,7 @@ def request_input(
 
     In an `async def` task of a native DAG, `await request_input(...)` is a durable call, and shows as the step
     `TASK:request_input.N`. It can race other calls, a retry of the task keeps its answer, and a `timeout` with no
-    `defaults` raises `HITLTimeoutError`. To hand it to `gather` or `create_task`, await it in a function of your own.
+    `defaults` raises `HITLTimeoutError`. `wait_for_input` is the same call as a coroutine function.
 
     With no `await` directly before it, the whole task parks here. With the answer, its function runs again from the
     start, and this call then returns. A retry asks again, and a `timeout` with no `defaults` cannot be caught.
@@ -341,6 +345,23 @@ def request_input(
     # The code may have changed since the request was made.
     question.choices(answer["chosen_options"])
     return cast(InputResponse, _Response(answer))
+
+
+def _as_coroutine(ask: Callable[P, InputResponse]) -> Callable[P, Coroutine[Any, Any, InputResponse]]:
+    async def answered(*args: P.args, **kwargs: P.kwargs) -> InputResponse:
+        # It is durable only with `await` directly before it.
+        answer: InputResponse = await ask(*args, **kwargs)  # type: ignore[misc]
+        return answer
+
+    def wait_for_input(*args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, InputResponse]:
+        """`await request_input(...)` as a coroutine, for `asyncio.gather`, `create_task` and type checkers."""
+        return to_await(wait_for_input, answered(*args, **kwargs))
+
+    wait_for_input.__qualname__ = wait_for_input.__name__
+    return wait_for_input
+
+
+wait_for_input = _as_coroutine(request_input)
 
 
 def _limit(name: str, value: Any) -> timedelta | None:

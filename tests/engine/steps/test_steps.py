@@ -25,7 +25,7 @@ from aioflow import (
     task_group,
 )
 from aioflow.exceptions import AirflowTaskTimeout, HITLTimeoutError, InvalidRequest
-from aioflow.operators import request_input
+from aioflow.operators import request_input, wait_for_input
 
 HOUR = 3600
 
@@ -655,3 +655,19 @@ async def test_a_durable_call_outside_a_task_says_so():
         await sleep(1)
     with pytest.raises(Exception, match="only inside a running"):
         await nothing()
+
+
+@pytest.mark.parametrize("is_durable", [True, False])
+async def test_requests_may_be_gathered(home, clock, is_durable):
+    async def main():
+        ask = wait_for_input if is_durable else request_input
+        answers = await asyncio.gather(*[ask(subject=name, options=["yes"]) for name in "ab"])
+        return [answer["chosen_options"] for answer in answers]
+
+    async with Engine([workflow(main)], home=home, clock=clock) as engine:
+        run = await started(engine, clock)
+        await clock.advance(HOUR)
+        for asker in ("main:request_input.2", "main:request_input.1") if is_durable else ("main", "main"):
+            await engine.answer("d", "r", asker, "yes")
+            await clock.advance(HOUR)
+        assert await run.result() == [["yes"], ["yes"]]
