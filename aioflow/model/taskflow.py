@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, Self, TypeV
 
 from aioflow.exceptions import AirflowSkipException, DagDefinitionError
 from aioflow.model import options, providers
+from aioflow.model.durable.bindings import Binding, binding_of
 from aioflow.model.durable.calls import call_step
 from aioflow.model.graph import scope
 from aioflow.model.graph.task_group import TaskGroup
@@ -105,6 +106,7 @@ class Task(_Decorated[P, T, Options], Generic[P, T, R, Options]):
     def __init__(self, function: Callable[P, T], kind: "TaskDecorator[Options]", settings: dict[str, Any]) -> None:
         super().__init__(function, settings)
         self._kind = kind
+        self.is_local = running.get() is not None
         undo_names.declare(self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> XComArg[R]:
@@ -140,6 +142,11 @@ class Task(_Decorated[P, T, Options], Generic[P, T, R, Options]):
             operator.undo_name = undo_names.checked_name(self, dag)
         operator._dag, operator.callbacks_name = dag, undo_names.name_of_callbacks(self, dag)
         return operator
+
+    def binding(self, operator: BaseOperator) -> Binding:
+        """`operator` is what `as_step` has made of it."""
+        inputs = {name: self.kwargs[name] for name in ("params", *operator.template_fields) if name in self.kwargs}
+        return binding_of(self.function, self.is_local, {**inputs, "": self._kind})
 
     def __get__(self, instance: object, owner: type | None = None) -> Self:
         if instance is None:

@@ -65,6 +65,9 @@ class Journal:
         self._held: dict[Step, tuple[Any, int]] = {}
         """Calls that start only after the replay, which may yet cancel them, or show that they are not to be made."""
         self._last_called = self._last_node = None
+        self.callee = ""
+        self._callees: dict[str, Any] = {}
+        """The first binding that each callee had."""
         self._timer: Timer | None = None
         self._stall_check: asyncio.TimerHandle | None = None
 
@@ -104,7 +107,16 @@ class Journal:
 
     def node_for(self, decorated: Any) -> Any:
         if decorated is not self._last_called:
-            self._last_node, self._last_called = self._part.nodes.of(decorated, self.ti.task.dag), decorated
+            node = self._part.nodes.of(decorated, self.ti.task.dag)
+            binding = node.binding or decorated.binding(node.declared)
+            callee = node.task_id + binding.digest
+            if (first := self._callees.setdefault(callee, binding)) is not binding and not first.is_like(binding):
+                raise AirflowFailException(
+                    f"Task {self.calls.caller_id!r} calls two different steps named {node.task_id!r}, and a replay "
+                    "could not tell them apart. They differ in their function, its `self` or closure, or a setting "
+                    "such as params. Give each a name, as in step.override(task_id=...), or use one with arguments."
+                )
+            self._last_node, self._last_called, self.callee = node, node.binding and decorated, callee
         return self._last_node
 
     async def call(self, kind: str, name: str, digest: str, details: Any) -> Any:

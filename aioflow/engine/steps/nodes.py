@@ -10,6 +10,7 @@ from aioflow.engine.runs.catalog import Catalog
 from aioflow.engine.runs.limits import Limits
 from aioflow.exceptions import AirflowFailException
 from aioflow.model.dag import DAG
+from aioflow.model.durable.bindings import Binding
 from aioflow.model.operator import BaseOperator
 
 
@@ -25,6 +26,7 @@ class StepNodes:
         node = by_dag.get(dag.dag_id) if by_dag else None
         if node is None or node.declared._dag is not dag:
             node = self._known.setdefault(decorated, {})[dag.dag_id] = _class_of(self._make(decorated, dag))
+            node.binding = None if decorated.is_local else decorated.binding(node.declared)
         return node
 
     def _make(self, decorated: Any, dag: DAG) -> Node:
@@ -49,6 +51,8 @@ class StepNode(Node):
     declared: ClassVar[BaseOperator]
     settings: ClassVar[dict[str, Any]]
     """Its operator's attributes. Of the template fields, it has only those that hold anything."""
+    binding: ClassVar[Binding | None]
+    """None for a step that a running task has declared, whose variables may change between calls."""
     step_id: str
     identity: tuple[Any, ...]
 

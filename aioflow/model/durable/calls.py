@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
 
 from aioflow.exceptions import AirflowFailException, DagDefinitionError, UnstorableValue
 from aioflow.model import arguments as check
-from aioflow.model.durable.digests import digest_of
+from aioflow.model.durable.digests import digest_of, exact
 from aioflow.model.host import running, to_await
 from aioflow.model.runtime.messages import Message, checked_names
 from aioflow.model.runtime.waits import CALLS, DEFERRAL, INPUT, RECEIVE, RUN_DAG, SLEEP
 from aioflow.model.values import codec
 from aioflow.model.values.inputs import Conf, encode_conf, id_of
+from aioflow.model.values.value_size import TAG
 
 if TYPE_CHECKING:
     from aioflow.model.dag import DAG
@@ -39,6 +40,9 @@ class Journal(Protocol):
     def node_for(self, decorated: Any) -> Any:
         """The class of the nodes that run a `@task` as a step. Each call makes one, with its arguments."""
 
+    callee: str
+    """The name of the step that `node_for` was last asked about, with a digest of the values that it is bound to."""
+
 
 class Argument:
     """Of a step or an undo. Each try decodes it afresh, so that no change to it reaches the caller or the next try."""
@@ -62,12 +66,17 @@ def call_step(ti: "TaskInstance", decorated: Any, args: Sequence[Any], kwargs: d
     values = (*args, *map(kwargs.get, names)) if names else args
     if _NUMBERS.issuperset(map(type, values)):
         # These cannot change, are written alike in every process, and need no rendering.
-        digest = blake2b(f"{name} {names} {values}".encode(), digest_size=8).hexdigest()
+        digest = blake2b(f"{journal.callee} {names} {values}".encode(), digest_size=8).hexdigest()
         arguments = {"op_args": args, "op_kwargs": kwargs}
     else:
         untrusted = ti.untrusted_reads > 0
         kept = [value if type(value) in _NUMBERS else Argument(_encode(name, value), untrusted) for value in values]
-        digest, by_name = digest_of(STEP, name, names, values), dict(zip(names, kept[len(args) :], strict=True))
+        for each in kept:
+            if type(each) is Argument and TAG in each._text:
+                values = list(map(exact, values))
+                break
+        digest = digest_of(STEP, journal.callee, names, values)
+        by_name = dict(zip(names, kept[len(args) :], strict=True))
         fields = kind.declared.template_fields
         arguments = {"op_args": kept[: len(args)], "op_kwargs": by_name, "template_fields": fields}
     return to_await(decorated.function, journal.call(STEP, name, digest, kind(arguments)))
@@ -117,7 +126,7 @@ def run_dag(dag: Any, conf: Conf | None = None, detach: bool = False) -> Corouti
     """
     dag_id, text = id_of(dag), encode_conf({} if conf is None else conf)
     journal = journal_of(running.get(), run_dag)
-    digest = digest_of(RUN_DAG, dag_id, conf or {})
+    digest = digest_of(RUN_DAG, dag_id, exact(conf or {}))
     return to_await(run_dag, journal.call(RUN_DAG, RUN_DAG, digest, (dag_id, text, bool(detach))))
 
 

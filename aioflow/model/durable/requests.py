@@ -5,6 +5,7 @@ from collections.abc import Coroutine
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from aioflow.model.durable.bindings import Binding
 from aioflow.model.durable.calls import STEP, journal_of
 from aioflow.model.durable.digests import digest_of
 from aioflow.model.operator import BaseOperator
@@ -24,6 +25,11 @@ class _Request(BaseOperator):
     """Its `op_args` are the question, the timeout and the notifiers."""
 
     op_args: Any
+    is_local = False
+
+    @staticmethod
+    def binding(operator: BaseOperator) -> Binding:
+        return Binding("", [], {})
 
     @classmethod
     def as_step(cls, dag: "DAG") -> "_Request":
