@@ -11,11 +11,10 @@ from aioflow.model.values import codec, stored_objects
 from aioflow.model.values.value_size import TAG
 
 _SCALARS = frozenset({str, int, float, bool, type(None)})
-_to_json = json.JSONEncoder(sort_keys=True).encode
 
 
 def digest_of(*parts: Any) -> str:
-    """Of plain JSON. Any other value must first be made `exact`."""
+    """Of values that are stored as plain JSON. Any other must first be made `exact`."""
     return blake2b(_to_json(parts).encode(), digest_size=8).hexdigest()
 
 
@@ -64,3 +63,6 @@ def _as_stored(value: Any, dumped: Any) -> Any:
     if isinstance(dumped, dict):
         return {name: _as_stored(getattr(value, name, None), part) for name, part in dumped.items()}
     return dumped
+
+
+_to_json = json.JSONEncoder(default=exact, sort_keys=True).encode

@@ -134,3 +134,7 @@ async def test_the_state_of_a_service_may_change_between_replays(home, clock):
     service = Service("a")
     assert await reordered(home, clock, lambda _: service.read(), "ab") == ["a", "a"]
     assert service.reads == 2
+
+
+async def test_an_argument_may_be_stored_as_another_type(home, clock):
+    assert await reordered(home, clock, task(echo), [range(1), range(2)]) == [[0], [0, 1]]
