@@ -176,18 +176,24 @@ class DurableCalls(Part):
     def leave(self, journal: Journal) -> None:
         self.attempts.stop(journal.attempt, Park(Wait("", CALLS)))
 
-    def diverged(self, journal: Journal, missed: Step, unknown: list[Step]) -> None:
+    def diverged(self, journal: Journal, missed: Step, unknown: list[Step], in_a_set: bool = False) -> None:
         """The code has not made a call that it made before."""
         caller, run = journal.calls.caller_id, missed.run
-        if any((step.kind, step.name) == (missed.kind, missed.name) for step in unknown):
+        if not in_a_set and any((step.kind, step.name) == (missed.kind, missed.name) for step in unknown):
             problem = (
                 f"Task {caller!r} ran again and called {missed.name} with other arguments than {missed.task_id!r} "
-                "had, so the call is not repeated. Get times, random values and the results of I/O from steps, and "
-                "sort a set before you await steps in a loop over it. "
+                "had, so the call is not repeated. Get times, random values and the results of I/O from steps. "
                 "To start afresh, clear the task with its steps."
             )
         else:
             problem = f"Task {caller!r} ran again and no longer makes the call {missed.task_id!r}, which is recorded."
+            if in_a_set:
+                # Another member looks just like a changed argument, and only a person can say which it is.
+                problem = (
+                    f"Task {caller!r} ran again, and its loop over a set came to a new call before {missed.task_id!r}. "
+                    "If only the order has changed, adopt the run: it keeps the results of its finished steps. To "
+                    "prevent this, sort the set, or use asyncio.as_completed in place of asyncio.wait."
+                )
             if not run.facts.reason:
                 journal.restart()
                 self._deploys.hold_for_steps(run, problem)

@@ -40,6 +40,11 @@ def only_waits(tasks: "Iterable[asyncio.Task[Any]]", durable: Container[Any], lo
     return True
 
 
+def loops_over_a_set(tasks: "Iterable[asyncio.Task[Any]]") -> bool:
+    values = (value for task in tasks for value in _in_hand(_stack(task.get_coro()))[0])
+    return type(iter(set())) in map(type, values)
+
+
 def _behind(future: Any, durable: Container[Any], locks_too: bool) -> Iterable[Any] | None:
     """The futures that this one waits for, if that is known."""
     if not isinstance(future, asyncio.Task):

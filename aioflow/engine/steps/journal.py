@@ -17,7 +17,7 @@ from aioflow.core.records import LOOSE, PARKED, Calls, Step
 from aioflow.core.steps import NO_CODE
 from aioflow.engine.execution.attempts import Attempt
 from aioflow.engine.runs.run_loader import HORIZON
-from aioflow.engine.steps.idleness import only_waits
+from aioflow.engine.steps.idleness import loops_over_a_set, only_waits
 from aioflow.engine.support.clock import Timer, resolve
 from aioflow.exceptions import AirflowFailException
 from aioflow.model.runtime.waits import RECEIVE
@@ -404,7 +404,9 @@ class Journal:
             self._resume([step])
         else:
             unknown = [step for step in self._held if step.number not in self.calls.steps]
-            self._part.diverged(self, self._owed[0], unknown)
+            assert self.attempt.future is not None
+            in_a_set = bool(unknown) and loops_over_a_set([self.attempt.future, *self._live_branches()])
+            self._part.diverged(self, self._owed[0], unknown, in_a_set)
 
     def close(self) -> None:
         """Branches that the code left behind are cancelled as they wait, and can make no further call."""

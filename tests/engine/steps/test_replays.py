@@ -165,3 +165,26 @@ async def test_a_time_that_has_run_out_is_no_error(home, clock):
 
     async with Engine([workflow(main)], home=home, clock=clock) as engine:
         assert await (await started(engine, clock)).result() == [None]
+
+
+async def test_a_loop_over_a_set_that_is_cut_off_and_reordered_holds_its_run(home, clock, calls, echo):
+    # These collide, so each set is listed in the order in which it was filled.
+    members = [0, 8]
+
+    async def main():
+        got = []
+        for member in set(members):
+            got.append(await echo(member))
+            await sleep(HOUR + member)
+        return got
+
+    async with Engine([workflow(main)], home=home, clock=clock) as engine:
+        run = await started(engine, clock)
+        await clock.advance(60)
+        members.reverse()
+        await clock.advance(HOUR)
+        assert "loop over a set" in await engine.explain("d", "r")
+        assert ((await run.info()).state, calls) == ("running", [0])
+        await engine.adopt("d")
+        await clock.advance(3 * HOUR)
+        assert (await run.result(), calls) == ([8, 0], [0, 8])
