@@ -150,6 +150,7 @@ class Undos:
             # It had no place in the plan when the run was repaired.
             for task in [task for task in tasks if task.facts.undone]:
                 reset(transitions, task)
+                task.decided = False
 
     def line_up(self, transitions: Transitions) -> None:
         run = self.run

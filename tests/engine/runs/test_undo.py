@@ -372,6 +372,19 @@ async def test_work_that_is_cleared_dropped_and_then_passed_over_is_still_undone
         assert (await ended(clock, run), shop.calls) == ("failed", ["a", "b", "undo b", "undo a"])
 
 
+async def test_undone_work_runs_again_if_it_was_missing_from_the_code_at_the_repair(home, clock):
+    shop = Shop("b")
+    async with Engine([shop.saga("a", "b")], home=home, clock=clock) as engine:
+        assert await ended(clock, await engine.trigger("d", run_id="r")) == "failed"
+    shop.broken.clear()
+    async with Engine([shop.saga("renamed", "b")], home=home, clock=clock) as engine:
+        await (await engine.get_run("d", "r")).clear(["b"])
+        await clock.advance(60)
+    async with Engine([shop.saga("a", "b")], home=home, clock=clock) as engine:
+        assert await ended(clock, await engine.get_run("d", "r")) == "success"
+    assert shop.calls == ["a", "b", "undo a", "a", "b"]
+
+
 async def test_an_undo_that_a_restart_cuts_off_runs_again_under_the_same_key(home):
     keys = []
 
