@@ -1,23 +1,22 @@
 """Routes for requests for a person's input, at Airflow's addresses."""
 
-import asyncio
 from collections.abc import Sequence
 from datetime import datetime
+from itertools import compress
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import AwareDatetime, BaseModel, Field
 
 from aioflow.engine.api.engine import Engine
-from aioflow.engine.api.front_ends import parse_labels
+from aioflow.engine.api.front_ends import instances_named, parse_labels
 from aioflow.engine.api.input_requests import STATES, InputRequest
 from aioflow.engine.api.run import Run
 from aioflow.exceptions import AirflowNotFoundException, InvalidRequest, NotAssigned, RequestClosed
 from aioflow.model.runtime.input_forms import HITLUser, as_user
-from aioflow.store.records import Instance
 from aioflow.web import filters, shapes
 from aioflow.web.guard import caller_of
-from aioflow.web.tasks import in_run, shown_instances
+from aioflow.web.tasks import shown_instances
 from aioflow.web.wire import (
     EVERY,
     Body,
@@ -144,9 +143,10 @@ async def get_hitl_details(
 async def get_hitl_detail(engine: TheEngine, run: TheRun, task_id: Id, map_index: MapIndex) -> Response:
     """The task's latest request."""
     latest = await _latest(engine, run, task_id, map_index)
-    [shown] = await _shown(engine, [latest])
+    if not (shown := await _shown(engine, [latest])):
+        raise AirflowNotFoundException(f"Run {run.run_id!r} has been deleted.")
     short = len(latest.body or "") <= _LONGEST_MARKDOWN
-    return reply(shown | {"body_html": markdown_html(latest.body) if short else None})
+    return reply(shown[0] | {"body_html": markdown_html(latest.body) if short else None})
 
 
 @router.patch(_OF_TASK, response_model=Accepted)
@@ -189,12 +189,10 @@ async def _latest(engine: Engine, run: Run, task_id: str, map_index: int) -> Inp
 
 
 async def _shown(engine: Engine, requests: Sequence[InputRequest]) -> list[dict[str, Any]]:
-    async def instance_of(one: InputRequest) -> Instance:
-        run = await engine.get_run(one.dag_id, one.run_id)
-        return (await in_run(run, [await engine.task_instance(run, one.task_id, one.map_index)]))[0]
-
-    # Reads that are made together share one trip to the store.
-    instances = await shown_instances(engine, await asyncio.gather(*map(instance_of, requests)))
+    """Without any whose run has just been deleted."""
+    found = await instances_named(engine, [(one.dag_id, one.run_id, one.task_id, one.map_index) for one in requests])
+    requests = list(compress(requests, found))
+    instances = await shown_instances(engine, [instance for instance in found if instance])
     return [
         {name: getattr(one, name, None) for name in Detail.model_fields}
         | {

@@ -5,7 +5,7 @@ import re
 
 import pytest
 from playwright.async_api import expect
-from support.insides import set_limits
+from support.insides import database_of, set_limits
 from support.serving import TOKEN, api_client, browser_page, listening
 from support.waiting import until
 
@@ -173,11 +173,35 @@ async def test_a_page_says_that_it_is_still_looking_until_it_has_searched_everyt
         await expect(rows).to_have_count(2)
         await page.get_by_label("Search waits").fill("der-109")
         await expect(rows).to_contain_text(["order-109"])
+        await page.goto(f"{url}/#/runs?q=order")
+        await expect(page.get_by_label("Search runs")).to_be_visible()
+        for verb in "Cancel", "Clear":
+            await page.get_by_role("button", name=f"{verb} all").click()
+            await expect(page.get_by_role("dialog")).to_contain_text("The filters match 12 runs")
+            await page.get_by_role("dialog").get_by_role("button", name="Close").click()
         await page.goto(f"{url}/#/runs?offset=4")
         await expect(page.get_by_text("5\N{EN DASH}14 of 14")).to_be_visible()
         await page.goto(f"{url}/#/dags/shop/runs/order-101")
         await page.get_by_role("link", name="Newer").click()
         await expect(page.locator(".run-bar")).to_contain_text("Été_50%")
+
+
+async def test_a_longer_page_of_requests_takes_no_more_trips_to_the_store(api, engine, monkeypatch):
+    async with engine.events(state="awaiting_input") as asked:
+        for _ in await engine.trigger_many("desk", [{}] * 4):
+            await anext(asked)
+    database, trips = database_of(engine), []
+    read = database.read
+
+    async def counted(queries, urgent=False):
+        trips[-1] += not urgent
+        return await read(queries, urgent)
+
+    monkeypatch.setattr(database, "read", counted)
+    for limit in 1, 5:
+        trips.append(0)
+        assert len((await api.get(REQUESTS, params={"limit": limit})).json()["hitl_details"]) == limit
+    assert trips[1] <= trips[0]
 
 
 async def test_a_task_that_awaits_a_message_is_one_wait(home):

@@ -1,7 +1,7 @@
 """What the command line and the web app need of the engine besides its public methods."""
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -25,7 +25,7 @@ from aioflow.model.settings.connection import Connection
 from aioflow.model.support.access import Actor, Role
 from aioflow.store.pages import Page
 from aioflow.store.queries.listings.waits import WaitSlice
-from aioflow.store.records import RunInfo, WaitInfo, moment
+from aioflow.store.records import Instance, RunInfo, WaitInfo, moment
 from aioflow.store.structure import DagStructure
 
 __all__ = [
@@ -113,6 +113,11 @@ def keyed_digest(engine: Engine, text: str) -> str:
 async def runs_around(engine: Engine, run: Run, limit: int) -> tuple[Page[RunInfo], int | None]:
     """The page of its DAG's runs that has it, and that page's offset unless it is too far back to count."""
     return await engine._store.run_list.around(run.dag_id, run.run_id, limit)
+
+
+async def instances_named(engine: Engine, names: Sequence[tuple[str, str, str, int]]) -> list[Instance | None]:
+    """By DAG id, run id, task id and map index. None stands for one that is not stored."""
+    return await engine._store.instance_list.named(names)
 
 
 async def dags_using_pool(engine: Engine, pool: str) -> list[str]:

@@ -99,9 +99,10 @@ class AttentionQueries(Queries):
         """By their waits. A request that was withdrawn stays open in its own table, and those pile up."""
         # Not joins, for which PostgreSQL would read every run.
         names = ", ".join(f"(SELECT {name} FROM runs WHERE runs.key = run)" for name in ("dag_id", "run_id"))
-        # An answer makes the wait due.
+        # An answer makes the wait due. PostgreSQL expects most to pass a test of this form, so it uses the index.
+        is_open = "CASE WHEN due = 0 THEN 1 END IS NOT NULL"
         return await self._some(
-            f"SELECT '', {names}, task_id, since FROM waits WHERE kind = '{INPUT}' AND due + 0 = 0 ORDER BY since"
+            f"SELECT '', {names}, task_id, since FROM waits WHERE kind = '{INPUT}' AND {is_open} ORDER BY since"
         )
 
     async def held(self) -> list[Finding]:

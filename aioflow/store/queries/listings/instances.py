@@ -6,6 +6,7 @@ from aioflow.core.records import MAPPED
 from aioflow.model.states import TaskState
 from aioflow.store import pages
 from aioflow.store.conditions import Condition, order_sql
+from aioflow.store.database import Row
 from aioflow.store.labels import label_keys
 from aioflow.store.pages import Page
 from aioflow.store.queries.listings.filters import (
@@ -25,6 +26,7 @@ _FIELDS = (
     | {"state": "tasks.state"}
     | times_of("tasks")
 )
+_COLUMNS = f"run, dag_id, run_id, logical_date, run_after, {TASK_COLUMNS}"
 
 
 class InstanceListing(Listing):
@@ -61,12 +63,8 @@ class InstanceListing(Listing):
         by = f"{'run' if by_task else 'key' if dag_id is None else 'logical_date DESC, key'} DESC, task_id, map_index"
         if order:
             by = order_sql(order, _FIELDS, "key", "task_id", "map_index")
-        columns = f"run, dag_id, run_id, logical_date, run_after, {TASK_COLUMNS}"
-        rows = await self._rows(columns, tables, where, by, limit, offset)
-        found = [
-            Instance(its_dag, its_run, moment(logical_date), moment(run_after), self.codec.task_info(task))
-            for _, its_dag, its_run, logical_date, run_after, *task in rows
-        ]
+        rows = await self._rows(_COLUMNS, tables, where, by, limit, offset)
+        found = list(map(self._described, rows))
         if not needs_count(rows, limit, offset):
             return Page(found, offset + len(rows))
         before = offset + len(rows) if by_task and rows and not order else 0
@@ -78,6 +76,17 @@ class InstanceListing(Listing):
         most = worth_counting(limit, offset)
         total = before + await self._count(tables, where, most - before)
         return Page(found, total, total == most)
+
+    async def named(self, names: Sequence[tuple[str, str, str, int]]) -> list[Instance | None]:
+        """By DAG id, run id, task id and map index, in one trip to the store."""
+        sql = f"SELECT {_COLUMNS} FROM runs CROSS JOIN tasks WHERE tasks.run = runs.key "
+        sql += "AND dag_id = ? AND run_id = ? AND task_id = ? AND map_index = ?"
+        found = await self.database.read([(sql, name) for name in names]) if names else []
+        return [self._described(rows[0]) if rows else None for rows in found]
+
+    def _described(self, row: Row) -> Instance:
+        _, dag_id, run_id, logical_date, run_after, *task = row
+        return Instance(dag_id, run_id, moment(logical_date), moment(run_after), self.codec.task_info(task))
 
     async def _has_many_runs(self, dag_id: str | None) -> bool:
         return bool(await self.rows("SELECT 1 FROM runs WHERE dag_id = ? LIMIT 1 OFFSET ?", dag_id, pages.COUNT_LIMIT))
