@@ -78,6 +78,13 @@ def _stack(awaited: Any) -> list[Any]:
         if (prefix := _SUSPENDED.get(type(awaited))) is not None:
             stack.append(awaited)
             awaited = getattr(awaited, "gi_yieldfrom" if prefix == "gi" else f"{prefix}_await")
+            if awaited is None and prefix == "gi" and stack[-1].gi_code.co_qualname != "Future.__await__":
+                # It passes on by hand what a coroutine yields, as the engine does to measure a task.
+                held = gc.get_referents(stack[-1], stack[-1].gi_frame)
+                driven = {each for each in held if type(each).__name__ == "coroutine_wrapper"}
+                if len(driven) != 1:
+                    return []
+                awaited = driven.pop()
         elif type(awaited).__name__ in _WRAPPERS:
             awaited = gc.get_referents(awaited)[0]
         else:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import types
 
 import anyio
 import pytest
@@ -79,6 +80,23 @@ async def timed_behind_an_awaitable():
     await Later()
 
 
+async def driven(wait=plain):
+    @types.coroutine
+    def drive(inner):
+        while True:
+            awaited = next(inner)
+            try:
+                yield awaited
+            except BaseException as error:
+                inner.throw(error)
+
+    await drive(wait().__await__())
+
+
+async def timed_and_driven():
+    await driven(timed)
+
+
 async def working_in_a_group():
     async with asyncio.TaskGroup() as group:
         group.create_task(asyncio.sleep(HOUR))
@@ -98,10 +116,10 @@ async def working_in_a_context():
         await plain()
 
 
-IDLE = [plain, gathered, waited, grouped, grouped_by_anyio, generated]
+IDLE = [plain, gathered, waited, grouped, grouped_by_anyio, generated, driven]
 BUSY = [
     *(timed, timed_by_anyio, scoped_by_anyio, waited_for, timed_in_a_generator, timed_in_a_stack),
-    *(timed_behind_an_awaitable, working_in_a_group, working_in_a_context),
+    *(timed_behind_an_awaitable, timed_and_driven, working_in_a_group, working_in_a_context),
 ]
 
 
