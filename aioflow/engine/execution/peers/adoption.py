@@ -9,6 +9,7 @@ from math import inf
 from aioflow.core.admission import Limit, SlotRequests
 from aioflow.core.plan import Node
 from aioflow.core.records import PARKED, LiveRun, LiveTask
+from aioflow.core.undo import note_stop
 from aioflow.engine.execution.attempts import Attempt, Attempts
 from aioflow.engine.execution.peers import protocol
 from aioflow.engine.execution.peers.assignments import Assignment, Assignments, Peer
@@ -19,6 +20,7 @@ from aioflow.engine.runs.run_cache import RunCache
 from aioflow.exceptions import AirflowException
 from aioflow.model.dag import DAG
 from aioflow.model.operator import BaseOperator
+from aioflow.model.support.names import split_iteration
 from aioflow.store.queries.processes import StoredAssignment
 from aioflow.store.retry import read_with_retry
 from aioflow.store.schema import ASSIGNMENTS
@@ -82,6 +84,9 @@ class Adoption(Part):
             if task.try_number != row.try_number or not (task.state == "running" or attempt.quiet):
                 # It was cleared, marked or timed out, and its code may still run.
                 self.core.shell.stop_attempt(task)
+                declared = run.plan.dag and run.plan.dag.task_dict.get(split_iteration(task.task_id)[0])
+                if declared and declared.undo_with is not None:
+                    note_stop(task)
 
     def _take_operators(self, run: LiveRun, callbacks: object) -> None:
         while self._arriving:

@@ -403,3 +403,27 @@ async def test_work_that_finishes_after_it_was_stopped_is_undone(remote, ending)
     finally:
         release.set()
     assert (await run.wait(), refunds) == ("failed", ["p1"])
+
+
+async def test_a_new_leader_undoes_work_that_the_last_one_had_cancelled(engines):
+    refunds, began, release = [], threading.Event(), threading.Event()
+
+    def refund(payment):
+        refunds.append(payment)
+
+    def charge():
+        began.set()
+        release.wait()
+        return "p1"
+
+    leader = await engines.start("leader", dags := [single(charge, undo=refund)], work=False, grace=0)
+    worker = await engines.worker("worker", dags)
+    try:
+        run = await worker.trigger("one")
+        await until(began.is_set)
+        await run.cancel()
+        await engines.stop(leader)
+        await taken_on(await engines.start("next", dags, work=False), 1)
+    finally:
+        release.set()
+    assert (await run.wait(), refunds) == ("failed", ["p1"])
