@@ -2,9 +2,9 @@
 
 import json
 import sys
-from collections.abc import Callable, Collection, Coroutine, Generator, Iterator, Mapping, Sequence
+from collections.abc import Collection, Coroutine, Generator, Iterator, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, ParamSpec, Unpack, cast
+from typing import Any, Unpack, cast
 from urllib.parse import quote
 
 from aioflow.exceptions import AirflowFailException, DagDefinitionError, HITLRejectException
@@ -26,7 +26,6 @@ from aioflow.model.values import codec
 from aioflow.operators.branch import BranchMixIn, SkipMixin
 from aioflow.operators.python import PythonOperator
 
-P = ParamSpec("P")
 Users = HITLUser | str | Sequence[HITLUser | str] | None
 
 
@@ -347,21 +346,38 @@ def request_input(
     return cast(InputResponse, _Response(answer))
 
 
-def _as_coroutine(ask: Callable[P, InputResponse]) -> Callable[P, Coroutine[Any, Any, InputResponse]]:
-    async def answered(*args: P.args, **kwargs: P.kwargs) -> InputResponse:
+def wait_for_input(
+    *,
+    subject: str,
+    options: Sequence[str],
+    body: str | None = None,
+    defaults: str | Sequence[str] | None = None,
+    multiple: bool = False,
+    params: Mapping[str, Any] | None = None,
+    notifiers: Any = None,
+    assigned_users: Users = None,
+    timeout: timedelta | float | None = None,
+    key: str | None = None,
+) -> Coroutine[Any, Any, InputResponse]:
+    """`await request_input(...)` as a coroutine, for `asyncio.gather`, `create_task` and type checkers."""
+
+    async def answered() -> InputResponse:
         # It is durable only with `await` directly before it.
-        answer: InputResponse = await ask(*args, **kwargs)  # type: ignore[misc]
+        answer: InputResponse = await request_input(  # type: ignore[misc]
+            subject=subject,
+            options=options,
+            body=body,
+            defaults=defaults,
+            multiple=multiple,
+            params=params,
+            notifiers=notifiers,
+            assigned_users=assigned_users,
+            timeout=timeout,
+            key=key,
+        )
         return answer
 
-    def wait_for_input(*args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, InputResponse]:
-        """`await request_input(...)` as a coroutine, for `asyncio.gather`, `create_task` and type checkers."""
-        return to_await(wait_for_input, answered(*args, **kwargs))
-
-    wait_for_input.__qualname__ = wait_for_input.__name__
-    return wait_for_input
-
-
-wait_for_input = _as_coroutine(request_input)
+    return to_await(wait_for_input, answered())
 
 
 def _limit(name: str, value: Any) -> timedelta | None:
