@@ -26,7 +26,8 @@ def lazy_exports() -> Callable[[str], Any]:
         for step in dis.get_instructions(code):
             if step.opname == "IMPORT_NAME":
                 module = step.argval
-            elif step.opname == "IMPORT_FROM" and step.argval not in imported:
+            # pytest adds an import of its own to the modules of a package that has a plugin.
+            elif step.opname == "IMPORT_FROM" and step.argval not in imported and not module.startswith("_pytest"):
                 found[step.argval] = f"{module}:{step.argval}"
         return found
 
