@@ -157,7 +157,10 @@ class Change:
             if not _has_ended(by_id[task_id]):
                 return f"The new code maps {task_id!r} over other items, and the run is part of the way through them."
         for task_id, source, key in self._new_needs:
-            never = task_id in started if source in self.added else _ended_without(by_id[source], key)
+            never = _ended_without(by_id[source], key)
+            if source in self.added:
+                # A rollback adds a task whose result the run may have.
+                never = task_id in started and (never or not _has_ended(by_id[source]))
             if never and not _has_ended(by_id[task_id]):
                 return f"In the new code {task_id!r} needs the result {key!r} of {source!r}, which this run never gets."
         return ""

@@ -672,3 +672,21 @@ async def test_a_task_added_to_a_mapped_group_does_not_skip_a_parked_task_below_
         await engine.send("packed")
         assert await (await shop.settled(engine)).wait() == "success"
     assert shop.calls == {("charge", "a"): 1, ("charge", "b"): 1, "ship": 1}
+
+
+async def test_a_rollback_holds_no_run_that_has_the_result_of_the_restored_task(shop):
+    def with_quote(step):
+        step("charge", retries=1, retry_delay=600, post_execute=fail_once)(step("quote")())
+
+    def without_quote(step):
+        step("charge", retries=1, retry_delay=600, post_execute=fail_once)()
+
+    def fail_once(context, result):
+        assert context["ti"].try_number > 1
+
+    await shop.park(with_quote)
+    async with shop.engine(without_quote) as engine:
+        await shop.settled(engine)
+    async with shop.engine(with_quote) as engine:
+        assert not (await (await shop.settled(engine, 600)).info()).held
+    assert (shop.calls["quote"], shop.calls["charge", "quote"]) == (1, 2)
