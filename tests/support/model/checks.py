@@ -26,7 +26,7 @@ from support.model.world import Try, flat
 from aioflow.exceptions import AirflowNotFoundException, InvalidRequest
 
 CANCELLED = "Enough."
-ABORTS = (CANCELLED, "fail_fast", "dagrun_timeout", "has failed again")
+ABORTS = (CANCELLED, "fail_fast", "dagrun_timeout", "has failed again", "could not run")
 OTHER_ITEM, NO_RESULT = "gives this instance another item", "never got the result"
 OTHER_CAUSES = ("planned", "execution_timeout", "max_iterations", "no longer has the XCom")
 
@@ -219,7 +219,8 @@ class Checks:
             asked = any(
                 self._may_clear(repair, of, step) for repair in run.repairs for _, step in self._versions(run, of)
             )
-            assert asked or not self._versions(run, of), f"finished: {of} had succeeded, and nobody asked to clear it"
+            if not asked and self._versions(run, of):
+                self.world.undos.expect_undo(of)
 
     @staticmethod
     def _may_clear(repair, of, step):

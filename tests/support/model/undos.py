@@ -29,6 +29,7 @@ class Undos:
         self._standing = defaultdict(dict)
         self._reversed_keys = set()
         self._begun = set()
+        self._unexplained = {}
         self._results = {}
         self._by_undo = {}
         self._calls = []
@@ -53,6 +54,10 @@ class Undos:
 
     def was_begun(self, of):
         return of[:4] in self._begun
+
+    def expect_undo(self, of):
+        """Nobody asked to clear this success. Its undo may have begun in the same commit, with its event to come."""
+        self._unexplained[of[:4]] = of
 
     def is_reversed(self, key):
         return key in self._reversed_keys
@@ -87,6 +92,7 @@ class Undos:
         owner, _, iteration = owner.partition("@")
         instance = event.run_id, owner, int(iteration or 0), int(index or -1)
         self._begun.add(instance)
+        self._unexplained.pop(instance, None)
         if state == "running" and (result := self._results.get((*name, event.try_number))) is not None:
             assert result in standing, f"undo: {name} got {result}, and only {list(standing)} stand"
             work = self._by_undo[name] = standing[result]
@@ -118,6 +124,8 @@ class Undos:
             assert not any(left.values()), f"undo: run {run_id} has succeeded, with {left}"
 
     def check_calls(self, past_timeout):
+        for of in self._unexplained.values():
+            raise AssertionError(f"finished: {of} had succeeded, and nobody asked to clear it")
         calls, self._calls = self._calls, []
         for run_id, task_id, at, beside in calls:
             beside = [str(call.of) for call in beside if not (call.stopped and past_timeout(run_id, at))]
