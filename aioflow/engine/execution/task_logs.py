@@ -19,12 +19,15 @@ MAX_LOG_CHARACTERS = 64 * 2**20
 # Lines ride along with other commits, and cause one of their own after this many seconds.
 LINGER = 0.1
 
+# A try's execution, map index and number, and its task's id if that is echoed. Its `ti` would keep its arguments alive.
+Writer = tuple[Execution, int, int, str]
+
 
 class TaskLogs(Part):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._last_seq = 0
-        self._lines: deque[tuple[TaskInstance, str]] = deque()
+        self._lines: deque[tuple[Writer, str]] = deque()
         self._loop = asyncio.get_running_loop()
         self._context = contextvars.Context()
         self._expected = False
@@ -57,7 +60,7 @@ class TaskLogs(Part):
         execution.muted = None
 
     def _add(self, ti: TaskInstance, text: str) -> None:
-        self._lines.append((ti, text))
+        self._lines.append(((ti.handle, ti.map_index, ti.try_number, ti.task.stored_id if self._echo else ""), text))
         if not self._expected:
             self._expected = True
             # A stuck thread may print long after the loop has closed.
@@ -73,19 +76,18 @@ class TaskLogs(Part):
         lines = self._lines
         if not lines:
             return
-        chunks: dict[TaskInstance, list[str]] = {}
+        chunks: dict[Writer, list[str]] = {}
         for _ in range(len(lines)):
-            ti, text = lines.popleft()
-            chunks.setdefault(ti, []).append(text)
+            writer, text = lines.popleft()
+            chunks.setdefault(writer, []).append(text)
         echo = self._echo
-        for ti, texts in chunks.items():
+        for (execution, index, try_number, task_id), texts in chunks.items():
             text = storable(mask("".join(texts)))
             self._last_seq += 1
-            row = (self._last_seq, ti.handle.run.key, ti.handle.task.task_id, ti.map_index, ti.try_number, text)
-            self.commits.put(LOGS, row)
+            self.commits.put(LOGS, (self._last_seq, execution.run.key, execution.task.task_id, index, try_number, text))
             if echo is not None:
                 try:
-                    echo(ti.task.stored_id, ti.map_index, text)
+                    echo(task_id, index, text)
                 except Exception as error:
                     echo = self._echo = None
                     log(logging.ERROR, "echo raised, and gets no more of the tasks' logs", reason=repr(error))
