@@ -10,7 +10,10 @@ from aioflow.store.labels import label_keys
 from aioflow.store.schema import INPUT_REQUESTS, NEVER, RUN_LABELS, RUNS, TASKS, WAITS
 
 CUSTOMERS = 1000
-SCATTERED = "runs_by_id", "runs_by_date", "run_labels_by_label", "run_labels_by_date", "audit_by_dag", "audit_by_run"
+SCATTERED = (
+    *("runs_by_id", "runs_by_date", "runs_failed_by_date"),
+    *("run_labels_by_label", "run_labels_by_date", "audit_by_dag", "audit_by_run"),
+)
 
 
 @contextmanager

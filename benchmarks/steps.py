@@ -92,14 +92,16 @@ async def runs(n=1000):
 
 
 def beside_peers(name, n):
-    scripts = {"graph": "throughput.py", "DBOS": "peers/dbos_peer.py"}
+    scripts = {"DBOS": "peers/dbos_peer.py"}
     if shutil.which(os.environ.get("RESTATE_SERVER", "restate-server")):
         scripts["Restate"] = "peers/restate_peer.py"
     ours, *others = medians([(script, name, n) for script in ("steps.py", *scripts.values())], rounds=3)
     figures = {"per_s": ours}
     for peer, theirs in zip(scripts, others, strict=True):
         figures |= {f"{peer}_per_s": theirs, f"times_{peer}": round(ours / theirs, 2)}
-    return figures
+    # These two are so close that only a long series tells them apart.
+    ours, graph = medians([("steps.py", name, n), ("throughput.py", name, n)], rounds=21)
+    return figures | {"graph_per_s": graph, "times_graph": round(ours / graph, 2)}
 
 
 async def chain_beside_peers(n=1000):
