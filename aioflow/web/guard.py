@@ -72,6 +72,9 @@ class Guard:
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
+                if scope["path"].endswith("/static/icon.svg"):
+                    # Chromium asks for it again at each change of the address.
+                    headers["cache-control"] = "private, max-age=86400"
                 for name, value in _HEADERS.items():
                     headers.setdefault(name, value)
             await send(message)

@@ -1,7 +1,7 @@
 // One DAG: its heading, the chosen run, one of its views, and the panel of the chosen task.
 
 import { adopt, cancel, clear, pauseSwitch, triggerButton } from "./actions.js";
-import { dagLink, get, getSeldom, path } from "./api.js";
+import { dagLink, get, getSeldom, path, unlessMissing } from "./api.js";
 import { duration, gantt, landing } from "./charts.js";
 import { loadError, schedule, tagLinks } from "./dags.js";
 import { h } from "./dom.js";
@@ -51,34 +51,46 @@ const NO_RUNS = { dag_runs: [], total_entries: 0, offset: 0 };
 
 export const title = "DAG";
 
-/** @param {Route} route */
+/** The run that the address names, or else the latest. @param {Route} route @returns {Promise<Api.Grid>} */
+const chosenRun = (route) => get(path`dags/${route.dag}/grid`, { limit: 1, dag_run_id: route.run }).then(noteGrid);
+
+/** Each call waits only for the answers that it needs, since every round trip shows. @param {Route} route */
 export async function load(route) {
+  const named = route.run ? chosenRun(route) : null;
+  const [stage, task] = await Promise.all([
+    loadStage(route, named),
+    named && route.task ? panel.load(route, named.then((grid) => grid.dag_runs.at(0))).catch(unlessMissing) : null,
+    named,
+  ]);
+  return { ...stage, task: stage.run && task };
+}
+
+/** @param {Route} route @param {Promise<Api.Grid> | null} named */
+async function loadStage(route, named) {
   const address = path`dags/${route.dag}`;
   /** @type {Api.DagDetails} */
   const dag = await getSeldom(`${address}/details`);
   const name = [route.query.view, dag.default_view].find((one) => Object.hasOwn(VIEWS, one ?? "")) ?? "grid", kind = VIEWS[name];
   // Until another page of runs is asked for, it is the one that has the chosen run.
   const page = route.query.offset ? { offset: offsetOf(route) } : { including: route.run };
-  /** @type {[Api.Grid, Api.Grid, Api.Runs, Api.Runs]} */
-  const [history, chosen, recent, held] = await Promise.all([
+  const choosing = named ?? (kind.single ? chosenRun(route) : Promise.resolve(NO_RUNS));
+  const outlineOf = (/** @type {string | null | undefined} */ version) => getSeldom(`${address}/outline`, { version }, dag.digest);
+  /** @type {[Api.Grid, Api.Grid, Api.Outline, Api.Runs, Api.Runs]} */
+  const [history, chosen, outline, recent, held] = await Promise.all([
     kind.history ? get(`${address}/grid`, { limit: runsPerPage(), ...page }).then(noteGrid) : NO_RUNS,
-    route.run || kind.single ? get(`${address}/grid`, { limit: 1, dag_run_id: route.run }).then(noteGrid) : NO_RUNS,
+    choosing,
+    // One run is drawn on the graph that it ran.
+    kind.single ? choosing.then((grid) => outlineOf(grid.dag_runs.at(0)?.version)) : outlineOf(null),
     kind.single ? getSeldom(`${address}/dagRuns`, { limit: 25, order_by: "-logical_date" }) : NO_RUNS,
     dag.held_runs > 0 ? getSeldom(`${address}/dagRuns`, { held: true, limit: 1, order_by: "-id", scan: "start" }) : NO_RUNS,
   ]);
   const run = chosen.dag_runs.at(0) ?? null;
   const idle = run && !run.held && (run.state === "queued" || (dag.is_paused || dag.is_stale) && !isFinished(run.state));
-  // One run is drawn on the graph that it ran.
-  const version = kind.single && run ? run.version : null;
-  const tree = withFormerTasks(treeOf(await getSeldom(`${address}/outline`, { version }, dag.digest)), kind.history ? history.dag_runs : chosen.dag_runs);
+  const tree = withFormerTasks(treeOf(outline), kind.history ? history.dag_runs : chosen.dag_runs);
   reveal(dag, tree, route);
-  /** @type {[unknown, Api.Why | null, panel.Loaded | null]} */
-  const [content, why, task] = await Promise.all([
-    kind.load?.(route, dag, run),
-    idle ? get(`${address}/why`, { dag_run_id: run.dag_run_id }) : null,
-    run && route.task ? panel.load(route, run) : null,
-  ]);
-  return { dag, tree, name, history, run, recent: recent.dag_runs, content, why: why?.why, task, heldRun: run?.held ? run : held.dag_runs.at(0) };
+  /** @type {[unknown, Api.Why | null]} */
+  const [content, why] = await Promise.all([kind.load?.(route, dag, run), idle ? get(`${address}/why`, { dag_run_id: run.dag_run_id }) : null]);
+  return { dag, tree, name, history, run, recent: recent.dag_runs, content, why: why?.why, heldRun: run?.held ? run : held.dag_runs.at(0) };
 }
 
 /** @param {Loaded} data @param {Route} route */

@@ -37,14 +37,20 @@ export function h(selector, first, ...rest) {
   const given = isProps(first) ? first : {};
   if (given.class) classes.push(String(given.class));
   const props = classes.length ? { ...given, class: classes.join(" ") } : given;
-  return { isNode: true, tag: tag || "div", props, children: nodes(isProps(first) || first === undefined && !rest.length ? rest : [first, rest]) };
+  return { isNode: true, tag: tag || "div", props, children: nodes(rest, given === first || first === undefined && !rest.length ? [] : nodes([first])) };
 }
 
 /**
  * A child that is left out keeps its place as empty text, so that its siblings are not built anew.
- * @param {unknown[]} children @returns {Shown[]}
+ * @param {unknown[]} children @param {Shown[]} found
  */
-const nodes = (children) => children.flat(Infinity).map((child) => (isTag(child) ? child : { text: child || child === 0 ? String(child) : "" }));
+function nodes(children, found = []) {
+  for (const child of children) {
+    if (Array.isArray(child)) nodes(child, found);
+    else found.push(isTag(child) ? child : { text: child || child === 0 ? String(child) : "" });
+  }
+  return found;
+}
 
 /** @param {Element} parent @param {Child[]} children */
 export function render(parent, ...children) {

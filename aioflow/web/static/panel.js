@@ -38,32 +38,35 @@ const tabOf = ({ query: { tab = "" } }) => (Object.hasOwn(TABS, tab) ? tab : "lo
 /** @param {Route} route @param {string} task @param {number} index */
 const linkTo = ({ dag, run, query }, task, index) => taskLink(dag, run, task, index, { ...query, try: null, from: null, only: null, steps_from: null, tab: null });
 
-/** @param {Route} route @param {Api.GridRun} run */
+/** @param {Route} route @param {Promise<Api.GridRun | undefined>} run */
 export async function load(route, run) {
+  // A task that the DAG has dropped still has its history.
+  const declaredIn = (/** @type {string | null} */ version) => getSeldom(path`dags/${route.dag}/tasks/${route.declared}`, { version }).catch(unlessMissing);
+  /** @type {[Api.Task | null | undefined, Api.Task | null, Awaited<ReturnType<typeof loadInstances>>]} */
+  const [declared, loaded, found] = await Promise.all([run.then((one) => one && declaredIn(one.version)), declaredIn(null), loadInstances(route, run)]);
+  return { declared: declared ?? null, isFormer: !loaded, ...found };
+}
+
+/** @param {Route} route @param {Promise<Api.GridRun | undefined>} run */
+async function loadInstances(route, run) {
   const { dag, task } = route, index = indexOf(route);
   const narrowed = index >= 0 ? { map_index: index } : { offset: offsetOf(route, "from"), state: route.query.only };
-  // A task that the DAG has dropped still has its history.
-  const declaredIn = (/** @type {string | null} */ version) => getSeldom(path`dags/${dag}/tasks/${route.declared}`, { version }).catch(unlessMissing);
-  /** @type {[Api.Task | null, Api.Task | null, Api.Instances]} */
-  const [declared, loaded, page] = await Promise.all([
-    declaredIn(run.version),
-    declaredIn(null),
-    get(`${runPath(dag, route.run)}/taskInstances`, { task_id: task, order_by: "graph", limit: PAGE_SIZE, ...narrowed }),
-  ]);
+  /** @type {Api.Instances} */
+  const page = await get(`${runPath(dag, route.run)}/taskInstances`, { task_id: task, order_by: "graph", limit: PAGE_SIZE, ...narrowed });
   const first = page.task_instances.at(0);
   // The declared id of a task in a loop lists its iterations, which have ids of their own.
   const instance = first?.map_index === index && first.task_id === task ? first : null;
   const place = { dag_id: dag, run_id: route.run, task_id: task, map_index: index };
-  /** @type {[Api.Why | null, Api.Waits | null, Awaited<ReturnType<typeof latestOf>>, Api.DurableCalls | null, Api.Instance | null, unknown]} */
+  /** @type {[Api.Why | null | undefined, Api.Waits | null, Awaited<ReturnType<typeof latestOf>>, Api.DurableCalls | null, Api.Instance | null, unknown]} */
   const [why, waits, asked, steps, undo, content] = await Promise.all([
-    instance && reason(instance, run),
+    instance && run.then((one) => one && reason(instance, one)),
     ["up_for_reschedule", "deferred", "running"].includes(instance?.state ?? "") ? get("waits", place) : null,
     instance?.try_number ? latestOf(dag, route.run, task, index) : null,
     instance?.try_number ? loadSteps(route, route.run, task, index) : null,
     instance?.try_number ? undoOf(instance) : null,
     instance && TABS[tabOf(route)].load?.(taskPath(dag, route.run, task), index),
   ]);
-  return { declared, isFormer: !loaded, page, instance, why: why?.why, wait: waits?.waits.at(0), asked, steps, undo, content };
+  return { page, instance, why: why?.why, wait: waits?.waits.at(0), asked, steps, undo, content };
 }
 
 /** @param {Api.Instance} instance */
