@@ -225,15 +225,20 @@ def leftovers_row(keys: list[int]) -> Row:
 
 
 async def prunable(sql: Queries, keys: list[int], before: float) -> list[int]:
-    """A run stays while another waits on it, or while it has a failed undo."""
+    """A run stays while another waits on it or may resume it, or while it has a failed undo."""
     runs = await sql.rows(
-        f"SELECT key, dag_id, run_id, logical_date FROM runs WHERE key IN ({marks(keys)}) "
+        f"SELECT key, dag_id, run_id, logical_date, state, extra FROM runs WHERE key IN ({marks(keys)}) "
         "AND wake_at < 0 AND ended_at <= ? "
         f"AND NOT EXISTS (SELECT 1 FROM tasks WHERE run = runs.key AND {FAILED_UNDO})",
         *keys,
         before,
     )
-    names = {key: (run_key(dag_id, run_id), run_key(dag_id, date)) for key, dag_id, run_id, date in runs}
+    needed = await _needed_by_parents(sql, [(key, state, sql.codec.parent_of(extra)) for key, *_, state, extra in runs])
+    names = {
+        key: (run_key(dag_id, run_id), run_key(dag_id, date))
+        for key, dag_id, run_id, date, *_ in runs
+        if key not in needed
+    }
     awaited: set[str] = set()
     asked = [name for pair in names.values() for name in pair]
     for first in range(0, len(asked), _NAMES_AT_ONCE):
@@ -246,3 +251,13 @@ async def prunable(sql: Queries, keys: list[int], before: float) -> list[int]:
         )
         awaited.update(name for (name,) in rows)
     return sorted(key for key, pair in names.items() if awaited.isdisjoint(pair))
+
+
+async def _needed_by_parents(sql: Queries, runs: list[tuple[int, str, int]]) -> set[int]:
+    """Of runs with their states and parents. A retry or a repair that found no child would repeat its finished work."""
+    parents = list({parent for *_, parent in runs if parent})
+    if not parents:
+        return set()
+    rows = await sql.rows(f"SELECT key, state FROM runs WHERE key IN ({marks(parents)})", *parents)
+    states = {key: state for key, state in rows if state != "success"}
+    return {key for key, state, parent in runs if parent in states and "failed" in (state, states[parent])}

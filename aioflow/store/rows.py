@@ -12,6 +12,7 @@ from aioflow.core.facts import NO_FACTS, TaskFacts
 from aioflow.core.plan import Plan
 from aioflow.core.records import MAPPED, LiveRun, LiveTask, MappedTask, Step
 from aioflow.core.steps import restore_step
+from aioflow.exceptions import StoreError
 from aioflow.model.runtime.run_facts import NO_RUN_FACTS, RunFacts, non_defaults
 from aioflow.model.runtime.waits import Wait
 from aioflow.model.runtime.xcoms import RETURN_VALUE
@@ -150,6 +151,13 @@ class RowCodec:
 
     def run_facts(self, text: str) -> RunFacts:
         return RunFacts.load(self.notes(text) or {}) if text else NO_RUN_FACTS
+
+    def parent_of(self, extra: str) -> int:
+        """From a run's row. One that cannot be decrypted has none, so that it holds up no work on other runs."""
+        try:
+            return self.run_facts(extra).parent
+        except StoreError:
+            return 0
 
     def mapped_length(self, extra: str) -> int:
         """How many instances a mapped task has, from its own row."""

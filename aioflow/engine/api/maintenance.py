@@ -145,6 +145,7 @@ class MaintenanceMethods(EngineBase):
           latest failure, the latest scheduled one, and the latest to have each XCom key. So keep dates and ids out of
           XCom keys.
         - A run that another waits on, or that has a callback due or a failed undo.
+        - A child run that a retry or a repair of its parent may come back to.
         - Events that a named subscription has not passed.
         - Signals and asset updates that a live run may still wait for, and each asset's latest 1,000 updates.
 

@@ -68,8 +68,7 @@ class ChildRuns(Part):
                 dag_id, [[conf, run_id]], labels=labels, queues=True, schedule=parent.schedule
             )
         run = await self._run_cache.find(dag_id, run_id)
-        if parent.keys_held:
-            self.transitions().set_facts(run, run.facts._replace(held_above=parent.keys_held))
+        self.transitions().set_facts(run, run.facts._replace(parent=parent.key, held_above=parent.keys_held))
         for observe in self.on_trigger:
             observe(run, True)
         return run
@@ -127,7 +126,7 @@ class ChildRuns(Part):
         async with self._runs.claiming(dag_id, [run_id]) as existing:
             if run_id not in existing:
                 interval = outer.interval_start, outer.interval_end
-                facts = RunFacts(labels=outer.facts.labels, held_above=outer.keys_held)
+                facts = RunFacts(labels=outer.facts.labels, parent=outer.key, held_above=outer.keys_held)
                 self._runs.create(
                     live, run_id, outer.logical_date, conf=conf, interval=interval, facts=facts, schedule=outer.schedule
                 )
@@ -185,8 +184,8 @@ class ChildRuns(Part):
             if not reset:
                 return [run_id, False]
             await self._repairs.clear(dag_id, run_id)
-        held_above = parent.keys_held if awaited else ""
-        self.transitions().set_facts(run, run.facts._replace(triggered_by=token, held_above=held_above))
+        key, held = (parent.key, parent.keys_held) if awaited else (0, "")
+        self.transitions().set_facts(run, run.facts._replace(triggered_by=token, parent=key, held_above=held))
         if awaited and parent.plan.dag is not None and parent.plan.dag.dialect.cancels_triggered_runs:
             self._note_child(parent.find(*source[2:4]), dag_id, run_id)
         for observe in self.on_trigger:

@@ -48,6 +48,8 @@ class RunFacts(NamedTuple):
     labels: Mapping[str, str] = {}
     delayed: bool = False
     """It waits for its `run_after`, outside its DAG's queue."""
+    parent: int = 0
+    """The key of the run whose task started it in order to wait for it."""
     held_above: str = ""
     """The keys of the runs that wait for it, directly or through others."""
     lenders: Sequence[str] = ()

@@ -38,6 +38,7 @@ class RunName(NamedTuple):
     key: int
     dag_id: str
     run_id: str
+    parent: int = 0
 
 
 class RunListing(Listing):
@@ -87,15 +88,15 @@ class RunListing(Listing):
     async def names(self, search: RunSearch) -> list[RunName]:
         """For a search whose conditions name a few keys. Those then lead, whatever else it asks for."""
         where = led_by_keys(search)
-        rows = await self.rows(f"SELECT key, dag_id, run_id FROM runs {where.sql} ORDER BY key", *where.values)
-        return list(map(RunName._make, rows))
+        rows = await self.rows(f"SELECT key, dag_id, run_id, extra FROM runs {where.sql} ORDER BY key", *where.values)
+        return [RunName(key, dag_id, run_id, self.codec.parent_of(extra)) for key, dag_id, run_id, extra in rows]
 
     async def one_of_each_dag(self, search: RunSearch) -> list[RunName]:
         tables, where, _ = await self._matching(search)
         sql = (
             f"SELECT key, dag_id, run_id FROM runs WHERE key IN (SELECT max(key) {tables} {where.sql} GROUP BY dag_id)"
         )
-        return list(map(RunName._make, await self.rows(sql, *where.values)))
+        return [RunName(*row) for row in await self.rows(sql, *where.values)]
 
     def _described(self, page: Page[Row]) -> Page[RunInfo]:
         return page.holding([self.codec.run_info(RunRow._make(row)) for row in page.items])
