@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from aioflow.core.lanes import Lane, Turns
 from aioflow.core.records import LiveTask
+from aioflow.core.steps import calls_of
 from aioflow.model.priority import weight_of
 from aioflow.model.runtime.task_instance import TaskInstance
 
@@ -91,7 +92,7 @@ class _TaskLane(Lane):
     def __init__(self, home: Limit, requests: SlotRequests, overdue: bool) -> None:
         super().__init__(home, requests.slots)
         self.requests = requests
-        # Waits that are past their deadline go ahead of the rest of their key.
+        # Waits that are past their deadline, and tasks that return for their slots, go ahead of the rest of their key.
         self.overdue = overdue
         self.tickets: deque[int] = deque()
 
@@ -129,6 +130,8 @@ class Admission:
         self.reserve = 0
         """This many of the last slots of `parallelism` go only to DAGs that hold fewer than are left."""
         self._crowding: dict[Limit, None] = {}
+        self.awaits_holders = 0
+        """While this is not 0 nothing starts, since tasks that held slots under the last leader are being loaded."""
 
     def limit(self, kind: str, name: str) -> Limit:
         """A limit has no slots until it is resized, so tasks of an unknown pool wait until it exists."""
@@ -172,12 +175,14 @@ class Admission:
 
     @property
     def has_work(self) -> bool:
-        return (bool(self._turns) and self.used < self.parallelism) or self._more_expedited
+        return not self.awaits_holders and (
+            (bool(self._turns) and self.used < self.parallelism) or self._more_expedited
+        )
 
     def push(self, task: LiveTask) -> None:
         node = task.node
         slot_requests, lane = node.slot_requests, None
-        overdue = task.wait is not None and task.wait.overdue
+        overdue = (task.wait is not None and task.wait.overdue) or (task.run.calls is not None and _was_holding(task))
         if task.facts.crashes > 1:
             slot_requests = slot_requests.plus(self.suspects)
         if node.has_own_limits:
@@ -277,6 +282,8 @@ class Admission:
 
     def admit(self, most: int) -> list[LiveTask]:
         """Take the slots for up to `most` tasks. Each keeps its pin on its run, for the attempt."""
+        if self.awaits_holders:
+            return []
         admitted = self._admit_expedited(most) if self._expedited else []
         while self._crowding:
             self.look_at(self._crowding.popitem()[0])
@@ -459,6 +466,18 @@ class Admission:
         if limit.heap and not limit.listed:
             limit.listed = True
             self._turns.append(limit)
+
+
+def keeps_slots(operator: "BaseOperator") -> bool:
+    """Whether it needs a slot that it does not give up while it waits for its durable calls."""
+    capped = operator.max_active_tis_per_dag is not None
+    return capped or operator.pool != DEFAULT_POOL or any(limit.slots for limit in operator.limits)
+
+
+def _was_holding(task: LiveTask) -> bool:
+    """Such a task goes first. Its child runs may hold what another taker of its slots would come to wait for."""
+    calls = calls_of(task)
+    return calls is not None and bool(calls.unfinished) and keeps_slots(task.node.operator)
 
 
 def _chosen_rank(task: LiveTask) -> int:

@@ -6,6 +6,7 @@ Only under a leader that has this part do waiting runs leave memory.
 import logging
 from collections.abc import Callable
 
+from aioflow.core.admission import keeps_slots
 from aioflow.core.records import Changes, LiveRun
 from aioflow.engine.runs.catalog import Catalog, LiveDag
 from aioflow.engine.runs.lifecycle import BACKLOG, Runs
@@ -13,6 +14,7 @@ from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.runs.run_cache import RunCache
 from aioflow.engine.support.clock import Timer
 from aioflow.engine.support.log import log
+from aioflow.model.dag import DAG
 from aioflow.store.retry import read_with_retry
 from aioflow.store.schema import AT_ONCE, IN_MEMORY, NEVER
 
@@ -24,6 +26,8 @@ LEAD = 5.0
 # A large run costs much to load again, so it stays in case more happens to it: this long for each of its tasks.
 LARGE_RUN = 100
 STAY_PER_TASK = 0.6
+# Of each DAG, a new leader loads at most this many runs before it starts anything.
+MOST_HOLDERS = 10_000
 
 
 class RunLoader(Part):
@@ -39,7 +43,9 @@ class RunLoader(Part):
         self.recovering: set[LiveDag] = set()
         """The DAGs of which some runs that the last leader had in memory have yet to be loaded."""
         self.on_recovered: Callable[[LiveDag], None] = lambda live: None
+        self._holders: dict[LiveDag, list[int]] = {}
         run_cache.idle_until = self._idle_until
+        catalog.before_load.append(self._find_holders)
         catalog.on_change.append(self._poke)
         catalog.on_due.append(self._poke)
         runs.on_retire.append(self._make_room)
@@ -60,6 +66,18 @@ class RunLoader(Part):
             self._poke(live)
             if live.dag is None and (runs := live.runs.active + live.runs.queued):
                 log(logging.WARNING, "runs are waiting for a DAG that is not loaded", dag_id=live.dag_id, runs=runs)
+
+    async def _find_holders(self, dag: DAG) -> None:
+        """The runs in which a task may have held slots while it waited for its durable calls."""
+        live = self._catalog[dag.dag_id]
+        if live in self.recovering and live.dag is None and any(map(keeps_slots, dag.task_dict.values())):
+            self._holders[live] = await read_with_retry(self.store.runs.left_in_calls, dag.dag_id, MOST_HOLDERS)
+
+    async def _load_holders(self, keys: list[int]) -> None:
+        for first in range(0, len(keys), PAGE):
+            await read_with_retry(self._run_cache.load, keys[first : first + PAGE])
+        self.admission.awaits_holders -= 1
+        self.commits.wake()
 
     def _idle_until(self, run: LiveRun) -> float:
         now = self.core.now
@@ -86,6 +104,9 @@ class RunLoader(Part):
     def _poke(self, live: LiveDag) -> None:
         if live in self._loading or live.dag is None or self.background.stopping or not self._started:
             return
+        if holders := self._holders.pop(live, None):
+            self.admission.awaits_holders += 1
+            self.background.spawn(self._load_holders(holders))
         due, timer = live.next_wake - LEAD, self._timers.get(live)
         if due > self.now():
             if timer is None or timer.when != due or not timer.pending:

@@ -25,6 +25,7 @@ from aioflow.store.schema import (
     WAITS,
     XCOM_COLUMNS,
 )
+from aioflow.store.structure import IN_GRAPH
 
 RUN_COLUMNS = ", ".join(RUNS.columns)
 _WHOLE_RUN = (
@@ -158,6 +159,12 @@ class RunQueries(Queries):
         sql += "ORDER BY wake_at, key LIMIT ?"
         found = await self.database.read([(sql, (dag_id, state, limit)) for state in states], urgent=True)
         return sorted((DueRun(*row) for rows in found for row in rows), key=lambda run: run.wake_at)[:limit]
+
+    async def left_in_calls(self, dag_id: str, limit: int) -> list[int]:
+        """The keys of the runs that the last leader had in memory, and that have made durable calls."""
+        has_calls = f"EXISTS (SELECT 1 FROM tasks WHERE run = runs.key AND NOT ({IN_GRAPH}))"
+        sql = f"SELECT key FROM runs WHERE {_LIVE} AND wake_at = {AT_ONCE} AND {has_calls} LIMIT ?"
+        return [key for (key,) in await self.rows(sql, dag_id, "running", limit, urgent=True)]
 
     async def overflow_lines(self) -> list[Row]:
         """The DAG and the `wake_at` of each line of runs that wait for slots in the store."""
