@@ -56,10 +56,11 @@ class ChildRuns(Part):
             await prepare(dag_id, True)
         live, labels = await self._catalog.known(dag_id), parent.facts.labels
         self._run_limits.refuse_deadlock(parent, live, Trigger(conf, run_id, None, labels, None))
-        if dag_id == parent.dag_id and live.dag is not None and live.dag.max_active_runs is not None:
+        capped = live.dag is not None and live.dag.max_active_runs is not None
+        if capped and dag_id in _held_by(parent).split():
             raise InvalidRequest(
-                f"DAG {dag_id!r} has max_active_runs, so runs that wait for its own runs could wait for ever. "
-                "Drop that, or put the child's work in another DAG."
+                f"DAG {dag_id!r} has max_active_runs, so runs that wait for its own runs, directly or through others, "
+                "could wait for ever. Drop that, or put the child's work in another DAG."
             )
         if await self._exists(dag_id, run_id):
             await self._repairs.clear(dag_id, run_id, only_failed=True)
@@ -68,7 +69,7 @@ class ChildRuns(Part):
                 dag_id, [[conf, run_id]], labels=labels, queues=True, schedule=parent.schedule
             )
         run = await self._run_cache.find(dag_id, run_id)
-        self.transitions().set_facts(run, run.facts._replace(parent=parent.key, held_above=parent.keys_held))
+        self.transitions().set_facts(run, run.facts._replace(parent=parent.key, held_above=_held_by(parent)))
         for observe in self.on_trigger:
             observe(run, True)
         return run
@@ -126,7 +127,7 @@ class ChildRuns(Part):
         async with self._runs.claiming(dag_id, [run_id]) as existing:
             if run_id not in existing:
                 interval = outer.interval_start, outer.interval_end
-                facts = RunFacts(labels=outer.facts.labels, parent=outer.key, held_above=outer.keys_held)
+                facts = RunFacts(labels=outer.facts.labels, parent=outer.key, held_above=_held_by(outer))
                 self._runs.create(
                     live, run_id, outer.logical_date, conf=conf, interval=interval, facts=facts, schedule=outer.schedule
                 )
@@ -184,7 +185,7 @@ class ChildRuns(Part):
             if not reset:
                 return [run_id, False]
             await self._repairs.clear(dag_id, run_id)
-        key, held = (parent.key, parent.keys_held) if awaited else (0, "")
+        key, held = (parent.key, _held_by(parent)) if awaited else (0, "")
         self.transitions().set_facts(run, run.facts._replace(triggered_by=token, parent=key, held_above=held))
         if awaited and parent.plan.dag is not None and parent.plan.dag.dialect.cancels_triggered_runs:
             self._note_child(parent.find(*source[2:4]), dag_id, run_id)
@@ -204,6 +205,11 @@ class ChildRuns(Part):
         while _was_cut_off(errors.get(try_number - 1, "")):
             try_number -= 1
         return hashlib.blake2b(repr((key, task_id, map_index, try_number)).encode(), digest_size=8).hexdigest()
+
+
+def _held_by(parent: LiveRun) -> str:
+    """What stays taken while it waits: keys of limits, and by each DAG's id, a place under `max_active_runs`."""
+    return " ".join(dict.fromkeys([*parent.keys_held.split(), parent.dag_id]))
 
 
 def _runs_subdag(task: LiveTask, dag_id: str) -> bool:

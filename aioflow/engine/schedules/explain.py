@@ -189,9 +189,9 @@ class Explainer(Part):
         if type(task) is Step and task.wanted and (caller := task.calls.caller) is not None:
             return f"{name} goes on once its caller {_name(caller)} has come to it again."
         if (wait := task.wait) is not None and task.decided and not (task.ticket and self.admission.blocker(task)):
-            return (
-                f"{name} waits for {wait.what}{f', until {in_words(wait.deadline)} at most' if wait.deadline else ''}."
-            )
+            until = f", until {in_words(wait.deadline)} at most" if wait.deadline else ""
+            halted = self._halted(self._catalog[task.facts.child[0]]) if task.facts.child else ""
+            return f"{name} waits for {wait.what}{until}. {halted}".rstrip()
         if task.ticket:
             return f"{name} is ready, but {self._obstacle(task)}."
         if (stopped := self._attempts.obstacle(task)) is not None:

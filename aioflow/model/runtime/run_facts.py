@@ -51,7 +51,7 @@ class RunFacts(NamedTuple):
     parent: int = 0
     """The key of the run whose task started it in order to wait for it."""
     held_above: str = ""
-    """The keys of the runs that wait for it, directly or through others."""
+    """The keys and the DAGs of the runs that wait for it, directly or through others."""
     lenders: Sequence[str] = ()
     """The tasks that wait for it while they hold slots, which its own tasks may borrow. The nearest is first."""
     abandoned: Sequence[Sequence[str]] = ()

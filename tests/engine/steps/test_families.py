@@ -91,3 +91,65 @@ async def test_pruning_keeps_a_child_that_its_parent_may_resume(home, clock, ret
         await clock.advance(5)
         await engine.prune(timedelta(hours=1))
         assert [each.conf["for"] for each in (await engine.runs("child")).items] == ["another"] * 2
+
+
+@pytest.mark.parametrize("options", [{"limits": [Limit("one", slots=1)]}, {"pool": "one"}])
+@pytest.mark.parametrize("other_dag", ["d", "another"])
+async def test_a_parent_gets_its_slot_back_first_after_a_restart(home, clock, options, other_dag):
+    @task(**options)
+    async def work():
+        pass
+
+    async def child():
+        await sleep(HOUR)
+        await work()
+
+    @task
+    async def prepare(params):
+        await sleep(params["seconds"])
+
+    @task(**options)
+    async def main():
+        await run_dag("child")
+
+    dags = [workflow(child, "child", {"max_active_runs": 1})]
+    for dag_id in ("another", "d"):
+        with DAG(dag_id) as dag:
+            prepare() >> main()
+        dags.append(dag)
+    async with Engine(dags, home=home, clock=clock) as engine:
+        await engine.set_pool("one", 1)
+        await engine.trigger(other_dag, {"seconds": 10})
+        await engine.trigger("d", {"seconds": 1})
+        await clock.advance(100)
+    async with Engine(dags, home=home, clock=clock) as engine:
+        await clock.advance(3 * HOUR)
+        assert [each.state for each in (await engine.runs()).items] == ["success"] * 4
+
+
+async def test_a_run_may_not_wait_for_its_own_capped_dag_through_another(home, clock):
+    async def main(params):
+        if not params:
+            await run_dag("child")
+
+    async def child():
+        await run_dag("d", {"again": True})
+
+    dags = [workflow(main, dag_options={"max_active_runs": 1}), workflow(child, "child")]
+    async with Engine(dags, home=home, clock=clock) as engine:
+        run = await engine.trigger("d")
+        await clock.advance(5)
+        assert (await run.info()).state == "failed"
+        [failed] = (await engine.runs("child")).items
+        assert "DAG 'd' has max_active_runs" in failed.reason
+
+
+async def test_explain_says_that_a_childs_dag_is_paused(home, clock):
+    async def main():
+        await run_dag("child")
+
+    async with Engine([workflow(main), workflow(lambda: None, "child")], home=home, clock=clock) as engine:
+        await engine.pause("child")
+        await engine.trigger("d", run_id="r")
+        await clock.advance(5)
+        assert "`aioflow unpause child`" in await engine.explain("d", "r")
