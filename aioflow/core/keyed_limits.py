@@ -27,14 +27,17 @@ class LimitKeys:
         self.window = 0.0
         """The longest of the rates'."""
         self.keys: WeakValueDictionary[str, KeySlots] = WeakValueDictionary()
-        self._by_dag: dict[str, list[declared.Limit]] = {}
+        self._by_declarer: dict[str, list[declared.Limit]] = {}
 
-    def declare(self, dag_id: str, limits: Iterable[declared.Limit]) -> bool:
-        """Where declarations differ, all of them hold. True if that changes anything."""
-        self._by_dag[dag_id] = list(limits)
-        if not self._by_dag[dag_id]:
-            del self._by_dag[dag_id]
-        every = [limit for some in self._by_dag.values() for limit in some]
+    def declare(self, declarer: str, limits: Iterable[declared.Limit]) -> bool:
+        """For a DAG's id, or that with a space and a step's name. True if it changes anything.
+
+        Where declarations differ, all of them hold.
+        """
+        self._by_declarer[declarer] = list(limits)
+        if not self._by_declarer[declarer]:
+            del self._by_declarer[declarer]
+        every = [limit for some in self._by_declarer.values() for limit in some]
         before = self.slots, self.rates
         # What a removed DAG has queued keeps to the last terms.
         if every:
@@ -53,7 +56,7 @@ class LimitKeys:
 
     @property
     def dag_ids(self) -> list[str]:
-        return sorted(self._by_dag)
+        return sorted({declarer.partition(" ")[0] for declarer in self._by_declarer})
 
     def stored(self, digest: str) -> "KeySlots":
         if (found := self.keys.get(digest)) is None:

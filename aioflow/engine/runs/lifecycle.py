@@ -4,7 +4,7 @@ import asyncio
 import re
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Protocol
 
 from aioflow.core.records import MAPPED, LiveRun
@@ -42,7 +42,10 @@ class Limited(Protocol):
         """True if it has taken its slots, and must start now. Otherwise it has joined its lane."""
 
     def occupy(self, run: LiveRun) -> None:
-        """Count a run that was aborted in the queue, and whose teardowns wait for no limit."""
+        """Count a run that waits for no limit, such as one that was aborted in the queue and has teardowns."""
+
+    def note_delayed(self, run: LiveRun) -> None:
+        """Let later triggers find it while it waits for its `run_after`."""
 
     def forget(self, run: LiveRun) -> None:
         """It gives up its slots, or its place."""
@@ -276,6 +279,9 @@ class Runs(Part):
             transitions.set_facts(run, run.facts._replace(failure="", alarms={}, delayed=early))
             run.ended_at = 0.0
             self._start_or_queue(run, live)
+            if early and live.runs.overlap is not None:
+                with suppress(NoKey):
+                    self.limited.note_delayed(run)
         elif ended:
             transitions.note_failure(run)
         elif limit and run.state == "running" and not run.facts.reason and "timeout" not in run.facts.alarms:

@@ -55,11 +55,13 @@ class Limits(Part):
 
     def __init__(self, context: Context, catalog: Catalog) -> None:
         super().__init__(context)
+        self._catalog = catalog
         self.on_room: dict[str, Callable[[Limit], None]] = {TASKS: self.admission.look_at}
         self._names: dict[tuple[str, str], LimitKeys] = {}
         self._declared: dict[str, set[tuple[str, str]]] = {}
         self._of_runs: dict[str, list[tuple[LimitKeys, RunKey]]] = {}
-        self._of_steps: dict[str, set[tuple[str, str]]] = {}
+        # For each DAG, by a limit's name and a step: whether the code that is loaded now has declared that.
+        self._of_steps: defaultdict[str, dict[tuple[str, str], bool]] = defaultdict(dict)
         self._last_seq, self._swept_at = 0, 0.0
         self.admission.declared_limits = self._of_task
         catalog.on_declare.append(self._declare)
@@ -170,8 +172,10 @@ class Limits(Part):
             found[RUNS, limit.name].append(limit)
         for name in self._declared.pop(live.dag_id, set()).union(found):
             self._set_terms(self.named(*name), live.dag_id, {id(each): each for each in found.get(name, ())}.values())
-        for limit_name, step in self._of_steps.pop(live.dag_id, ()):
-            self._set_terms(self.named(TASKS, limit_name), step, ())
+        if steps := self._of_steps.get(live.dag_id):
+            steps.update(dict.fromkeys(steps, False))
+            replaced = [name for kind, name in found if kind == TASKS] if live.dag else [name for name, _ in steps]
+            self._drop_old_steps(live.dag_id, replaced)
         if live.dag is not None:
             self._declared[live.dag_id] = set(found)
             own = in_order(live.dag.limits)
@@ -180,11 +184,28 @@ class Limits(Part):
         admission.reserve = admission.parallelism // RESERVED_PART if len(self._declared) > 1 else 0
 
     def declare_step(self, operator: BaseOperator) -> None:
-        """A step is in no graph, so its limits are known from its first call until its DAG is next loaded."""
-        step = f"{operator.dag_id} {operator.task_id}"
+        """A step is in no graph, so its limits are known only from its first call.
+
+        Its old code may outlive a deploy, so those terms hold until the new code declares the step or the limit.
+        """
+        dag_id, names = operator.dag_id, {limit.name for limit in operator.limits}
+        step, steps = f"{dag_id} {operator.task_id}", self._of_steps[dag_id]
+        if not (is_current := operator.dag is self._catalog[dag_id].dag):
+            names -= {name for (name, _), current in steps.items() if current}
+            names -= {name for kind, name in self._declared.get(dag_id, ()) if kind == TASKS}
         for limit in operator.limits:
-            self._of_steps.setdefault(operator.dag_id, set()).add((limit.name, step))
-            self._set_terms(self.named(TASKS, limit.name), step, [limit])
+            if limit.name in names:
+                steps[limit.name, step] = is_current
+                self._set_terms(self.named(TASKS, limit.name), step, [limit])
+        if is_current:
+            self._drop_old_steps(dag_id, names, step)
+
+    def _drop_old_steps(self, dag_id: str, names: Collection[str], step: str = "") -> None:
+        steps = self._of_steps[dag_id]
+        for (name, declarer), current in list(steps.items()):
+            if not current and (name in names or declarer == step):
+                del steps[name, declarer]
+                self._set_terms(self.named(TASKS, name), declarer, ())
 
     def _set_terms(self, keys: LimitKeys, declarer: str, limits: Iterable[declared.Limit]) -> None:
         if keys.declare(declarer, limits):

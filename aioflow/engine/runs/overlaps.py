@@ -33,6 +33,7 @@ class Overlaps(Part):
 
     async def trigger(self, live: LiveDag, triggers: list[Trigger], create: Callable[[Trigger], Any]) -> list[Any]:
         """Gives each trigger's run, as its key and id. `create` makes a run, and gives the same."""
+        await self._lanes.counted(live)
         keys = [self._key_of(live, trigger) for trigger in triggers]
         # Until all are in memory at once, since other runs may come while these are read.
         asked: set[int] = set()

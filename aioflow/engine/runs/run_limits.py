@@ -3,6 +3,7 @@
 With many keys, most runs are their lane's only run. So one that finds its keys free makes no gate or heap entry.
 """
 
+import asyncio
 from collections import defaultdict, deque
 from contextlib import suppress
 from itertools import islice
@@ -60,6 +61,8 @@ class RunLimits(Part):
         self._outdated: deque[RunLane] = deque()
         # Without `recovers`, the lanes have only these runs, and not those that another leader has left.
         self._own: set[int] = set()
+        # DAGs whose running runs are being counted under new limits. They start no other meanwhile.
+        self._counting: dict[LiveDag, asyncio.Event] = {}
         self._loading = self._sorting = False
         runs.limited = self
         limits.on_room[RUNS] = self._admission.look_at
@@ -90,7 +93,7 @@ class RunLimits(Part):
         if run.lane:
             self.forget(run)
         lane = self._enter(run, live)
-        if self._admission.is_free(lane) and _measure(lane.room, live):
+        if self._admission.is_free(lane) and self._measure(lane.room, live):
             self._admission.hold(lane, run.key)
             if starts := self._limits.run_admitted(lane.keys):
                 starts.begin()
@@ -103,7 +106,7 @@ class RunLimits(Part):
 
     def occupy(self, run: LiveRun) -> None:
         live = self._catalog[run.dag_id]
-        if live.dag is not None and live.dag.limits:
+        if live.runs.limits:
             with suppress(NoKey):
                 self._admission.hold(self._enter(run, live), run.key)
 
@@ -233,13 +236,48 @@ class RunLimits(Part):
         if self._names.get(live.dag_id) != names:
             self._names[live.dag_id] = names
             self._outdated += (lane for lane in self._lanes.get(live.dag_id, {}).values() if self._is_outdated(lane))
+            if self.recovers and any(limit.slots for limit in limits) and self._has_uncounted(live):
+                earlier, self._counting[live] = self._counting.get(live), asyncio.Event()
+                self.background.spawn(self._count_running(live, earlier, self._counting[live]))
 
     def _is_outdated(self, lane: RunLane) -> bool:
         return {key.name for key in lane.keys} != self._names[lane.dag_id]
 
+    def _has_uncounted(self, live: LiveDag) -> bool:
+        lanes = [lane for lane in self._lanes[live.dag_id].values() if not self._is_outdated(lane)]
+        return live.runs.active > sum(len(lane.holders) - lane.picked for lane in lanes)
+
+    async def _count_running(self, live: LiveDag, earlier: asyncio.Event | None, done: asyncio.Event) -> None:
+        """Runs that began before a deploy gave their DAG a limit take its slots too, even more than it has."""
+        if earlier is not None:
+            await earlier.wait()
+        await self.commits.committed()
+        keys = await read_with_retry(self.store.runs.running_keys, live.dag_id)
+        for first in range(0, len(keys), run_loader.PAGE):
+            page = keys[first : first + run_loader.PAGE]
+            await read_with_retry(self._run_cache.load, page)
+            for run in filter(None, map(self._run_cache.runs.get, page)):
+                if run.counted and live.runs.limits and not self.is_in_its_lane(run):
+                    self.forget(run)
+                    self.occupy(run)
+        if self._counting[live] is done:
+            del self._counting[live]
+        done.set()
+        self.commits.wake()
+
+    async def counted(self, live: LiveDag) -> None:
+        """Wait until the DAG's lanes have all its running runs."""
+        while (done := self._counting.get(live)) is not None:
+            await done.wait()
+
+    def _measure(self, room: Limit, live: LiveDag) -> bool:
+        """True if the DAG has room for another run."""
+        room.size = live.runs.room if live.limit.pressure < lifecycle.BACKLOG and live not in self._counting else 0
+        return room.used < room.size
+
     def _measure_all(self) -> None:
         for live, room in self._rooms.items():
-            _measure(room, live)
+            self._measure(room, live)
             self._admission.look_at(room)
 
     def _look_again(self, changes: Changes) -> None:
@@ -347,9 +385,3 @@ class RunLimits(Part):
 
 def _name(keys: list[KeySlots]) -> str:
     return keys[0].label if len(keys) == 1 else " ".join(key.label for key in keys)
-
-
-def _measure(room: Limit, live: LiveDag) -> bool:
-    """True if the DAG has room for another run."""
-    room.size = live.runs.room if live.limit.pressure < lifecycle.BACKLOG else 0
-    return room.used < room.size

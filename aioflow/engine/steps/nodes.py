@@ -39,8 +39,7 @@ class StepNodes:
                 "DAG's graph. Drop its runner or queue, or put it in a DAG of its own and await run_dag."
             )
         self._runners.choose(node)
-        if operator.limits:
-            self._limits.declare_step(operator)
+        self._limits.declare_step(operator)
         return node
 
 

@@ -166,6 +166,11 @@ class RunQueries(Queries):
         sql = f"SELECT key FROM runs WHERE {_LIVE} AND wake_at = {AT_ONCE} AND {has_calls} LIMIT ?"
         return [key for (key,) in await self.rows(sql, dag_id, "running", limit, urgent=True)]
 
+    async def running_keys(self, dag_id: str) -> list[int]:
+        return [
+            key for (key,) in await self.rows(f"SELECT key FROM runs WHERE {_LIVE}", dag_id, "running", urgent=True)
+        ]
+
     async def overflow_lines(self) -> list[Row]:
         """The DAG and the `wake_at` of each line of runs that wait for slots in the store."""
         sql = "SELECT DISTINCT dag_id, wake_at FROM runs WHERE wake_at >= 0 AND wake_at > ? AND wake_at <= ?"
