@@ -47,9 +47,9 @@ class Limit:
 
     On a DAG it bounds runs, which are counted apart from tasks. A run holds its slots until it has ended, also while it
     is parked or held. A task fails if it would wait for a child run that needs a key which its own run holds. A DAG
-    with limits cannot use `depends_on_past`, since a run could hold the slot that its previous run needs. After a
-    deploy that adds a limit or changes its key, runs that were running do not count, and one that waited gets its new
-    key when its turn comes.
+    with limits cannot use `depends_on_past`, since a run could hold the slot that its previous run needs. Running
+    runs count under a limit that a deploy adds. If it only changes the key, they keep their old one, and a run that
+    waited gets the new one when its turn comes.
 
     One of a DAG's limits may have an `overlap`: "queue", "skip", "replace" or "latest". That acts on triggers from
     outside, while an engine has the DAG loaded. Runs that tasks, schedules, assets or backfills start always queue. The

@@ -144,7 +144,7 @@ async def test_a_client_may_cancel_and_trigger_while_no_engine_runs(home, clock)
 @pytest.mark.parametrize("restart", [False, True])
 @pytest.mark.parametrize(
     ("limits", "running"),
-    [([], "a1 a2 a3 a4"), ([tenant(slots=2)], "a1 a2"), ([Limit("other", slots=2)], "a1 a2 a3")],
+    [([], "a1 a2 a3 a4"), ([tenant(slots=2)], "a1 a2"), ([Limit("other", slots=2)], "a1 a2")],
 )
 async def test_waiting_runs_follow_a_deploy(home, clock, limits, running, restart):
     async with Engine([parked(tenant(slots=1))], home=home, clock=clock) as engine:
