@@ -16,21 +16,25 @@ class Loans:
     def __init__(self, admission: Admission) -> None:
         self._admission = admission
         self._loans: dict[str, Loan] = {}
+        # A loan keeps the name that it was opened under, even if a deploy renames its lender.
+        self._names: dict[Calls, str] = {}
         # The child runs that have asked for a lender's loan, whether or not it had one open then.
         self._asked: dict[str, dict[LiveTask, None]] = {}
         admission.borrow = self.borrow
 
     def open(self, calls: Calls, kept: list[tuple[Limit, int]]) -> None:
-        self._loans[_name(calls)] = {_identity(limit): _twin(limit, slots) for limit, slots in kept}
-        self._queue_again(calls)
+        name = self._names[calls] = f"{calls.run.key} {calls.caller_id}"
+        self._loans[name] = {_identity(limit): _twin(limit, slots) for limit, slots in kept}
+        self._queue_again(name, calls)
 
     def close(self, calls: Calls) -> None:
-        del self._loans[_name(calls)]
-        self._queue_again(calls)
+        if (name := self._names.pop(calls, None)) is not None:
+            self._loans.pop(name, None)
+            self._queue_again(name, calls)
 
     def lenders(self, step: Step) -> list[str]:
         """Those above it that hold slots, the nearest first."""
-        return [*(name for name in _callers(step) if name in self._loans), *step.run.facts.lenders]
+        return [*filter(None, map(self._names.get, _callers(step))), *step.run.facts.lenders]
 
     def borrow(self, task: LiveTask, requests: SlotRequests) -> SlotRequests:
         if not self._loans and not task.run.facts.lenders:
@@ -63,8 +67,8 @@ class Loans:
             self._admission.withdraw(task)
             self._admission.push(task)
 
-    def _queue_again(self, calls: Calls) -> None:
-        for task in self._asked.pop(_name(calls), ()):
+    def _queue_again(self, name: str, calls: Calls) -> None:
+        for task in self._asked.pop(name, ()):
             self.queue_again(task)
         for step in calls.unfinished:
             self.queue_again(step)
@@ -80,13 +84,9 @@ def kept_slots(admission: Admission, requests: SlotRequests) -> list[tuple[Limit
     ]
 
 
-def _name(calls: Calls) -> str:
-    return f"{calls.run.key} {calls.caller_id}"
-
-
-def _callers(task: LiveTask | None) -> Iterator[str]:
+def _callers(task: LiveTask | None) -> Iterator[Calls]:
     while type(task) is Step:
-        yield _name(task.calls)
+        yield task.calls
         task = task.calls.caller
 
 

@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 
 from aioflow.core.loans import Loans
 from aioflow.core.records import LiveRun, MappedTask, Step
+from aioflow.core.steps import calls_of
 from aioflow.engine.runs.child_runs import ChildRuns
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.runs.results import result_task, traceback_in
@@ -44,6 +46,14 @@ class Children(Part):
             step.run.pin()
             self.background.spawn(self._look(step))
 
+    def lend_again(self, steps: Iterable[Step]) -> None:
+        """The children below these calls may have begun under other code, with other lenders."""
+        for step in list(steps):
+            if step.kind == RUN_DAG and step.facts.child and step.wait is not None:
+                self.look(step, step.wait)
+            elif (calls := calls_of(step)) is not None:
+                self.lend_again(calls.unfinished)
+
     async def _look(self, step: Step) -> None:
         while (wait := step.wait) is not None:
             self._looking[step] = False
@@ -68,6 +78,8 @@ class Children(Part):
             if step.wait is not wait:
                 self._child_runs.abandon(step)
         child = await self._run_cache.find(dag_id, run_id)
+        if not child.finished and step.wait is wait:
+            self._lend_to(child, self._loans.lenders(step))
         if not child.finished or step.wait is not wait:
             return
         with self._run_cache.holding(child):
@@ -78,10 +90,13 @@ class Children(Part):
             self._end(step, wait, result, failure)
 
     def _lend_to(self, child: LiveRun, lenders: list[str]) -> None:
-        if lenders:
+        if not set(lenders).issubset(child.facts.lenders):
             self.transitions().set_facts(child, child.facts._replace(lenders=lenders))
-            for task in child.instances():
+            steps = child.unfinished_steps()
+            for task in (*child.instances(), *child.undo_under_way(), *steps):
                 self._loans.queue_again(task)
+            if child.plan.dag is not None and not child.facts.held:
+                self.lend_again(step for step in steps if step.kind == RUN_DAG)
 
     async def _result(self, child: LiveRun) -> tuple[str | None, RunFailed | None]:
         if child.state == "failed":

@@ -73,6 +73,7 @@ class DurableCalls(Part):
         if kept := kept_slots(self.admission, attempt.slot_requests):
             journal.holds_slots = True
             self._loans.open(calls, kept)
+            self._children.lend_again(calls.unfinished)
         return journal
 
     # Calls.

@@ -1,8 +1,10 @@
 """What acts on many runs at once keeps a parent and its child runs consistent."""
 
+import asyncio
 from datetime import timedelta
 
 import pytest
+from support.model.insides import deploy
 from support.steps import workflow
 
 from aioflow import DAG, Engine, Limit, RunFailed, run_dag, sleep, task
@@ -153,3 +155,44 @@ async def test_explain_says_that_a_childs_dag_is_paused(home, clock):
         await engine.trigger("d", run_id="r")
         await clock.advance(5)
         assert "`aioflow unpause child`" in await engine.explain("d", "r")
+
+
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize("depth", [0, 1, 2])
+@pytest.mark.parametrize("change", ["rename", "limit"])
+async def test_steps_and_children_borrow_from_a_task_that_a_deploy_has_changed(home, clock, change, depth, restart):
+    limits = [Limit("one", slots=1)]
+
+    @task(limits=limits)
+    async def work():
+        pass
+
+    async def descend(params):
+        if params["depth"]:
+            await run_dag("child", {"depth": params["depth"] - 1})
+        else:
+            await sleep(HOUR)
+            await work()
+
+    async def main(params):
+        await asyncio.gather(sleep(HOUR / 2), descend(params))
+
+    def version(task_id, **options):
+        with DAG("d") as dag:
+            task(main, task_id=task_id, **options)()
+        return dag
+
+    old = version("old", limits=limits) if change == "rename" else version("new")
+    new, child = version("new", was="old", limits=limits), workflow(descend, "child")
+    async with Engine([old, child], home=home, clock=clock) as engine:
+        await engine.trigger("d", {"depth": depth})
+        await clock.advance(100)
+        if not restart:
+            await deploy(engine, new)
+            await clock.advance(2 * HOUR)
+            states = [each.state for each in (await engine.runs()).items]
+    if restart:
+        async with Engine([new, child], home=home, clock=clock) as engine:
+            await clock.advance(2 * HOUR)
+            states = [each.state for each in (await engine.runs()).items]
+    assert states == ["success"] * (depth + 1)
