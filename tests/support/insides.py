@@ -51,10 +51,12 @@ _LIMITS = {
 }
 # Async methods that a test may delay, fail or count.
 _STEPS = {
+    "leave_work": ("engine.node.worker:_Term", "aclose"),
     "prepare_dag": ("engine.schedules.lateness:Deadlines", "prepare"),
     "read_asset_updates": ("engine.assets.history:AssetHistory", "page"),
     "read_external_state": ("store.queries.history:HistoryQueries", "external_state"),
     "read_live_counts": ("store.queries.runs:RunQueries", "live_counts"),
+    "read_reports": ("store.queries.processes:ProcessQueries", "leases_and_batches"),
     "read_runs": ("store.queries.runs:RunQueries", "whole"),
     "serve_inbox": ("engine.node.inbox:Inbox", "serve"),
     "take_inbox": ("engine.node.inbox:Inbox", "take"),

@@ -147,8 +147,14 @@ class Members(Part):
             member.lease = lease
         if not outdated:
             return False
-        for process, text in (await read_with_retry(self.store.processes.profiles, outdated)).items():
-            self._members[process].profile = Profile.load(text)
+        profiles = await read_with_retry(self.store.processes.profiles, outdated)
+        for process in outdated:
+            member = self._members[process]
+            if process in profiles:
+                member.profile = Profile.load(profiles[process])
+            elif member.profile is not None:
+                # It has left since its lease was read, and must not be given what it has just handed back.
+                member.profile = member.profile._replace(stopping=True)
         # At once, since jobs name their code from the profile.
         self._review()
         return True

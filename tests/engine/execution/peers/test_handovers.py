@@ -10,7 +10,7 @@ from collections import Counter
 import pytest
 from support.dag_files import write
 from support.embedding import single
-from support.insides import change_store, count, taken_on
+from support.insides import around, change_store, count, taken_on
 from support.waiting import until
 
 from aioflow import DAG, Engine, Limit, Variable, task
@@ -142,6 +142,41 @@ async def test_a_worker_that_stops_finishes_its_attempts_or_hands_them_back(engi
     await (until(is_stopping) if grace else stopping)
     go.set()
     assert await run.result() == (["first", 1] if grace else ["second", 2])
+    await stopping
+
+
+async def test_a_worker_that_leaves_as_the_leader_reads_its_report_gets_nothing_back(engines, monkeypatch):
+    started, reported, stopping = asyncio.Event(), asyncio.Event(), None
+
+    async def hold(place, ti):
+        started.set()
+        if place == "first":
+            await asyncio.Event().wait()
+        return [place, ti.try_number]
+
+    async def once_reported(read):
+        """The leader sees the lease and the report together, and only then may the worker leave."""
+        _, reports = found = await read()
+        if stopping and reports:
+            reported.set()
+            await stopping
+        return found
+
+    async def leave_later(close):
+        await reported.wait()
+        await close()
+
+    around(monkeypatch, "read_reports", once_reported)
+    dags = [single(hold)]
+    leader = await engines.start("leader", dags, work=False)
+    worker = await engines.worker("first", dags)
+    run = await leader.trigger("one")
+    await started.wait()
+    await engines.worker("second", dags)
+    await taken_on(leader, 2)
+    around(monkeypatch, "leave_work", leave_later)
+    stopping = asyncio.create_task(engines.stop(worker))
+    assert await run.result() == ["second", 2]
     await stopping
 
 
