@@ -182,7 +182,8 @@ async def test_a_files_classes_pass_through_xcom_and_mappings(tmp_path, home):
     moved = task(lambda point: Point(point.x + 1), task_id="move").expand(point=points)
     task(lambda point: point.x, task_id="read").expand(point=moved)
     """
-    async with Engine(write_dag(tmp_path / "flow.py", top=top, body=body), home=home) as engine:
+    # Another test may have loaded a flow.py with a Point into this process.
+    async with Engine(write_dag(tmp_path / "points.py", "flow", top=top, body=body), home=home) as engine:
         assert await results(engine, "make", "read") == [[{"x": 1}, {"x": 2}], [2, 3]]
 
 
