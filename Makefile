@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= dev
+WARM_START ?= yes
 BIN = $(VENV)/bin
 
 .PHONY: demo test lint bench docs
@@ -13,7 +14,7 @@ demo: $(VENV)/installed
 test: $(VENV)/installed-dev
 	.ci/pages/install $(VENV)
 	$(BIN)/python -m compileall -q aioflow operators sensors
-	$(BIN)/pytest -n auto --dist worksteal -ra $(TEST_ARGS)
+	$(BIN)/pytest -n auto --dist worksteal -ra --warm-start $(WARM_START) $(TEST_ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -11,6 +11,7 @@ pytest_plugins = [
     "support.http_server",
     "support.fixtures.databases",
     "support.fixtures.front_ends",
+    "support.fixtures.pace",
     "support.fixtures.providers",
     "support.fixtures.systems",
 ]

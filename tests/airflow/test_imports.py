@@ -148,7 +148,8 @@ def test_a_users_own_tests_run_after_install(tmp_path):
             import lib.names
             assert lib.names.NAME == "mocked"
     """
-    python(["-m", "pytest", "-q", write(tmp_path / "test_dags.py", tests)], tmp_path)
+    options = ["-q", "--disable-plugin-autoload", "-p", "aioflow.pytest_plugin"]
+    python(["-m", "pytest", *options, write(tmp_path / "test_dags.py", tests)], tmp_path)
 
 
 def test_dates_and_options(tmp_path, monkeypatch):

@@ -359,13 +359,11 @@ class Scenario:
 def cheap_seeds():
     """Collections and the tracebacks of planned failures would otherwise take over a tenth of the time."""
     thresholds = gc.get_threshold()
-    gc.freeze()
     gc.set_threshold(50_000)
     logging.disable(logging.ERROR)
     yield
     logging.disable(logging.NOTSET)
     gc.set_threshold(*thresholds)
-    gc.unfreeze()
 
 
 @pytest.mark.parametrize(("seed", "limited", "saga"), CASES)
