@@ -241,12 +241,11 @@ class Attempts(Part):
                     starting.append(attempt)
 
     def obstacle(self, task: LiveTask) -> Attempt | None:
-        """Stuck code that a task must not overlap: its own last try or, for a setup or teardown, what it encloses."""
-        operator = task.node.operator
-        if task in self.lingering or not (operator.is_setup or operator.is_teardown) or task.run.facts.timed_out:
+        """Stuck code that a task must not overlap: its own last try, its teardown, or what it sets up or tears down."""
+        if task in self.lingering or not (task.node.setups or _is_bracket(task)) or task.run.facts.timed_out:
             return self.lingering.get(task)
         stuck = self.lingering.values() if task.run.attempts else ()
-        return next((other for other in stuck if other.run is task.run and _encloses(task, other.task)), None)
+        return next((other for other in stuck if other.run is task.run and _must_wait(task, other.task)), None)
 
     def _keep_results(self, run: LiveRun, cleared: list[LiveTask]) -> None:
         """Attempts that are under way go on reading what the cleared tasks had returned."""
@@ -501,6 +500,17 @@ class Attempts(Part):
         self.unpin(run)
         # The two refer to each other, and would otherwise wait for the collector.
         attempt.future = attempt.ti = None  # type: ignore[assignment]
+
+
+def _is_bracket(task: LiveTask) -> bool:
+    return task.node.operator.is_setup or task.node.operator.is_teardown
+
+
+def _must_wait(task: LiveTask, stuck: LiveTask) -> bool:
+    # Work comes before its stuck teardown has ended only if somebody has marked its setup.
+    return (_is_bracket(task) and _encloses(task, stuck)) or (
+        stuck.node.operator.is_teardown and _encloses(stuck, task)
+    )
 
 
 def _encloses(task: LiveTask, other: LiveTask) -> bool:

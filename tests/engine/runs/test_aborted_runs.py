@@ -188,6 +188,22 @@ async def test_a_stopped_thread_keeps_its_slots_and_shows_as_still_running(home,
         assert "still_running" not in (await first.tasks())[0].notes
 
 
+async def test_work_waits_for_a_stopped_teardown_even_if_its_setup_is_marked(home, clock, stuck):
+    calls = []
+    with DAG("d") as dag, setup(recorder(calls, "up"))() >> teardown(stuck.task())():
+        recorder(calls, "work")()
+    async with Engine([dag], home=home, clock=clock) as engine:
+        run = await engine.trigger("d")
+        await asyncio.to_thread(stuck.inside.wait)
+        await run.clear("work")
+        await run.mark("up", "success")
+        await clock.advance(60)
+        assert calls == ["up", "work"]
+        assert "waits for 'query', which was told to stop" in await engine.explain("d", run.run_id, "work")
+        stuck.release.set()
+        assert (await run.wait(), calls) == ("success", ["up", "work", "work"])
+
+
 @pytest.mark.parametrize("ends_by", ["returning", "the run's timeout"])
 async def test_a_teardown_waits_for_a_stopped_thread(home, clock, stuck, ends_by):
     calls = []
