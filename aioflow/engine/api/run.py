@@ -1,17 +1,16 @@
 """The handle on one run."""
 
-from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from typing import Any, Generic, cast
 
-from aioflow.core.records import MAPPED
 from aioflow.engine.api.base import EngineBase
 from aioflow.engine.api.inputs import encode_input
 from aioflow.engine.api.updates import update_batches
 from aioflow.engine.execution.host import awaiting_run
 from aioflow.engine.runs.names import suggest
 from aioflow.engine.runs.repairs import Repairs
-from aioflow.engine.runs.results import marked_results, result_task, traceback_in
+from aioflow.engine.runs.results import marked_results, pushed_by, result_task, traceback_in
 from aioflow.engine.runs.run_cache import no_such_run
 from aioflow.engine.runs.run_commands import CANCELLED, RunCommands
 from aioflow.engine.support.pacing import paced
@@ -26,11 +25,10 @@ from aioflow.model.support.names import caller_id, root_of
 from aioflow.model.values import codec
 from aioflow.secrets.masking import mask
 from aioflow.store.pages import Page, check_page
-from aioflow.store.queries.history import XComRow
 from aioflow.store.queries.messages import MessageInfo
 from aioflow.store.queries.steps import StepInfo
 from aioflow.store.records import RunInfo, TaskInfo
-from aioflow.store.structure import declared_as, loop_of
+from aioflow.store.structure import declared_as
 
 
 class Run(Generic[Result]):
@@ -102,19 +100,10 @@ class Run(Generic[Result]):
         return await self._xcom(task_id, key, map_index, codec.decode)
 
     async def _xcom(self, task_id: str, key: str, map_index: int | None, decode: Callable[[str], Any]) -> Any:
-        history = self._engine._store.history
-        rows = await history.xcoms(self._key, task_id, map_index)
-        if not rows:
-            await self._declared(task_id)
-            if loop_of(await self._engine._store.dags.structure_of(self._key, self.dag_id), task_id):
-                looped = await history.looped_xcoms(self._key, task_id)
-                return await _values((row for row in looped if map_index in (None, row.map_index)), key, decode)
-        values = await _values(rows, key, decode)
-        if rows and rows[0].state == MAPPED:
-            return values
-        if rows and rows[0].state == "skipped" and map_index is None and (await self._declared(task_id)).get("mapped"):
-            return []
-        return values[0] if values else None
+        found = await pushed_by(self._engine._store, self._key, self.dag_id, task_id, key, map_index, self._declared)
+        if isinstance(found, list):
+            return await codec.decode_in_turn(found, decode)
+        return None if found is None else (await codec.decode_in_turn([found], decode))[0]
 
     async def results(self) -> dict[str, Any]:
         """What `xcom` gives for each task that the DAG marks as a result, by task id."""
@@ -341,10 +330,6 @@ class Run(Generic[Result]):
             return {}
         hint = suggest(task_id, list(own.tasks_by_id))
         raise AirflowNotFoundException(f"DAG {self.dag_id!r} has no task {task_id!r}. {hint}")
-
-
-async def _values(rows: Iterable[XComRow], key: str, decode: Callable[[str], Any]) -> list[Any]:
-    return await codec.decode_in_turn([row.texts[key] for row in rows if key in row.texts], decode)
 
 
 def _listed(task_ids: str | Sequence[str] | None) -> list[str] | None:

@@ -1,9 +1,13 @@
 """Which task gives a run's result, and what to tell of a run that has failed."""
 
 import re
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
 
+from aioflow.core.records import MAPPED
 from aioflow.exceptions import InvalidRequest
-from aioflow.store.structure import DagStructure
+from aioflow.store.store import Store
+from aioflow.store.structure import DagStructure, loop_of
 
 # The start of a traceback that is not chained to the one before it.
 _TRACEBACK = re.compile(
@@ -29,6 +33,34 @@ def result_task(structure: DagStructure) -> str:
         f"{name} has no one task that gives its result: it ends with {some or 'no task'}. "
         "Return a task's output from its @dag function, or give that to dag.add_result()."
     )
+
+
+async def pushed_by(
+    store: Store,
+    run: int,
+    dag_id: str,
+    task_id: str,
+    key: str,
+    map_index: int | None,
+    declared: Callable[[str], Awaitable[Mapping[str, Any]]],
+) -> str | list[str] | None:
+    """The stored text of an XCom, or a list of them for a mapping or a loop. It goes by the graph that the run ran.
+
+    `declared` describes a task, and is asked where the rows do not tell what kind it is.
+    """
+    history = store.history
+    rows = await history.xcoms(run, task_id, map_index)
+    if not rows and (renamed := await history.renamed(run, task_id)):
+        rows = await history.xcoms(run, renamed, map_index)
+    if rows:
+        is_unmapped = rows[0].state == "skipped" and map_index is None and (await declared(task_id)).get("mapped")
+        is_list = rows[0].state == MAPPED or is_unmapped
+    else:
+        await declared(task_id)
+        if is_list := loop_of(await store.dags.structure_of(run, dag_id), task_id) is not None:
+            rows = [row for row in await history.looped_xcoms(run, task_id) if map_index in (None, row.map_index)]
+    texts = [row.texts[key] for row in rows if key in row.texts]
+    return texts if is_list else next(iter(texts), None)
 
 
 def traceback_in(log: str, error: str) -> str:

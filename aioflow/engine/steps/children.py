@@ -2,14 +2,15 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from aioflow.core.loans import Loans
-from aioflow.core.records import LiveRun, MappedTask, Step
+from aioflow.core.records import LiveRun, Step
 from aioflow.core.steps import calls_of
 from aioflow.engine.runs.child_runs import ChildRuns
 from aioflow.engine.runs.part import Context, Part
-from aioflow.engine.runs.results import result_task, traceback_in
+from aioflow.engine.runs.results import pushed_by, result_task, traceback_in
 from aioflow.engine.runs.run_cache import RunCache
 from aioflow.exceptions import AirflowException, InvalidRequest, RunFailed, StoreDamaged
 from aioflow.model.durable.errors import ERROR, encode_error
@@ -101,22 +102,22 @@ class Children(Part):
     async def _result(self, child: LiveRun) -> tuple[str | None, RunFailed | None]:
         if child.state == "failed":
             return None, await self._failure(child, f"has failed. {child.facts.reason or child.facts.failure}")
+        structure = await self.store.dags.structure_of(child.key, child.dag_id)
         try:
-            task_id = result_task(await self.store.dags.structure_of(child.key, child.dag_id))
+            task_id = result_task(structure)
         except InvalidRequest:
             return None, None
         if await self.store.tasks.has_failed(child.key, task_id):
             return None, await self._failure(child, f"has no result, since its task {task_id!r} did not succeed.")
-        if task_id in child.plan.nodes and not isinstance(child.tasks.get(task_id), MappedTask):
-            return child.xcom(task_id, RETURN_VALUE, -1), None
-        if child.plan.dag is None:
-            rows = await self.store.history.xcoms(child.key, task_id)
-            texts = [row.texts[RETURN_VALUE] for row in rows if RETURN_VALUE in row.texts]
-            if len(rows) == 1:
-                return next(iter(texts), None), None
-        else:
-            texts = child.mapped_xcoms(task_id, RETURN_VALUE)
-        return codec.encode(list(map(codec.decode_with_classes, texts)), note_classes=True), None
+
+        async def declared(name: str) -> Mapping[str, Any]:
+            return structure.tasks_by_id[name]
+
+        # From the store, since a deploy may have changed the child's DAG after it ended.
+        found = await pushed_by(self.store, child.key, child.dag_id, task_id, RETURN_VALUE, None, declared)
+        if isinstance(found, list):
+            return codec.encode(list(map(codec.decode_with_classes, found)), note_classes=True), None
+        return found, None
 
     async def _failure(self, child: LiveRun, what: str) -> RunFailed:
         message = mask(f"Run {child.run_id!r} of DAG {child.dag_id!r} {what}".rstrip())

@@ -78,6 +78,11 @@ class HistoryQueries(Queries):
         states = await self.pairs("SELECT task_id, state FROM tasks WHERE run = ? AND map_index = -1", key)
         return [name for name, declared in ids_in_run(structure, states.items()).items() if declared == task_id][-1]
 
+    async def renamed(self, key: int, task_id: str) -> str | None:
+        """The id that a repair under later code gave to a task of the run's own graph, if one did."""
+        facts = self.codec.run_facts(await self.value("SELECT extra FROM runs WHERE key = ?", key) or "")
+        return next((new for new, old in facts.version_ids.items() if old == task_id), None)
+
     async def tries(self, key: int, task_id: str, map_index: int) -> list[TaskInfo]:
         """The earlier tries, then the current one."""
         where, instance = "WHERE run = ? AND task_id = ? AND map_index = ?", (key, task_id, map_index)

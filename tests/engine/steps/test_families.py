@@ -196,3 +196,36 @@ async def test_steps_and_children_borrow_from_a_task_that_a_deploy_has_changed(h
             await clock.advance(2 * HOUR)
             states = [each.state for each in (await engine.runs()).items]
     assert states == ["success"] * (depth + 1)
+
+
+def giving(task_id, mapped=False, **options):
+    with DAG("child") as dag:
+        give = task(lambda value: value, task_id=task_id, **options)
+        give.expand(value=[7]) if mapped else give(7)
+    return dag
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+@pytest.mark.parametrize("task_id", ["old", "new"])
+async def test_a_childs_result_is_that_of_the_code_that_it_ran(home, clock, task_id, mapped):
+    async def main():
+        return await run_dag("child")
+
+    async with Engine([workflow(main), giving("old", mapped)], home=home, clock=clock) as engine:
+        await engine.pause("child")
+        await engine.trigger("d", run_id="r")
+        await clock.advance(60)
+    async with Engine([giving("old", mapped)], home=home, clock=clock) as engine:
+        await engine.unpause("child")
+        await clock.advance(60)
+    async with Engine([workflow(main), giving(task_id, not mapped)], home=home, clock=clock) as engine:
+        assert await (await engine.get_run("d", "r")).result() == ([7] if mapped else 7)
+
+
+async def test_a_result_outlasts_a_repair_that_only_renames_its_task(home, clock):
+    async with Engine([giving("old")], home=home, clock=clock) as engine:
+        run = await engine.trigger("child")
+        await run.wait()
+        await deploy(engine, giving("new", was="old"))
+        assert await run.clear(only_failed=True) == []
+        assert await run.result() == 7
