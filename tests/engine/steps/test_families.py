@@ -1,13 +1,16 @@
 """What acts on many runs at once keeps a parent and its child runs consistent."""
 
 import asyncio
+from contextlib import suppress
 from datetime import timedelta
 
 import pytest
+from support.faults import PowerCut, on_commit
 from support.model.insides import deploy
 from support.steps import workflow
 
 from aioflow import DAG, Engine, Limit, RunFailed, run_dag, sleep, task
+from aioflow.exceptions import EngineStopped
 
 HOUR = 3600
 
@@ -96,8 +99,15 @@ async def test_pruning_keeps_a_child_that_its_parent_may_resume(home, clock, ret
 
 
 @pytest.mark.parametrize("options", [{"limits": [Limit("one", slots=1)]}, {"pool": "one"}])
-@pytest.mark.parametrize("other_dag", ["d", "another"])
-async def test_a_parent_gets_its_slot_back_first_after_a_restart(home, clock, options, other_dag):
+@pytest.mark.parametrize(("other_dag", "crash"), [("d", False), ("another", False), ("another", True)])
+async def test_a_parent_gets_its_slot_back_first_after_a_restart(home, clock, monkeypatch, options, other_dag, crash):
+    cut = False
+
+    async def commit(number, write):
+        if cut:
+            raise PowerCut
+        await write()
+
     @task(**options)
     async def work():
         pass
@@ -119,11 +129,15 @@ async def test_a_parent_gets_its_slot_back_first_after_a_restart(home, clock, op
         with DAG(dag_id) as dag:
             prepare() >> main()
         dags.append(dag)
-    async with Engine(dags, home=home, clock=clock) as engine:
-        await engine.set_pool("one", 1)
-        await engine.trigger(other_dag, {"seconds": 10})
-        await engine.trigger("d", {"seconds": 1})
-        await clock.advance(100)
+    on_commit(monkeypatch, commit)
+    with suppress(EngineStopped, PowerCut):
+        async with Engine(dags, home=home, clock=clock) as engine:
+            await engine.set_pool("one", 1)
+            await engine.trigger(other_dag, {"seconds": 10})
+            await engine.trigger("d", {"seconds": 1})
+            await clock.advance(100)
+            cut = crash
+    cut = False
     async with Engine(dags, home=home, clock=clock) as engine:
         await clock.advance(3 * HOUR)
         assert [each.state for each in (await engine.runs()).items] == ["success"] * 4
