@@ -46,7 +46,8 @@ async def history_as_read(seed, schedule, prune):
         return ti.run.logical_date if chance(ti, number, 0.3) else None
 
     with DAG("d", schedule=schedule, start_date=START) as dag:
-        late = WaitSensor(task_id="late", time_to_wait="{{ 9 * 1440 if logical_date.day % 11 == 0 else 0 }}")
+        # The extra hour keeps a late run from racing with one that starts at the same moment.
+        late = WaitSensor(task_id="late", time_to_wait="{{ 9 * 1440 + 60 if logical_date.day % 11 == 0 else 0 }}")
         late >> look() >> [load(), part.expand(number=[0, 1])]
     async with ThrowawayEngine([dag, single(outlets=[FEED])]) as engine:
         for day in range(30):
