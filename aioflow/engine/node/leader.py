@@ -143,7 +143,7 @@ class Leader:
         waits = add(Waits(context, catalog, run_cache, host))
         attempts.on_park = waits.park
         mailboxes = self.mailboxes = add(Mailboxes(context, run_cache))
-        add(MessageSensors(context, run_cache, waits, mailboxes))
+        add(MessageSensors(context, run_cache, deploys, waits, mailboxes))
         nodes = StepNodes(catalog, runners, limits)
         add(DurableCalls(context, run_cache, deploys, attempts, waits, mailboxes, self.child_runs, nodes))
         signals = add(Signals(context, run_cache, runs, waits))

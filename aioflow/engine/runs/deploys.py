@@ -31,6 +31,8 @@ class Deploys(Part):
         self._catalog = catalog
         self._alarms = alarms
         self.on_hold: list[Callable[[LiveRun], None]] = []
+        self.on_dropped: list[Callable[[LiveRun], None]] = []
+        """Called after a rebuild that leaves the run with tasks which are not in its plan."""
         self.core.shell.rebuild = self.fit
         catalog.on_load.append(self._remember)
         self._graphs: dict[tuple[str, str], Graph | None] = {}
@@ -83,6 +85,8 @@ class Deploys(Part):
                 added = change.added if careful else ()
         # While its DAG is away, a run that is in memory keeps the plan that its running attempts belong to.
         rebuild(transitions, run, run.plan if live.dag is None else live.plan.on(run.logical_date), added)
+        for observe in self.on_dropped if run.detached else ():
+            observe(run)
         if live.dag is not None and run.version != live.graph.version:
             self._link_ids(run, self.change_for(run))
         if facts.held and not run.facts.held:

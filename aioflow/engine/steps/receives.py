@@ -23,6 +23,7 @@ class Receives(Part):
         self._lines: dict[LiveRun, dict[str, dict[Step, None]]] = {}
         self._names: dict[Step, list[str]] = {}
         mailboxes.on_post.append(self._offer)
+        mailboxes.on_return.append(self._offer_all)
         run_cache.on_evict.append(self._forget)
 
     def join(self, step: Step) -> None:
@@ -78,6 +79,10 @@ class Receives(Part):
             line = self._lines_of(run).get(name, ())
             if (step := next((step for step in line if not step.wanted), None)) is not None:
                 self.transitions().steps.want(step)
+
+    def _offer_all(self, run: LiveRun) -> None:
+        for name in list(self._lines_of(run)) if run.calls else ():
+            self._offer(run, name)
 
     def _lines_of(self, run: LiveRun) -> dict[str, dict[Step, None]]:
         if (lines := self._lines.get(run)) is None:

@@ -30,7 +30,7 @@ PAGE = 16
 
 
 class _Mailbox:
-    __slots__ = ("held", "queues", "unlanded", "unlanded_ids", "whole")
+    __slots__ = ("held", "queues", "returns", "unlanded", "unlanded_ids", "whole")
 
     def __init__(self) -> None:
         self.queues: dict[str, deque[Posted]] = {}
@@ -41,6 +41,8 @@ class _Mailbox:
         self.unlanded = 0
         """Posts and takes that a read of the store may not show yet."""
         self.unlanded_ids: set[str] = set()
+        self.returns = 0
+        """How many messages have been put back. Each outdates a read that is under way."""
 
     def has_all(self, run: LiveRun, name: str) -> bool:
         return self.held == run.facts.unread or name in self.whole
@@ -70,6 +72,8 @@ class Mailboxes(Part):
         self._turns: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
         self.on_post: list[Callable[[LiveRun, str], None]] = []
         """Each gets the run and the name, and may `take` by that name, in the commit of the post."""
+        self.on_return: list[Callable[[LiveRun], None]] = []
+        """A message is unread again, and memory does not have its name."""
         run_cache.on_evict.append(self._forget)
 
     @command("post")
@@ -121,6 +125,16 @@ class Mailboxes(Part):
         self._await_landing(box)
         return message
 
+    def put_back(self, run: LiveRun, seq: int) -> None:
+        """It keeps its place among the unread. The caller records that it no longer has it, in the same step."""
+        box = self._box(run)
+        box.queues, box.held, box.whole, box.returns = {}, 0, set(), box.returns + 1
+        self.transitions().set_facts(run, run.facts._replace(unread=run.facts.unread + 1))
+        self.commits.execute(self.store.messages.put_back(run.key, seq))
+        self._await_landing(box)
+        for offer in self.on_return:
+            offer(run)
+
     async def read(self, run: LiveRun, seq: int) -> Posted:
         """A message that has been taken, again."""
         if (box := self._boxes.get(run)) is not None and box.unlanded:
@@ -160,10 +174,12 @@ class Mailboxes(Part):
 
     async def _fill(self, run: LiveRun, name: str, most: int) -> None:
         """The name's queue is empty, so none of its messages is taken meanwhile."""
-        box = self._box(run)
-        if box.unlanded:
-            await self.commits.committed()
-        found = await read_with_retry(self.store.messages.unread, run.key, name, most)
+        box, returns = self._box(run), None
+        while returns != box.returns:
+            returns = box.returns
+            if box.unlanded:
+                await self.commits.committed()
+            found = await read_with_retry(self.store.messages.unread, run.key, name, most)
         for message in found:
             box.add(message)
         if len(found) < most:

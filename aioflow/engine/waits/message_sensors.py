@@ -3,6 +3,7 @@
 import json
 
 from aioflow.core.records import LiveRun, LiveTask, MappedTask
+from aioflow.engine.runs.deploys import Deploys
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.runs.run_cache import RunCache
 from aioflow.engine.support.commands import query
@@ -14,7 +15,9 @@ from aioflow.store.schema import WAITS
 
 
 class MessageSensors(Part):
-    def __init__(self, context: Context, run_cache: RunCache, waits: Waits, mailboxes: Mailboxes) -> None:
+    def __init__(
+        self, context: Context, run_cache: RunCache, deploys: Deploys, waits: Waits, mailboxes: Mailboxes
+    ) -> None:
         super().__init__(context)
         self._run_cache = run_cache
         self._waits = waits
@@ -23,6 +26,8 @@ class MessageSensors(Part):
         self._lines: dict[LiveRun, dict[str, dict[LiveTask, None]]] = {}
         waits.conditions[MESSAGE] = self._may_go_on
         mailboxes.on_post.append(self._offer)
+        mailboxes.on_return.append(self._wake_all)
+        deploys.on_dropped.append(self._put_back)
         run_cache.on_evict.append(self._forget)
 
     @query("take_message")
@@ -79,6 +84,22 @@ class MessageSensors(Part):
                 # Otherwise its run is held, or its DAG is not loaded. The stored wait then wakes it.
                 self._waits.resume(task)
             return
+
+    def _put_back(self, run: LiveRun) -> None:
+        """A sensor takes its message even while it cannot run, and a deploy may then remove it."""
+        for task in run.detached if run.facts.messages else ():
+            if task.state == "removed" and (seq := task.facts.message):
+                task.facts = task.facts._replace(message=0)
+                self.transitions().save(task)
+                self._mailboxes.put_back(run, seq)
+
+    def _wake_all(self, run: LiveRun) -> None:
+        """Each looks for itself."""
+        for task in dict.fromkeys(task for line in self._lines_of(run).values() for task in line):
+            if task.wait is not None and task.wait.kind == MESSAGE:
+                self._make_due(task, task.wait)
+                if task in (run.sleepers or ()):
+                    self._waits.resume(task)
 
     def _lines_of(self, run: LiveRun) -> dict[str, dict[LiveTask, None]]:
         if (lines := self._lines.get(run)) is None:

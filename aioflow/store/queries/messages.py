@@ -50,6 +50,10 @@ class MessageQueries(Queries):
         sql = "UPDATE messages SET task_id = ?, map_index = ?, taken_at = ? WHERE run = ? AND seq = ?"
         return sql, (task.task_id, task.index, at, task.run.key, seq)
 
+    @staticmethod
+    def put_back(run: int, seq: int) -> Query:
+        return "UPDATE messages SET task_id = '', map_index = -1, taken_at = 0 WHERE run = ? AND seq = ?", (run, seq)
+
     async def has_id(self, run: int, message_id: str) -> bool:
         sql = "SELECT 1 FROM messages WHERE id_digest > '' AND id_digest = ? AND run = ?"
         return bool(await self.value(sql, _digest(message_id), run, urgent=True))

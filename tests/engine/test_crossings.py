@@ -1,0 +1,59 @@
+"""Messages, undos, child runs and stored schedules, where they meet deploys, restarts and repairs."""
+
+import pytest
+from support.model.insides import deploy
+
+from aioflow import DAG, Engine, receive, task
+from aioflow.sensors import MessageSensor
+
+HOUR = 3600
+
+
+def listening(*task_ids):
+    async def listen():
+        return {"name": "go", "payload": (await receive("go")).payload}
+
+    with DAG("d") as dag:
+        for name in task_ids:
+            task(listen, task_id=name)() if name == "code" else MessageSensor(task_id=name, names="go")
+    return dag
+
+
+@pytest.mark.parametrize("meanwhile", [[listening("new")], [listening("old")], []], ids=["held", "paused", "absent"])
+async def test_a_message_outlasts_a_sensor_that_is_replaced_before_it_can_run(home, clock, meanwhile):
+    async with Engine([listening("old")], home=home, clock=clock) as engine:
+        await engine.trigger("d", run_id="r")
+        await clock.advance(60)
+        await engine.pause("d")
+    async with Engine(meanwhile, home=home, clock=clock) as engine:
+        for payload in "first", "second":
+            await (await engine.get_run("d", "r")).post("go", payload)
+    async with Engine([listening("new")], home=home, clock=clock) as engine:
+        await engine.unpause("d")
+        await clock.advance(60)
+        await engine.adopt("d")
+        run = await engine.get_run("d", "r")
+        await clock.advance(60)
+        assert (await run.xcom("new"))["payload"] == "first"
+        assert [message.taken_by for message in (await run.messages()).items] == ["new", None]
+
+
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize("other", ["sensor", "code"])
+async def test_a_removed_sensors_message_goes_to_a_task_that_was_waiting(home, clock, other, restart):
+    async def check(engine):
+        await engine.unpause("d")
+        await clock.advance(60)
+        assert await (await engine.get_run("d", "r")).xcom(other) == {"name": "go", "payload": 7}
+
+    async with Engine([listening("old", other)], home=home, clock=clock) as engine:
+        run = await engine.trigger("d", run_id="r")
+        await clock.advance(60)
+        await engine.pause("d")
+        await run.post("go", 7)
+        assert (await run.messages()).items[0].taken_by == "old"
+        if not restart:
+            await deploy(engine, listening(other))
+            await check(engine)
+    async with Engine([listening(other)], home=home, clock=clock) as engine:
+        await check(engine)
