@@ -1,9 +1,15 @@
 """Messages, undos, child runs and stored schedules, where they meet deploys, restarts and repairs."""
 
+import uuid
+from datetime import UTC, datetime
+
+import asyncpg
 import pytest
 from support.model.insides import deploy
+from support.steps import workflow
+from support.waiting import until
 
-from aioflow import DAG, Engine, receive, task
+from aioflow import DAG, Engine, receive, sleep, task
 from aioflow.sensors import MessageSensor
 
 HOUR = 3600
@@ -57,3 +63,37 @@ async def test_a_removed_sensors_message_goes_to_a_task_that_was_waiting(home, c
             await check(engine)
     async with Engine([listening(other)], home=home, clock=clock) as engine:
         await check(engine)
+
+
+@pytest.mark.parametrize("restart", [False, True])
+async def test_a_stored_schedule_catches_up_to_an_end_date_that_has_passed(home, clock, restart):
+    async def main():
+        await sleep(HOUR)
+
+    end = datetime.fromtimestamp(clock.now() + 3 * HOUR, UTC)
+    dag = workflow(main, dag_options={"end_date": end, "max_active_runs": 1})
+    async with Engine([dag], home=home, clock=clock) as engine:
+        await engine.set_schedule("all", dag, HOUR, catchup=True)
+        await engine.set_schedule("latest", dag, HOUR)
+    await clock.advance(9 * HOUR)
+    async with Engine([dag], home=home, clock=clock):
+        await clock.advance(60 if restart else 9 * HOUR)
+    async with Engine([dag], home=home, clock=clock) as engine:
+        await clock.advance(9 * HOUR)
+        assert [(run.run_id[-3:], run.state) for run in (await engine.runs()).items] == [("all", "success")] * 3
+
+
+async def test_a_schedule_that_a_caller_commits_outlasts_a_leader_without_its_dag(tmp_path, postgres_url):
+    options = {"home": tmp_path, "database": f"{postgres_url}?schema=t{uuid.uuid4().hex}"}
+    connection = await asyncpg.connect(postgres_url)
+    try:
+        async with connection.transaction(), Engine([workflow(lambda: None)], **options) as engine:
+            await engine.within(connection).set_schedule("a", "d", HOUR)
+    finally:
+        await connection.close()
+    async with Engine([workflow(lambda: None, "other")], **options) as engine:
+
+        async def is_there():
+            return (await engine.schedules()).total
+
+        await until(is_there)

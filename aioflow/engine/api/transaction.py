@@ -82,7 +82,7 @@ class Transaction:
         """A bad one is refused here, before the commit."""
         arguments = schedule_arguments(name, dag, schedule, timezone, conf, labels, catchup, paused)
         await self._engine._submit(NamedSchedules.set_schedule, **arguments, dry_run=True)
-        await self._post(_topic(POSTED_SCHEDULE, name), NamedSchedules.set_schedule, **arguments)
+        await self._post(_topic(POSTED_SCHEDULE, name), NamedSchedules.set_schedule, **arguments, checked=True)
 
     async def delete_schedule(self, name: str) -> None:
         """As `Engine.delete_schedule`."""

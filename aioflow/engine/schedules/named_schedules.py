@@ -90,9 +90,13 @@ class NamedSchedules(Part):
         return [f"The schedule {name!r} makes no runs{others}. Set it again, or delete it. The cause: {error}"]
 
     @command("set_schedule")
-    async def set_schedule(self, name: str, dag_id: str, spec: list[Any], dry_run: bool = False) -> None:
+    async def set_schedule(
+        self, name: str, dag_id: str, spec: list[Any], dry_run: bool = False, checked: bool = False
+    ) -> None:
+        """One that was `checked` before its caller's commit stands, whatever has been deployed since."""
         given = Spec(*spec)
-        await self._run_commands.trigger_many(dag_id, [[given.conf, None]], dry_run=True)
+        if not checked:
+            await self._run_commands.trigger_many(dag_id, [[given.conf, None]], dry_run=True)
         if dry_run:
             return
         async with self._changing_one(name) as old:
@@ -153,6 +157,8 @@ class NamedSchedules(Part):
 
     def _dag_changed(self, live: LiveDag) -> None:
         if live.dag_id in self._next:
+            if self.makes_runs and self._run_ended not in self._runs.on_end:
+                self._runs.on_end.append(self._run_ended)
             self._bounds.pop(live.dag_id, None)
             if live.dag is not None and not live.paused:
                 self._bounds[live.dag_id] = bounds_of(live.dag)
@@ -167,11 +173,10 @@ class NamedSchedules(Part):
             self._set_timer()
 
     def _first_due(self) -> tuple[float, str]:
-        now = self.now()
         due = [
             (max(self._next[dag_id], earliest or 0), dag_id)
             for dag_id, (earliest, latest, _) in self._bounds.items()
-            if latest is None or now <= latest
+            if latest is None or self._next[dag_id] <= latest
         ]
         return min(due, default=(NEVER, ""))
 
@@ -192,12 +197,11 @@ class NamedSchedules(Part):
             self.background.spawn(self._step(self._catalog[dag_id]))
 
     async def _step(self, live: LiveDag) -> None:
-        if self._run_ended not in self._runs.on_end:
-            self._runs.on_end.append(self._run_ended)
         queries = self.store.named_schedules
         await self.commits.committed()
         rows = await read_with_retry(queries.earliest, live.dag_id, PAGE)
-        due = [row for row in rows if row.next_at <= self.now()]
+        until = self._until(live)
+        due = [row for row in rows if row.next_at <= until]
         unfinished = await read_with_retry(queries.unfinished, [key for row in due for key in row.active])
         times, made = [row.next_at for row in (rows[len(due) :] or rows[PAGE - 1 :])[:1]], 0
         for row in due:
@@ -213,15 +217,19 @@ class NamedSchedules(Part):
         self._stepping = False
         self._set_timer()
 
+    def _until(self, live: LiveDag) -> float:
+        """Now, or the DAG's `end_date` if that has passed."""
+        return min(self.now(), (live.dag and bounds_of(live.dag).latest) or NEVER)
+
     def _make_runs(self, live: LiveDag, row: NamedSchedule) -> NamedSchedule:
         dag, bounds, spec, now = live.dag, self._bounds[live.dag_id], row.spec, self.now()
         assert dag is not None
-        last, active = row.last_tick, list(row.active)
+        last, active, until = row.last_tick, list(row.active), min(now, bounds.latest or NEVER)
         self._full.discard(row.name)
         known_error = self._broken.pop(row.name, None)
         while True:
             try:
-                if (tick := next_tick(spec, last, now, bounds)) > now:
+                if (tick := next_tick(spec, last, now, bounds)) > until:
                     break
                 # A `conf` that a deploy has outdated then fails its run, which says why.
                 unchecked = live.plan.has_params and not _fits(dag, spec.conf)
@@ -252,10 +260,12 @@ class NamedSchedules(Part):
     def _run_ended(self, run: LiveRun) -> None:
         if run.run_type != "scheduled" or not (name := run.schedule):
             return
-        if name in self._full:
-            self._full.remove(name)
-            self.commits.execute(self.store.named_schedules.look_at(name, self.now()))
-            self._expect(run.dag_id, self.now())
+        until = self._until(self._catalog[run.dag_id])
+        # Past the DAG's end_date, nothing else comes back for the ticks that a full schedule still owes.
+        if name in self._full or until < self.now():
+            self._full.discard(name)
+            self.commits.execute(self.store.named_schedules.look_at(name, until))
+            self._expect(run.dag_id, until)
         if self._stepping:
             self._stale.add(name)
 
