@@ -9,7 +9,7 @@ from support.model.insides import deploy
 from support.steps import workflow
 from support.waiting import until
 
-from aioflow import DAG, Engine, receive, sleep, task
+from aioflow import DAG, Engine, receive, run_dag, sleep, task
 from aioflow.sensors import MessageSensor
 
 HOUR = 3600
@@ -97,3 +97,36 @@ async def test_a_schedule_that_a_caller_commits_outlasts_a_leader_without_its_da
             return (await engine.schedules()).total
 
         await until(is_there)
+
+
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize("failures", [0, 1])
+async def test_run_dag_waits_for_a_dag_that_is_not_loaded(home, clock, failures, restart):
+    tries = []
+
+    async def work():
+        tries.append(None)
+        assert len(tries) > failures
+        await sleep(HOUR)
+        return "done"
+
+    async def main():
+        await sleep(0 if failures else HOUR)
+        return await run_dag("child")
+
+    parent, child = workflow(main, retries=failures, retry_delay=HOUR), workflow(work, "child")
+    async with Engine([parent, child], home=home, clock=clock) as engine:
+        await engine.trigger("d", run_id="r")
+        await clock.advance(60)
+    async with Engine([parent], home=home, clock=clock) as engine:
+        await clock.advance(2 * HOUR)
+        assert (await (await engine.get_run("d", "r")).info()).state == "running"
+        assert "DAG 'child'" in (why := await engine.explain("d", "r"))
+        assert "loaded" in why
+        if not restart:
+            await deploy(engine, child)
+            await clock.advance(2 * HOUR)
+    async with Engine([parent, child], home=home, clock=clock) as engine:
+        await clock.advance(2 * HOUR * restart)
+        assert [run.state for run in (await engine.runs()).items] == ["success"] * 2
+        assert await (await engine.get_run("d", "r")).result() == "done"

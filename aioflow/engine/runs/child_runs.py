@@ -49,8 +49,11 @@ class ChildRuns(Part):
         self.core.shell.abandon_child = self.abandon
         run_cache.on_restore.append(lambda run, _: self._cancel_soon(run))
 
-    async def start_or_resume(self, parent: LiveRun, dag_id: str, run_id: str, conf: str) -> LiveRun:
-        """For a run that the parent waits for, and whose id is its own. If it has failed, that part runs again."""
+    async def start_or_resume(self, parent: LiveRun, dag_id: str, run_id: str, conf: str) -> LiveRun | None:
+        """For a run that the parent waits for, and whose id is its own. If it has failed, that part runs again.
+
+        While its DAG is not loaded, a new run is queued. One that exists cannot be resumed, which gives None.
+        """
         await self._after_cancels(parent)
         for prepare in self.before_trigger:
             await prepare(dag_id, True)
@@ -63,10 +66,15 @@ class ChildRuns(Part):
                 "could wait for ever. Drop that, or put the child's work in another DAG."
             )
         if await self._exists(dag_id, run_id):
-            await self._repairs.clear(dag_id, run_id, only_failed=True)
+            try:
+                await self._repairs.clear(dag_id, run_id, only_failed=True)
+            except InvalidRequest:
+                if live.dag is None:
+                    return None
+                raise
         else:
             await self._run_commands.trigger_many(
-                dag_id, [[conf, run_id]], labels=labels, queues=True, schedule=parent.schedule
+                dag_id, [[conf, run_id]], vouched=True, labels=labels, queues=True, schedule=parent.schedule
             )
         run = await self._run_cache.find(dag_id, run_id)
         self.transitions().set_facts(run, run.facts._replace(parent=parent.key, held_above=_held_by(parent)))

@@ -12,9 +12,11 @@ from aioflow.engine.runs.child_runs import ChildRuns
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.runs.results import pushed_by, result_task, traceback_in
 from aioflow.engine.runs.run_cache import RunCache
+from aioflow.engine.waits.parked import Waits
 from aioflow.exceptions import AirflowException, InvalidRequest, RunFailed, StoreDamaged
 from aioflow.model.durable.errors import ERROR, encode_error
-from aioflow.model.runtime.waits import RUN_DAG, RUN_STATE, Wait, run_key
+from aioflow.model.runtime.attempt import Outcome
+from aioflow.model.runtime.waits import RUN_DAG, RUN_STATE, Wait, dag_key, run_key
 from aioflow.model.runtime.xcoms import RETURN_VALUE
 from aioflow.model.support.names import triggered_run_id
 from aioflow.model.support.tracebacks import summarise
@@ -24,9 +26,12 @@ from aioflow.store.retry import read_with_retry
 
 
 class Children(Part):
-    def __init__(self, context: Context, run_cache: RunCache, child_runs: ChildRuns, loans: Loans) -> None:
+    def __init__(
+        self, context: Context, run_cache: RunCache, waits: Waits, child_runs: ChildRuns, loans: Loans
+    ) -> None:
         super().__init__(context)
         self._run_cache = run_cache
+        self._waits = waits
         self._child_runs = child_runs
         self._loans = loans
         # The calls whose child is being looked at, each with whether it has changed again meanwhile.
@@ -38,7 +43,7 @@ class Children(Part):
         token = hashlib.blake2b(repr(call).encode(), digest_size=8).hexdigest()
         run_id = step.facts.child[1] if step.facts.child else triggered_run_id(token, step.run.schedule)
         data = json.dumps([dag_id, run_id, conf, detach, self._loans.lenders(step)])
-        return Wait(f"run {run_id} of DAG {dag_id!r}", RUN_DAG, key=run_key(dag_id, run_id, RUN_STATE), data=data)
+        return _wait(data)
 
     def look(self, step: Step, wait: Wait) -> None:
         again = step in self._looking
@@ -73,11 +78,15 @@ class Children(Part):
         dag_id, run_id, conf, detach, lenders = json.loads(wait.data)
         if not step.facts.child:
             child = await self._child_runs.start_or_resume(step.run, dag_id, run_id, conf)
+            if child is None:
+                self._change_wait(step, wait, _wait(wait.data, for_code=True))
+                return
             step.facts = step.facts._replace(child=(dag_id, run_id), detached=detach)
             self.transitions().save(step)
             self._lend_to(child, lenders)
             if step.wait is not wait:
                 self._child_runs.abandon(step)
+        self._change_wait(step, wait, _wait(wait.data))
         child = await self._run_cache.find(dag_id, run_id)
         if not child.finished and step.wait is wait:
             self._lend_to(child, self._loans.lenders(step))
@@ -89,6 +98,13 @@ class Children(Part):
         # Otherwise a repair has begun it again.
         if child.finished:
             self._end(step, wait, result, failure)
+
+    def _change_wait(self, step: Step, old: Wait, new: Wait) -> None:
+        """That brings another look."""
+        if step.wait is old and old.key != new.key:
+            new.deferred = True
+            self.transitions().touch(step.run)
+            self._waits.park(step, Outcome("parked", {}, wait=new), 0.0)
 
     def _lend_to(self, child: LiveRun, lenders: list[str]) -> None:
         if not set(lenders).issubset(child.facts.lenders):
@@ -136,3 +152,11 @@ class Children(Part):
         else:
             step.xcom = {ERROR: encode_error(error)}
             self.transitions().finish(step, "failed", summarise(error))
+
+
+def _wait(data: str, for_code: bool = False) -> Wait:
+    dag_id, run_id, *_ = json.loads(data)
+    if for_code:
+        what = f"the code of DAG {dag_id!r} to be loaded again, which resumes its run {run_id}"
+        return Wait(what, RUN_DAG, key=dag_key(dag_id), data=data)
+    return Wait(f"run {run_id} of DAG {dag_id!r}", RUN_DAG, key=run_key(dag_id, run_id, RUN_STATE), data=data)

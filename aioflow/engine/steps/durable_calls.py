@@ -53,7 +53,7 @@ class DurableCalls(Part):
         self._deploys = deploys
         self._waits = waits
         self._loans = Loans(self.admission)
-        self._children = Children(context, run_cache, child_runs, self._loans)
+        self._children = Children(context, run_cache, waits, child_runs, self._loans)
         self.attempts = attempts
         self.nodes = nodes
         self.receives = Receives(context, run_cache, mailboxes)

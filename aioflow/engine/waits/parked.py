@@ -16,7 +16,7 @@ from typing import Any
 from aioflow.core.records import PARKED, Changes, LiveRun, LiveTask
 from aioflow.core.steps import NO_CODE
 from aioflow.engine.execution.host import LocalHost
-from aioflow.engine.runs.catalog import Catalog
+from aioflow.engine.runs.catalog import Catalog, LiveDag
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.runs.run_cache import RunCache
 from aioflow.engine.support import collector
@@ -28,7 +28,7 @@ from aioflow.engine.waits.shared_checks import SharedChecks
 from aioflow.engine.waits.watched import Watched
 from aioflow.model.runtime.attempt import Outcome
 from aioflow.model.runtime.checks import Watcher
-from aioflow.model.runtime.waits import CALLS, INPUT, Wait
+from aioflow.model.runtime.waits import CALLS, INPUT, Wait, dag_key
 from aioflow.store.retry import read_with_retry
 from aioflow.store.schema import AT_ONCE, WAITS
 from aioflow.store.signal_names import SIGNAL
@@ -68,12 +68,18 @@ class Waits(Part):
         # Bound once, since every timer holds one.
         self._resume, self._poll = self.resume, self._check
         self.commits.before_commit += (self._fire_keys, self._checks_due.top_up)
+        catalog.on_load.append(self._dag_loaded)
         shell = self.core.shell
         shell.retry_at, shell.resume, shell.end_wait = self._retry_at, self.resume, self.withdraw
         shell.arm_waits, shell.disarm_waits = self._rearm, self._forget
 
     async def restore(self) -> None:
         await self._watched.restore()
+
+    def _dag_loaded(self, live: LiveDag) -> None:
+        if (key := dag_key(live.dag_id)) in self._watched:
+            self._firing.append(key)
+            self.commits.wake()
 
     def _retry_at(self, task: LiveTask, due: float) -> None:
         task.timer = self.timers.call_at(due, self._retry, task)

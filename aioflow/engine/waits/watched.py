@@ -18,13 +18,17 @@ _PART = "watched "
 class Watched(Part):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        # The keys of assets, and the DAGs for whose runs any change counts.
+        # The keys of assets and of DAGs' loads, and the DAGs for whose runs any change counts.
         self._whole: set[str] = set()
         self._parts: dict[str, set[str]] = {}
 
     @property
     def anything(self) -> bool:
         return bool(self._whole or self._parts)
+
+    def __contains__(self, key: str) -> bool:
+        """For the key of an asset or of a DAG's load."""
+        return key in self._whole
 
     async def restore(self) -> None:
         self._whole.update(json.loads(await self.store.meta.get("watched") or "[]"))
@@ -38,7 +42,7 @@ class Watched(Part):
             if part not in self._parts.setdefault(dag_id, set()):
                 self._parts[dag_id].add(part)
                 self.commits.put(META, (f"{_PART}{dag_id} {part}", ""))
-        elif kind in ("run", "asset") and (name := dag_id if kind == "run" else key) not in self._whole:
+        elif kind in ("run", "asset", "dag") and (name := dag_id if kind == "run" else key) not in self._whole:
             self._whole.add(name)
             self.commits.put(META, ("watched", json.dumps(sorted(self._whole))))
 

@@ -122,7 +122,8 @@ def run_dag(dag: Any, conf: Conf | None = None, detach: bool = False) -> Corouti
     """Start a run of a DAG once, and give its result, or None if no one task gives that. It raises `RunFailed`.
 
     The child inherits this run's labels. If this run, task or call is cancelled, so is the child, unless `detach`.
-    A retry of the task resumes a child that had failed. Await it in an `async def` task.
+    A retry of the task resumes a child that had failed. While the child's DAG is not loaded, the call waits for it.
+    Await it in an `async def` task.
     """
     dag_id, text = id_of(dag), encode_conf({} if conf is None else conf)
     journal = journal_of(running.get(), run_dag)

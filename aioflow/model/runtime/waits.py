@@ -100,6 +100,11 @@ def asset_key(key: str) -> str:
     return f"asset {key}"
 
 
+def dag_key(dag_id: str) -> str:
+    """Fires when that DAG is loaded."""
+    return f"dag {dag_id}"
+
+
 def run_key(dag_id: str, run: str | float, part: str | None = None) -> str:
     """Fires when a run of that DAG, named by id or by logical date, or one of its tasks changes state.
 
