@@ -421,6 +421,12 @@ class LiveRun:
         """With those that have no place in its plan."""
         return [*self.instances(), *self.detached]
 
+    @property
+    def awaits_children(self) -> bool:
+        """Whether child runs that it has cancelled are still ending. A run that must end does not wait for them."""
+        facts = self.facts
+        return bool(facts.abandoned or facts.unwinding) and not (facts.timed_out or facts.stops_teardowns)
+
     def undo_under_way(self) -> list[LiveTask]:
         return [self.undos.current] if self.undos and self.undos.current else []
 

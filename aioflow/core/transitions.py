@@ -366,7 +366,12 @@ class Transitions:
                 return self.spread(run)
         if run.stale:
             self.shell.rebuild(run)
-        elif not run.unfinished and (run.undos is None or not run.undos.awaits_attempts):
+        elif (
+            not run.unfinished
+            and (run.undos is None or not run.undos.awaits_attempts)
+            # A cancelled child ends after its own children, since its parent's undos wait only for it.
+            and not (run.facts.parent and run.facts.reason and run.awaits_children)
+        ):
             self.end_run(run, run.verdict)
 
     def tally(self, task: LiveTask) -> None:

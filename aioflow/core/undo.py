@@ -80,7 +80,7 @@ class Undos:
         self.current: LiveTask | None = None
         """The undo that is under way."""
         self.awaits_attempts = False
-        """The next one waits for code that is still running. Whoever sees that end calls `spread`."""
+        """The next one waits for code that still runs, or for a child run. Whoever sees that end calls `spread`."""
         self.owing: dict[LiveTask, None] = {}
         self.in_doubt: set[LiveTask] = set()
         """Those that have an undo, and whose code has been told to stop and still runs."""
@@ -296,7 +296,7 @@ class Undos:
         # A run that has timed out must end, so it does not wait for code that has been given up on.
         tasks = (*run.records(), *run.steps()) if run.attempts and run.facts.timed_out else ()
         given_up = sum(task.facts.still_running for task in tasks)
-        self.awaits_attempts = run.attempts > given_up
+        self.awaits_attempts = run.attempts > given_up or run.awaits_children
         if self.awaits_attempts:
             return
         owner, owed = self._due.pop()

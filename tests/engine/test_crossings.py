@@ -130,3 +130,63 @@ async def test_run_dag_waits_for_a_dag_that_is_not_loaded(home, clock, failures,
         await clock.advance(2 * HOUR * restart)
         assert [run.state for run in (await engine.runs()).items] == ["success"] * 2
         assert await (await engine.get_run("d", "r")).result() == "done"
+
+
+def nested_sagas(undone, depth):
+    """The runs between the outermost and the innermost have nothing to undo."""
+
+    @task
+    async def slowly(name):
+        await sleep(HOUR)
+        undone.append(name)
+
+    @task
+    async def descend(params):
+        if params["depth"]:
+            await run_dag("inner" if params["depth"] == 1 else "between", {"depth": params["depth"] - 1})
+        else:
+            await sleep(9 * HOUR)
+
+    with DAG("d", params={"depth": depth}) as outer:
+        task(lambda: "account", task_id="open", undo=lambda name: undone.append(name))() >> descend()
+    with DAG("between") as between:
+        descend()
+    with DAG("inner") as inner:
+        task(lambda: "deposit", task_id="pay", undo=slowly)() >> descend()
+    return [outer, between, inner]
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize("restart", [False, True])
+async def test_a_cancelled_run_undoes_its_work_after_its_childs(home, clock, depth, restart):
+    dags = nested_sagas(undone := [], depth)
+    async with Engine(dags, home=home, clock=clock) as engine:
+        run = await engine.trigger("d", run_id="r")
+        await clock.advance(60)
+        await run.cancel()
+        await clock.advance(60)
+        assert undone == []
+        assert "waits for the end of its cancelled child" in await engine.explain("d", "r")
+        await clock.advance(0 if restart else HOUR)
+    async with Engine(dags, home=home, clock=clock) as engine:
+        await clock.advance(HOUR * restart)
+        assert undone == ["deposit", "account"]
+        assert [each.state for each in (await engine.runs()).items] == ["failed"] * (depth + 1)
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize("then", ["resume", "stop", "cancel_runs"])
+async def test_a_run_that_waits_for_its_childs_undos_can_be_resumed_or_stopped(home, clock, depth, then):
+    async with Engine(nested_sagas(undone := [], depth), home=home, clock=clock) as engine:
+        run = await engine.trigger("d", labels={"customer": "c7"})
+        await clock.advance(60)
+        await (engine.cancel_runs(labels={"customer": "c7"}) if then == "cancel_runs" else run.cancel())
+        await clock.advance(60)
+        if then == "resume":
+            await run.clear(only_failed=True)
+        elif then == "stop":
+            await run.cancel(stop_teardowns=True)
+            assert (await run.info()).state == "failed"
+        await clock.advance(24 * HOUR)
+        assert undone == (["deposit", "account"] if then == "cancel_runs" else ["deposit"])
+        assert {each.state for each in (await engine.runs()).items} == {"success" if then == "resume" else "failed"}

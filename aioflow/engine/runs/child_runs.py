@@ -46,8 +46,10 @@ class ChildRuns(Part):
         """Each gets the DAG's id, and whether the task will wait for the run."""
         self.on_trigger: list[Callable[[LiveRun, bool], None]] = []
         self._cancelling: dict[LiveRun, asyncio.Event] = {}
+        # By a cancelled child's ids, the parent that stays in memory until that has ended.
+        self._unwinding: dict[tuple[str, str], LiveRun] = {}
         self.core.shell.abandon_child = self.abandon
-        run_cache.on_restore.append(lambda run, _: self._cancel_soon(run))
+        run_cache.on_restore.append(lambda run, _: self._cancel_soon(run, restored=True))
 
     async def start_or_resume(self, parent: LiveRun, dag_id: str, run_id: str, conf: str) -> LiveRun | None:
         """For a run that the parent waits for, and whose id is its own. If it has failed, that part runs again.
@@ -77,6 +79,7 @@ class ChildRuns(Part):
                 dag_id, [[conf, run_id]], vouched=True, labels=labels, queues=True, schedule=parent.schedule
             )
         run = await self._run_cache.find(dag_id, run_id)
+        self._stop_awaiting(run)
         self.transitions().set_facts(run, run.facts._replace(parent=parent.key, held_above=_held_by(parent)))
         for observe in self.on_trigger:
             observe(run, True)
@@ -90,21 +93,55 @@ class ChildRuns(Part):
             self.transitions().set_facts(run, run.facts._replace(abandoned=abandoned))
             self._cancel_soon(run)
 
-    def _cancel_soon(self, parent: LiveRun) -> None:
-        if parent.facts.abandoned and parent not in self._cancelling:
+    def _cancel_soon(self, parent: LiveRun, restored: bool = False) -> None:
+        if (parent.facts.abandoned or (restored and parent.facts.unwinding)) and parent not in self._cancelling:
             parent.pin()
             self._cancelling[parent] = asyncio.Event()
             self.background.spawn(self._cancel_abandoned(parent))
 
     async def _cancel_abandoned(self, parent: LiveRun) -> None:
         reason = f"Its parent, run {parent.run_id!r} of DAG {parent.dag_id!r}, no longer waits for it."
+        for dag_id, run_id in parent.facts.unwinding:
+            self._await_end(parent, (dag_id, run_id), await self._find(dag_id, run_id))
         while children := parent.facts.abandoned:
             for dag_id, run_id in children:
-                with suppress(AirflowNotFoundException):
-                    self._runs.cancel(await read_with_retry(self._run_cache.find, dag_id, run_id), reason)
+                if (child := await self._find(dag_id, run_id)) is not None:
+                    self._runs.cancel(child, reason)
+                    if parent.undos is not None or parent.facts.parent:
+                        self._await_end(parent, (dag_id, run_id), child)
             left = parent.facts.abandoned[len(children) :]
             self.transitions().set_facts(parent, parent.facts._replace(abandoned=tuple(left)))
         self._cancelling.pop(parent).set()
+        self._go_on(parent)
+
+    async def _find(self, dag_id: str, run_id: str) -> LiveRun | None:
+        with suppress(AirflowNotFoundException):
+            return await read_with_retry(self._run_cache.find, dag_id, run_id)
+        return None
+
+    def _await_end(self, parent: LiveRun, name: tuple[str, str], child: LiveRun | None) -> None:
+        """The child's work came after the parent's, so it is undone first."""
+        is_live = child is not None and not child.finished
+        self._note_unwinding(parent, name, is_live)
+        if is_live and name not in self._unwinding:
+            if self._stop_awaiting not in self._runs.on_end:
+                self._runs.on_end.append(self._stop_awaiting)
+            self._unwinding[name] = parent
+            parent.pin()
+
+    def _stop_awaiting(self, child: LiveRun) -> None:
+        if (parent := self._unwinding.pop(name := (child.dag_id, child.run_id), None)) is not None:
+            self._note_unwinding(parent, name, False)
+            # Later, since this may be in the midst of a change to a run.
+            self.commits.then(lambda: self._go_on(parent))
+
+    def _note_unwinding(self, parent: LiveRun, name: tuple[str, str], is_live: bool) -> None:
+        others = [each for each in parent.facts.unwinding if tuple(each) != name]
+        self.transitions().set_facts(parent, parent.facts._replace(unwinding=(*others, *[name] * is_live)))
+
+    def _go_on(self, parent: LiveRun) -> None:
+        if parent.plan.dag is not None:
+            self.transitions().spread(parent)
         self.unpin(parent)
 
     async def _after_cancels(self, parent: LiveRun) -> None:

@@ -144,6 +144,10 @@ class Explainer(Part):
     def _run(self, run: LiveRun) -> str:
         if whole := self._run_as_a_whole(run):
             return whole
+        if run.facts.reason and run.awaits_children and not any(run.undo_under_way()):
+            dag_id, run_id = (*run.facts.unwinding, *run.facts.abandoned)[0]
+            child = f"its cancelled child, run {run_id!r} of DAG {dag_id!r}"
+            return f"Run {run.run_id!r} waits for the end of {child}. {self._halted(self._catalog[dag_id])}".rstrip()
         if run.undos is not None and (run.undos.under_way or run.undos.awaits_attempts):
             return self._undoing(run)
         unfinished = [task for task in run.instances() if task.state not in FINISHED and task.state != MAPPED]

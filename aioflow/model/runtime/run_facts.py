@@ -56,6 +56,8 @@ class RunFacts(NamedTuple):
     """The tasks that wait for it while they hold slots, which its own tasks may borrow. The nearest is first."""
     abandoned: Sequence[Sequence[str]] = ()
     """The DAG's and the run's ids of each child run that has yet to be cancelled."""
+    unwinding: Sequence[Sequence[str]] = ()
+    """The same for each that has been cancelled and has yet to end, if an undo may have to wait for that."""
     latest_by: float = 0
     """Under `overlap="latest"`: later triggers update it while it waits, and may put it off until this time."""
     updated: bool = False
