@@ -36,8 +36,8 @@ class NewFiles(FileTimetable):
     file and 10 ms for each remote one. On Linux, a file in a single local folder is noticed at once.
 
     A file is known by its path, size and time of modification. That record shares the run's commit, outlasts pruning,
-    and ends when the file has been gone for 30 days. Runs have the type `asset_triggered`, and are made only between
-    the DAG's `start_date` and `end_date`.
+    and ends when the file has been gone, or outside the pattern, for 30 days. Runs have the type `asset_triggered`, and
+    are made only between the DAG's `start_date` and `end_date`.
     """
 
     description = "For each new file"
