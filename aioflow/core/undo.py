@@ -65,10 +65,10 @@ def note_stop(task: LiveTask) -> None:
 def gather_undos(run: LiveRun) -> None:
     """Before a rebuild, which would take the rows of undos for those of tasks that the code has dropped."""
     undos = run.undos = run.undos or Undos(run)
-    # A rename may have changed their ids.
-    undos.records = {undo.task_id: undo for undo in undos.records.values()}
     for task_id in [task_id for task_id in run.detached.by_id if is_undo(task_id)] if run.detached else ():
         [undos.records[task_id]] = run.take_detached(task_id)
+    # A rename may have changed their ids, also of those that have just been read.
+    undos.records = {undo.task_id: undo for undo in undos.records.values()}
 
 
 class Undos:

@@ -9,7 +9,7 @@ from support.model.insides import deploy
 from support.steps import workflow
 from support.waiting import until
 
-from aioflow import DAG, Engine, receive, run_dag, sleep, task
+from aioflow import DAG, Engine, publish, receive, run_dag, sleep, task
 from aioflow.sensors import MessageSensor
 
 HOUR = 3600
@@ -190,3 +190,33 @@ async def test_a_run_that_waits_for_its_childs_undos_can_be_resumed_or_stopped(h
         await clock.advance(24 * HOUR)
         assert undone == (["deposit", "account"] if then == "cancel_runs" else ["deposit"])
         assert {each.state for each in (await engine.runs()).items} == {"success" if then == "resume" else "failed"}
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+@pytest.mark.parametrize("waits", [False, True])
+async def test_an_undo_keeps_its_tries_and_its_wait_through_a_rename(home, clock, waits, mapped):
+    began = []
+
+    @task(retries=1, retry_delay=HOUR)
+    async def refund(payment, ti):
+        began.append((ti.try_number, clock.now() - start))
+        await publish("refunding")
+        if waits:
+            await sleep(HOUR)
+        else:
+            raise ConnectionError
+
+    def order(task_id, **options):
+        with DAG("d") as dag:
+            charge = task(lambda amount: amount, task_id=task_id, undo=refund, **options)
+            (charge.expand(amount=[7]) if mapped else charge(7)) >> task(lambda: 1 / 0, task_id="ship")()
+        return dag
+
+    start = clock.now()
+    async with Engine([order("charge")], home=home, clock=clock) as engine:
+        await engine.trigger("d", run_id="r")
+        await clock.advance(60)
+    async with Engine([order("bill", was="charge")], home=home, clock=clock) as engine:
+        await clock.advance(9 * HOUR)
+        assert began == [(1, 0), (1 if waits else 2, HOUR)]
+        assert [value async for value in (await engine.get_run("d", "r")).updates()] == ["refunding"]
