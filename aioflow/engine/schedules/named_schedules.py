@@ -40,7 +40,7 @@ _ANY_TIME = Bounds(None, None, False)
 def next_tick(spec: Spec, last_tick: float, now: float, bounds: Bounds = _ANY_TIME) -> float:
     """Without catchup, of the ticks that have passed only the latest counts."""
     last = Slot(last_tick, last_tick, last_tick)
-    slot = following(timetable_of(spec.timing), last, bounds._replace(catchup=spec.catchup, latest=None), now)
+    slot = following(timetable_of(spec.timing), last, Bounds(bounds.earliest, None, spec.catchup), now)
     return NEVER if slot is None else slot.run_after
 
 
@@ -207,7 +207,7 @@ class NamedSchedules(Part):
         for row in due:
             if made < PAGE and row.name not in self._stale and live.dag_id in self._bounds:
                 active = [key for key in row.active if key in unfinished]
-                after = self._make_runs(live, row._replace(active=active))
+                after = self._make_runs(live, row, active.copy())
                 made += len(after.active) - len(active)
                 self.commits.put(NAMED_SCHEDULES, after.row())
                 times.append(after.next_at)
@@ -221,10 +221,10 @@ class NamedSchedules(Part):
         """Now, or the DAG's `end_date` if that has passed."""
         return min(self.now(), (live.dag and bounds_of(live.dag).latest) or NEVER)
 
-    def _make_runs(self, live: LiveDag, row: NamedSchedule) -> NamedSchedule:
+    def _make_runs(self, live: LiveDag, row: NamedSchedule, active: list[int]) -> NamedSchedule:
         dag, bounds, spec, now = live.dag, self._bounds[live.dag_id], row.spec, self.now()
         assert dag is not None
-        last, active, until = row.last_tick, list(row.active), min(now, bounds.latest or NEVER)
+        last, until = row.last_tick, min(now, bounds.latest or NEVER)
         self._full.discard(row.name)
         known_error = self._broken.pop(row.name, None)
         while True:

@@ -69,6 +69,8 @@ class Cron:
     def at_or_before(self, moment: float) -> float:
         return self._nearest(math.floor(moment) + 1, -1)
 
+    # Thousands of named schedules may share one, and all ask about the same second.
+    @lru_cache(maxsize=256)  # noqa: B019
     def _nearest(self, moment: int, sign: int) -> float:
         # Near a clock change, wall times and instants are in different orders. So start on the safe side of the
         # change, and go on until a tick that the change does not touch.

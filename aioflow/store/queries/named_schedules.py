@@ -1,10 +1,10 @@
 """The schedules that `set_schedule` has stored."""
 
-import json
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from aioflow.model.schedules.named import Timing
+from aioflow.model.values.json_text import dumps, loads
 from aioflow.store.database import Query, Row, marks, storable
 from aioflow.store.pages import Page, Where
 from aioflow.store.queries.base import Queries
@@ -49,12 +49,10 @@ class NamedSchedule(NamedTuple):
 
     @classmethod
     def load(cls, row: _Stored) -> Self:
-        return cls(
-            row.name, row.dag_id, Spec(*json.loads(row.spec)), row.last_tick, row.next_at, json.loads(row.active)
-        )
+        return cls(row.name, row.dag_id, Spec(*loads(row.spec)), row.last_tick, row.next_at, loads(row.active))
 
     def row(self) -> Row:
-        return self.name, self.dag_id, json.dumps(self.spec), self.last_tick, self.next_at, json.dumps(self.active)
+        return self.name, self.dag_id, dumps(list(self.spec)), self.last_tick, self.next_at, dumps(list(self.active))
 
 
 class NamedScheduleQueries(Queries):
