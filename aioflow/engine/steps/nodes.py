@@ -1,5 +1,6 @@
 """What a `@task` runs as when it is a step. That is worked out once, and each call adds its arguments."""
 
+from collections.abc import Collection, Sequence
 from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
 
@@ -46,25 +47,33 @@ class StepNodes:
 class StepNode(Node):
     """One call's arguments. All else is shared, as the attributes of a subclass for each `@task`."""
 
-    __slots__ = ("_arguments", "identity", "step_id")
+    __slots__ = ("_args", "_fields", "_kwargs", "caller", "digest", "number", "step_id")
     declared: ClassVar[BaseOperator]
     settings: ClassVar[dict[str, Any]]
     """Its operator's attributes. Of the template fields, it has only those that hold anything."""
     binding: ClassVar[Binding | None]
     """None for a step that a running task has declared, whose variables may change between calls."""
     step_id: str
-    identity: tuple[Any, ...]
+    caller: tuple[Any, ...]
+    """The identity of the task that made the call."""
+    number: int
+    digest: str
 
-    def __init__(self, arguments: dict[str, Any]) -> None:
-        """`arguments` are the attributes in which its operator differs."""
-        self._arguments = arguments
+    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], fields: Collection[str] | None = None) -> None:
+        """`fields` are its template fields, if the arguments need rendering."""
+        self._args = args
+        self._kwargs = kwargs
+        self._fields = fields
 
     @property
     def operator(self) -> BaseOperator:  # type: ignore[override]
         """Made at each use, since thousands of steps may be queued, and an attempt works on a copy anyway."""
         operator = object.__new__(type(self.declared))
-        operator.__dict__ = attributes = self.settings | self._arguments
-        attributes["task_id"], attributes["step_identity"] = self.step_id, self.identity
+        operator.__dict__ = attributes = self.settings.copy()
+        attributes["task_id"], attributes["op_args"], attributes["op_kwargs"] = self.step_id, self._args, self._kwargs
+        attributes["step_identity"] = (*self.caller, self.task_id, self.number, self.digest)
+        if self._fields is not None:
+            attributes["template_fields"] = self._fields
         return operator
 
 

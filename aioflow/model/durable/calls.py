@@ -67,7 +67,7 @@ def call_step(ti: "TaskInstance", decorated: Any, args: Sequence[Any], kwargs: d
     if _NUMBERS.issuperset(map(type, values)):
         # These cannot change, are written alike in every process, and need no rendering.
         digest = blake2b(f"{journal.callee} {names} {values}".encode(), digest_size=8).hexdigest()
-        arguments = {"op_args": args, "op_kwargs": kwargs}
+        node = kind(args, kwargs)
     else:
         untrusted = ti.untrusted_reads > 0
         kept = [value if type(value) in _NUMBERS else Argument(_encode(name, value), untrusted) for value in values]
@@ -77,9 +77,8 @@ def call_step(ti: "TaskInstance", decorated: Any, args: Sequence[Any], kwargs: d
                 break
         digest = digest_of(STEP, journal.callee, names, values)
         by_name = dict(zip(names, kept[len(args) :], strict=True))
-        fields = kind.declared.template_fields
-        arguments = {"op_args": kept[: len(args)], "op_kwargs": by_name, "template_fields": fields}
-    return to_await(decorated.function, journal.call(STEP, name, digest, kind(arguments)))
+        node = kind(kept[: len(args)], by_name, kind.declared.template_fields)
+    return to_await(decorated.function, journal.call(STEP, name, digest, node))
 
 
 def _encode(name: str, value: Any) -> str:

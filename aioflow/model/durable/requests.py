@@ -63,7 +63,7 @@ def is_durable(ti: TaskInstance, caller: FrameType, key: str) -> bool:
 
 def ask(ti: TaskInstance, needed: InputNeeded) -> Coroutine[Any, Any, InputResponse]:
     journal = journal_of(ti, ask)
-    node = journal.node_for(_Request)({"op_args": (needed.question, needed.timeout, needed.notifiers)})
+    node = journal.node_for(_Request)((needed.question, needed.timeout, needed.notifiers), {})
 
     async def answered() -> InputResponse:
         answer: InputResponse = await journal.call(STEP, REQUEST_STEP, digest_of(needed.question.key), node)
