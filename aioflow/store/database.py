@@ -97,6 +97,8 @@ class Database(Protocol):
     """Which store this is, in words for a person, with no password."""
     in_few: str
     """`IN ({})`, for a query that gives few values, spelt so that each of those is looked up in an index."""
+    may_block: bool
+    """Whether the loop may stand still for a quick write. Not while tasks run ahead of their commits."""
 
     async def write(self, steps: Sequence[Step]) -> None:
         """Commit the steps as one durable transaction, or raise `StoreError` or `ValueRefused`.

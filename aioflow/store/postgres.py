@@ -79,6 +79,7 @@ Statement = tuple[str, Sequence[Row]]
 class PostgresDatabase:
     # With IN, the planner may merge the values with a whole index.
     in_few = "= ANY (ARRAY({}))"
+    may_block = False
 
     def __init__(self, url: str, lease: float) -> None:
         self._url = PostgresUrl(url)

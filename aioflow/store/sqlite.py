@@ -231,6 +231,7 @@ class _Thread:
 
 class SqliteDatabase:
     in_few = "IN ({})"
+    may_block = True
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -271,7 +272,7 @@ class SqliteDatabase:
     async def write(self, steps: Sequence[Step]) -> None:
         if self.damage is not None:
             raise StoreDamaged(self.damage)
-        if await self._threads[0].call(partial(_write, steps), brief=True) and self._checkpoint is None:
+        if await self._threads[0].call(partial(_write, steps), brief=self.may_block) and self._checkpoint is None:
             loop = asyncio.get_running_loop()
             self._checkpoint = loop.call_later(_CHECKPOINT_DELAY, self._catch_up, context=contextvars.Context())
 

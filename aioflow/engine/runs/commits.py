@@ -152,7 +152,7 @@ class Commits:
         """The runs whose first row was refused, with the reason. They are in memory for a moment longer."""
         self.loop = asyncio.get_running_loop()
         self._context = contextvars.Context()
-        self._due = self._advancing = False
+        self._due = self._advancing = self._ran_ahead = False
         self._sleeping: asyncio.Future[None] | None = None
         self._writing: Batch | None = None
         self._closed: BaseException | None = None
@@ -278,7 +278,9 @@ class Commits:
         if transitions.mappings.jobs:
             transitions.mappings.do_jobs(BURST * 2)
         starter, starting = self.starter, self.batch.starting
-        return not stopping and starter is not None and starter.admit(BURST - len(starting), starting)
+        began = not stopping and starter is not None and starter.admit(BURST - len(starting), starting)
+        self._ran_ahead |= began
+        return began
 
     def _advance_meanwhile(self) -> None:
         self._advancing = False
@@ -306,6 +308,8 @@ class Commits:
         draft = self._take()
         at = self._core.now
         batch = self._writing = draft.batch
+        if self.starts_early:
+            self._store.database.may_block, self._ran_ahead = not self._ran_ahead, False
         if draft.steps or draft.events:
             await self._land(draft, at)
             self._last_seq += len(draft.events)
