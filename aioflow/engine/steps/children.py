@@ -88,9 +88,10 @@ class Children(Part):
                 self._child_runs.abandon(step)
         self._change_wait(step, wait, _wait(wait.data))
         child = await self._run_cache.find(dag_id, run_id)
-        if not child.finished and step.wait is wait:
+        if step.wait is not wait:
+            return
+        if not child.finished:
             self._lend_to(child, self._loans.lenders(step))
-        if not child.finished or step.wait is not wait:
             return
         with self._run_cache.holding(child):
             await self.commits.committed()
