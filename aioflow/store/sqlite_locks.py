@@ -73,6 +73,8 @@ class SqliteLocks:
             if self._users or not self._has_ofd:
                 return
             for descriptor, span in (self._database, _SHARED_BYTES), (self._index, _INDEX_IN_USE):
+                if descriptor < 0:
+                    continue
                 with suppress(OSError):
                     # SQLite's own may be gone, and it needs them until it has closed.
                     fcntl.lockf(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB, span[1], span[0])

@@ -217,3 +217,26 @@ async def test_no_process_hears_of_a_lock_that_is_held_from_outside(home, tmp_pa
             assert listed["total"] == 0
         assert [process.stdout.read() for process in processes] == ["success\n"] * 4
     assert (await cli_process(home, "runs", "--state", "success"))["total"] == 40
+
+
+async def test_a_store_opens_while_another_process_is_closing_it(home, monkeypatch):
+    """The last process to close a store has it alone for a moment. Here that comes just before the first lock."""
+    script = "import fcntl, sys; f = open(sys.argv[1], 'r+'); fcntl.lockf(f, fcntl.LOCK_EX); print(flush=True); input()"
+    acquire, tries = sqlite.SqliteLocks.acquire, []
+
+    def contested(path, attach):
+        tries.append(path)
+        if len(tries) > 1:
+            return acquire(path, attach)
+        with subprocess.Popen(
+            [sys.executable, "-c", script, path], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        ) as other:
+            other.stdout.readline()
+            try:
+                return acquire(path, attach)
+            finally:
+                other.communicate(b"\n")
+
+    monkeypatch.setattr(sqlite.SqliteLocks, "acquire", contested)
+    async with Engine(home=home) as engine:
+        assert (await engine.runs()).total == 0
