@@ -188,7 +188,7 @@ async def test_notes_are_left_on_a_run_and_a_task_and_found_again(engine, opened
         # A note is no reason for an abort, after which this button would stop the teardowns.
         await expect(button(page, "Cancel run")).to_be_visible()
         await link(page, "Notes").click()
-        await page.get_by_role("searchbox").fill("vendor")
+        await page.get_by_role("searchbox", name="Search notes").fill("vendor")
         await expect(page.locator("tbody tr")).to_contain_text(["gate · opened"])
         await expect(page.locator("tbody tr")).to_have_count(1)
         await button(page, "Edit").click()
