@@ -7,7 +7,7 @@ from aioflow.model.limits.limit import Limit
 
 
 class RunQueue:
-    __slots__ = ("active", "limit", "limits", "on_request", "overlap", "queued", "unasked")
+    __slots__ = ("active", "catching_up", "limit", "limits", "on_request", "overlap", "queued", "unasked")
 
     def __init__(self) -> None:
         self.active = self.queued = 0
@@ -19,6 +19,8 @@ class RunQueue:
         """Those that the DAG declares. Its runs then wait in lanes, and `queued` counts those that have none yet."""
         self.overlap: Limit | None = None
         """The one of those that does not queue."""
+        self.catching_up = False
+        """Whether its earlier runs are being brought under its limits. It starts no other meanwhile."""
         self.unasked = 0
         """How many runs that its schedule made wait in lanes."""
 

@@ -5,6 +5,7 @@ What the engine does after a commit's reply, such as dropping a run from memory,
 
 import asyncio
 import gc
+import json
 from contextlib import contextmanager
 from pkgutil import resolve_name
 from types import SimpleNamespace
@@ -258,6 +259,17 @@ async def load_run_while_its_dag_is_away(engine, dag, run_id):
     leader.catalog.remove(dag.dag_id)
     await leader.run_cache.find(dag.dag_id, run_id)
     await leader.catalog.load([dag])
+
+
+def lose_dag(engine, dag_id):
+    """What a reload does when the DAG is gone from its file."""
+    _leader(engine).catalog.remove(dag_id)
+
+
+async def ask_vouched(engine, dag_id, confs):
+    """Trigger runs by their ids, as a follower does that still has the DAG."""
+    entries = [[json.dumps(conf), run_id] for run_id, conf in confs.items()]
+    await _session(engine).submit("trigger_many", {"dag_id": dag_id, "entries": entries, "vouched": True}, None)
 
 
 async def reload_unedited(engine, file):

@@ -125,6 +125,9 @@ class Run(Generic[Result]):
                 continue
             failure, value = None, None
             if info.state == RunState.FAILED:
+                absorbed = await self._engine._store.limits.absorbed(self.dag_id, [self.run_id])
+                if (other := absorbed.get(self.run_id)) is not None and other.key != self._key:
+                    return await Run[Result](self._engine, self.dag_id, other.run_id, other.key).result()
                 failure = await self._failure(f"has failed. {info.reason}".rstrip())
             else:
                 task_id = result_task(await self._engine._store.dags.structure_of(self._key, self.dag_id))

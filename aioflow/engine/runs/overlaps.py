@@ -1,7 +1,9 @@
 """What a trigger does to the runs of its key, where the DAG's limit says "skip", "replace" or "latest"."""
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from itertools import chain, islice
+from math import inf
 from typing import Any
 
 from aioflow.core.keyed_limits import KeySlots
@@ -12,15 +14,19 @@ from aioflow.engine.runs.limits import Limits, Trigger
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.runs.run_cache import RunCache
 from aioflow.engine.runs.run_limits import RunLimits
+from aioflow.engine.runs.run_loader import PAGE
 from aioflow.model.limits.keys import NoKey
+from aioflow.model.runtime.run_facts import REPLACED
 from aioflow.model.states import FINISHED
 from aioflow.secrets.masking import mask
+from aioflow.store.retry import read_with_retry
 
-REPLACED = "A later trigger for the same key replaced the run."
 # "latest" puts a run off to at most this many times its first delay.
 LONGEST_PUT_OFF = 10
 # A key has more waiting runs than this only if they were not triggered under its `overlap`.
 MOST_LOOKED_AT = 128
+
+Create = Callable[[Trigger], Any]
 
 
 class Overlaps(Part):
@@ -30,18 +36,48 @@ class Overlaps(Part):
         self._runs = runs
         self._limits = limits
         self._lanes = lanes
+        lanes.apply_overlap = self._apply_late
 
-    async def trigger(self, live: LiveDag, triggers: list[Trigger], create: Callable[[Trigger], Any]) -> list[Any]:
+    async def trigger(self, live: LiveDag, triggers: list[Trigger], create: Create) -> list[Any]:
         """Gives each trigger's run, as its key and id. `create` makes a run, and gives the same."""
-        await self._lanes.counted(live)
+        await self._lanes.caught_up(live)
         keys = [self._key_of(live, trigger) for trigger in triggers]
+        if unreadable := await self._load(live, keys):
+            raise unreadable[0]
+        return [self._apply(live, trigger, key, create) for trigger, key in zip(triggers, keys, strict=True)]
+
+    async def _load(self, live: LiveDag, keys: list[KeySlots | None]) -> list[Exception]:
         # Until all are in memory at once, since other runs may come while these are read.
         asked: set[int] = set()
         while (wanted := self._keys_of_runs(live, keys)).difference(self._run_cache.runs, asked):
             if unreadable := await self._run_cache.load(wanted):
-                raise unreadable[0]
+                return unreadable
             asked = wanted
-        return [self._apply(live, trigger, key, create) for trigger, key in zip(triggers, keys, strict=True)]
+        return []
+
+    async def _apply_late(self, live: LiveDag) -> None:
+        """Only the DAG's code knows a key, so each of those triggers has made a run. They are judged in their order."""
+        found = await read_with_retry(self.store.limits.maybe_unchecked, live.dag_id)
+        for first in range(0, len(found), PAGE):
+            page = found[first : first + PAGE]
+            await read_with_retry(self._run_cache.load, page)
+            with ExitStack() as held:
+                loaded = filter(None, map(self._run_cache.runs.get, page))
+                runs = [held.enter_context(self._run_cache.holding(run)) for run in loaded]
+                keys = [self._key_of(live, _trigger_of(run)) if _came_from_outside(run) else None for run in runs]
+                await read_with_retry(self._load, live, keys)
+                for run, key in zip(runs, keys, strict=True):
+                    if live.dag is not None and run.state == "queued" and not run.lane:
+                        self._judge(live, run, key)
+
+    def _judge(self, live: LiveDag, run: LiveRun, key: KeySlots | None) -> None:
+        def keep(_: Trigger) -> list[Any]:
+            self._runs.start_queued(run)
+            return [run.key, run.run_id]
+
+        its_key, its_id = self._apply(live, _trigger_of(run), key, keep, before=run.key)
+        if its_key != run.key:
+            self._runs.cancel(run, f"Run {its_id!r}, which has the same key, took this trigger in.")
 
     def _key_of(self, live: LiveDag, trigger: Trigger) -> KeySlots | None:
         limits = [] if live.runs.overlap is None else [live.runs.overlap]
@@ -54,11 +90,11 @@ class Overlaps(Part):
         for lane in self._lanes.lanes_of(live.dag_id, key):
             yield from chain(lane.holders, islice(lane.waiters(), MOST_LOOKED_AT), lane.delayed or ())
 
-    def _apply(self, live: LiveDag, trigger: Trigger, key: KeySlots | None, create: Callable[[Trigger], Any]) -> Any:
+    def _apply(self, live: LiveDag, trigger: Trigger, key: KeySlots | None, create: Create, before: float = inf) -> Any:
         if key is None or live.dag is None or live.runs.overlap is None:
             return create(trigger)
         mode = live.runs.overlap.overlap
-        runs = [run for run in map(self._run_cache.runs.get, sorted(self._live(live, key))) if run is not None]
+        runs = [run for run in map(self._run_cache.runs.get, sorted(self._live(live, key))) if run and run.key < before]
         if mode == "latest":
             if (run := next(filter(_is_updatable, runs), None)) is not None:
                 self._update(run, trigger)
@@ -120,6 +156,16 @@ class Overlaps(Part):
                 self._runs.start_within_limits(run)
         except NoKey as fault:
             self._runs.cancel(run, mask(str(fault)))
+
+
+def _trigger_of(run: LiveRun) -> Trigger:
+    run_after = run.run_after if run.facts.delayed else None
+    return Trigger(run.conf, run.run_id, run.logical_date, run.facts.labels, run_after)
+
+
+def _came_from_outside(run: LiveRun) -> bool:
+    facts = run.facts
+    return facts.unchecked and run.run_type == "manual" and not (facts.parent or facts.triggered_by or facts.partition)
 
 
 def _is_updatable(run: LiveRun) -> bool:

@@ -5,6 +5,7 @@ With many keys, most runs are their lane's only run. So one that finds its keys 
 
 import asyncio
 from collections import defaultdict, deque
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from itertools import islice
 
@@ -23,17 +24,21 @@ from aioflow.engine.runs.schedule_states import Schedules
 from aioflow.exceptions import InvalidRequest
 from aioflow.model.limits.keys import NoKey
 from aioflow.store.retry import read_with_retry
-from aioflow.store.schema import IN_LANE
+from aioflow.store.schema import IN_LANE, NEVER
 
 # How many rows a new leader reads at a time.
 RESTORED_AT_ONCE = 20_000
 # Runs of these types are made by their DAG's own schedule, unless they have a named one, which counts its runs itself.
 _UNASKED = ("scheduled", "asset_triggered")
 
+Job = Callable[[LiveDag], Awaitable[None]]
+
 
 class RunLimits(Part):
     recovers = False
     """Whether this leader takes up the runs that others have left."""
+    apply_overlap: Job
+    """To the triggers that came while the DAG was not loaded."""
 
     def __init__(
         self,
@@ -61,8 +66,8 @@ class RunLimits(Part):
         self._outdated: deque[RunLane] = deque()
         # Without `recovers`, the lanes have only these runs, and not those that another leader has left.
         self._own: set[int] = set()
-        # DAGs whose running runs are being counted under new limits. They start no other meanwhile.
-        self._counting: dict[LiveDag, asyncio.Event] = {}
+        self._catching_up: dict[LiveDag, asyncio.Event] = {}
+        self._loaded: set[LiveDag] = set()
         self._loading = self._sorting = False
         runs.limited = self
         limits.on_room[RUNS] = self._admission.look_at
@@ -227,18 +232,37 @@ class RunLimits(Part):
 
     def _declare(self, live: LiveDag) -> None:
         if live.dag is None:
+            self._loaded.discard(live)
             return
         limits = live.runs.limits = live.dag.limits
         live.runs.overlap = next((limit for limit in limits if limit.overlap != "queue"), None)
         if limits:
             self._room(live)
-        names = {limit.name for limit in limits}
+        names, work = {limit.name for limit in limits}, list[Job]()
         if self._names.get(live.dag_id) != names:
             self._names[live.dag_id] = names
             self._outdated += (lane for lane in self._lanes.get(live.dag_id, {}).values() if self._is_outdated(lane))
             if self.recovers and any(limit.slots for limit in limits) and self._has_uncounted(live):
-                earlier, self._counting[live] = self._counting.get(live), asyncio.Event()
-                self.background.spawn(self._count_running(live, earlier, self._counting[live]))
+                work.append(self._count_running)
+        if self.recovers and live.runs.overlap is not None and live not in self._loaded:
+            work.append(self.apply_overlap)
+        self._loaded.add(live)
+        for job in work:
+            earlier, self._catching_up[live] = self._catching_up.get(live), asyncio.Event()
+            live.runs.catching_up = True
+            self.background.spawn(self._catch_up(live, job, earlier, self._catching_up[live]))
+
+    async def _catch_up(self, live: LiveDag, job: Job, earlier: asyncio.Event | None, done: asyncio.Event) -> None:
+        if earlier is not None:
+            await earlier.wait()
+        await self.commits.committed()
+        await job(live)
+        if self._catching_up[live] is done:
+            del self._catching_up[live]
+            live.runs.catching_up = False
+            self._catalog.expect(live, NEVER)
+        done.set()
+        self.commits.wake()
 
     def _is_outdated(self, lane: RunLane) -> bool:
         return {key.name for key in lane.keys} != self._names[lane.dag_id]
@@ -247,11 +271,8 @@ class RunLimits(Part):
         lanes = [lane for lane in self._lanes[live.dag_id].values() if not self._is_outdated(lane)]
         return live.runs.active > sum(len(lane.holders) - lane.picked for lane in lanes)
 
-    async def _count_running(self, live: LiveDag, earlier: asyncio.Event | None, done: asyncio.Event) -> None:
+    async def _count_running(self, live: LiveDag) -> None:
         """Runs that began before a deploy gave their DAG a limit take its slots too, even more than it has."""
-        if earlier is not None:
-            await earlier.wait()
-        await self.commits.committed()
         keys = await read_with_retry(self.store.runs.running_keys, live.dag_id)
         for first in range(0, len(keys), run_loader.PAGE):
             page = keys[first : first + run_loader.PAGE]
@@ -260,19 +281,15 @@ class RunLimits(Part):
                 if run.counted and live.runs.limits and not self.is_in_its_lane(run):
                     self.forget(run)
                     self.occupy(run)
-        if self._counting[live] is done:
-            del self._counting[live]
-        done.set()
-        self.commits.wake()
 
-    async def counted(self, live: LiveDag) -> None:
-        """Wait until the DAG's lanes have all its running runs."""
-        while (done := self._counting.get(live)) is not None:
+    async def caught_up(self, live: LiveDag) -> None:
+        """Wait until the DAG's lanes have all the runs that a new trigger must see."""
+        while (done := self._catching_up.get(live)) is not None:
             await done.wait()
 
     def _measure(self, room: Limit, live: LiveDag) -> bool:
         """True if the DAG has room for another run."""
-        room.size = live.runs.room if live.limit.pressure < lifecycle.BACKLOG and live not in self._counting else 0
+        room.size = live.runs.room if live.limit.pressure < lifecycle.BACKLOG and not live.runs.catching_up else 0
         return room.used < room.size
 
     def _measure_all(self) -> None:
@@ -289,7 +306,8 @@ class RunLimits(Part):
     def _advance(self) -> None:
         self._measure_all()
         for live in self._rooms:
-            if live.runs.queued and live.runs.limits and live.dag and self.recovers and not self._sorting:
+            unsorted = live.runs.queued and live.runs.limits and not live.runs.catching_up
+            if unsorted and live.dag and self.recovers and not self._sorting:
                 self._sorting = True
                 self.background.spawn(self._sort_queued(live))
         if self._loading:

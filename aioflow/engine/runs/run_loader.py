@@ -176,4 +176,4 @@ class RunLoader(Part):
 
 
 def _has_room(live: LiveDag) -> bool:
-    return bool(live.runs.queued) and live.runs.room > 0
+    return bool(live.runs.queued) and live.runs.room > 0 and not live.runs.catching_up

@@ -11,6 +11,7 @@ from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.runs.schedule_states import Schedule, Schedules
 from aioflow.engine.schedules.lateness import Slas
 from aioflow.engine.support.log import log
+from aioflow.model.runtime.run_facts import REPLACED
 from aioflow.model.schedules.timetable import Slot, iso
 from aioflow.model.support.tracebacks import summarise
 
@@ -132,8 +133,8 @@ class Scheduler(Part):
 
     def _run_retired(self, run: LiveRun) -> None:
         most = run.plan.dag.max_consecutive_failed_dag_runs if run.plan.dag is not None else 0
-        # One named schedule's failures must not pause all the others.
-        if most and not run.schedule:
+        # One named schedule's failures must not pause all the others, and a run that gave way has not failed.
+        if most and not run.schedule and run.facts.reason != REPLACED:
             self._count_failures(self._schedules[run.dag_id], run.state == "failed", most)
         if (schedule := self._schedules.by_dag.get(run.dag_id)) is not None:
             schedule.active.discard(run.key)

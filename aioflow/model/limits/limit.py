@@ -52,8 +52,9 @@ class Limit:
     waited gets the new one when its turn comes.
 
     One of a DAG's limits may have an `overlap`: "queue", "skip", "replace" or "latest". That acts on triggers from
-    outside, while an engine has the DAG loaded. Runs that tasks, schedules, assets or backfills start always queue. The
-    `run_id` of a trigger that made no run then names the run that it got.
+    outside. Runs that tasks, schedules, assets or backfills start always queue. The `run_id` of a trigger that made no
+    run then names the run that it got. While no engine has the DAG, each trigger makes a run. One that proves needless
+    is cancelled before it starts, and its `result()` is that of the run which does its work.
     """
 
     name: str

@@ -7,6 +7,8 @@ from aioflow.model.assets.partition import Partition
 
 # Schema 3 kept these among the facts.
 _NOW_COLUMNS = ("lane", "in_lane")
+# The `reason` of a run under `overlap="replace"`.
+REPLACED = "A later trigger for the same key replaced the run."
 
 
 class RunFacts(NamedTuple):

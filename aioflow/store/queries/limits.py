@@ -50,6 +50,13 @@ class LimitQueries(Queries):
         sql += " AND wake_at BETWEEN ? AND ? ORDER BY wake_at, key LIMIT 1"
         return await self.rows(sql, dag_id, IN_LANE, IN_LANE, urgent=True)
 
+    async def maybe_unchecked(self, dag_id: str) -> list[int]:
+        """The keys of the queued runs that have no lane and may have been made without their DAG, oldest first."""
+        sql = "SELECT key FROM runs WHERE dag_id = ? AND state = 'queued' AND wake_at >= 0 AND wake_at < ?"
+        # Facts that hold a secret are encrypted.
+        sql += " AND lane = '' AND (extra LIKE ? OR extra LIKE ?)"
+        return sorted(key for (key,) in await self.rows(sql, dag_id, IN_LANE, '%"unchecked"%', "!%", urgent=True))
+
     async def dags_with_absorbed(self) -> list[str]:
         its = "SELECT 1 FROM absorbed_triggers AS asked WHERE asked.dag_id = dags.dag_id"
         return [dag_id for (dag_id,) in await self.rows(f"SELECT dag_id FROM dags WHERE EXISTS ({its})", urgent=True)]

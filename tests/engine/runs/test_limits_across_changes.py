@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from support.insides import ask_vouched, lose_dag
 from support.model.insides import deploy
 from support.steps import workflow
 
@@ -116,3 +117,75 @@ async def test_overlap_finds_a_resumed_run_that_waits_for_its_run_after(home, cl
         await engine.trigger("d", {"tenant": "a"}, run_after=100)
         await clock.advance(3 * HOUR)
         assert (await engine.runs("d", states=["success"])).total == 1
+
+
+def noting(began, overlap, **options):
+    async def main(params):
+        began.append(params["name"])
+        await sleep(HOUR)
+        return params["name"]
+
+    return workflow(main, dag_options={"limits": [tenant(overlap=overlap)], **options})
+
+
+async def ask(engine, names, **options):
+    return [await engine.trigger("d", {"tenant": name[0], "name": name}, name, **options) for name in names.split()]
+
+
+@pytest.mark.parametrize("leader", [False, True])
+@pytest.mark.parametrize(
+    ("overlap", "results"),
+    [
+        ("skip", {"a1": "a1", "a2": "a1", "a3": "a1", "b1": "b1", "b2": "b1"}),
+        ("replace", {"a3": "a3", "b2": "b2"}),
+        ("latest", {"a1": "a1", "a2": "a3", "a3": "a3", "b1": "b2", "b2": "b2"}),
+    ],
+)
+async def test_overlap_applies_to_triggers_made_while_no_engine_has_the_dag(home, clock, overlap, results, leader):
+    began = []
+    dag = noting(began, overlap)
+    async with Engine([dag], home=home, clock=clock) as engine:
+        await ask(engine, "a1")
+        await clock.advance(60)
+        if leader:
+            lose_dag(engine, "d")
+            await ask_vouched(
+                engine, "d", {name: {"tenant": name[0], "name": name} for name in ["a2", "b1", "a3", "b2"]}
+            )
+            await deploy(engine, dag)
+            await clock.advance(3 * HOUR)
+    if not leader:
+        async with Engine(home=home, clock=clock, lead=False) as client:
+            await ask(client, "a2 b1 a3 b2")
+    async with Engine([dag], home=home, clock=clock) as engine:
+        await clock.advance(3 * HOUR)
+        assert set(began) == {"a1", *results.values()}
+        assert {name: await (await engine.get_run("d", name)).result() for name in results} == results
+        await ask(engine, "a2 b1 a3 b2")
+        assert not {"queued", "running"}.intersection((await states(engine)).values())
+
+
+async def test_triggers_without_an_engine_are_debounced_and_go_before_newer_ones(home, clock):
+    began = []
+    dag = noting(began, "latest")
+    async with Engine([dag], home=home, clock=clock):
+        pass
+    async with Engine(home=home, clock=clock, lead=False) as client:
+        await ask(client, " ".join(f"a{number}" for number in range(140)), run_after=30)
+        await ask(client, "b1 b2", run_after=30)
+    async with Engine([dag], home=home, clock=clock) as engine:
+        await ask(engine, "b3", run_after=60)
+        await clock.advance(45)
+        assert began == ["a139"]
+        await clock.advance(3 * HOUR)
+        assert set(began) == {"a139", "b3"}
+
+
+async def test_replaced_runs_are_not_failures_that_pause_their_dag(home, clock):
+    dag = noting([], "replace", max_consecutive_failed_dag_runs=2)
+    async with Engine([dag], home=home, clock=clock) as engine:
+        for name in ("a1", "a2", "a3"):
+            await ask(engine, name)
+            await clock.advance(60)
+        await clock.advance(2 * HOUR)
+        assert (await states(engine))["a3"] == "success"
