@@ -54,7 +54,7 @@ class Namespace(Modules):
             sys.meta_path.append(_PlainNameFinder())
         # Numbered, so that no pickle depends on the folder's path.
         package = package or FOLDER_PACKAGE + (f"_{len(_namespaces) + 1}" if _namespaces else "")
-        folder_packages.append(package)
+        folder_packages[package] = layout.folder
         return _namespaces.setdefault(package, Namespace(layout, package))
 
     def run_file(self, file: str) -> ModuleType:

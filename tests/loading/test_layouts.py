@@ -139,3 +139,44 @@ def test_stored_values_and_pickles_do_not_depend_on_the_folders_path(tmp_path):
     stored_earlier = codec.encode(order).replace("flow_as_dag_file", "aioflow_dags_1a2b3c4d.flow_as_dag_file")
     assert "1a2b3c4d" in stored_earlier
     assert codec.decode(stored_earlier) == order
+
+
+async def test_values_come_back_with_the_classes_of_their_own_folder(tmp_path):
+    for name in ("first", "second"):
+        text = f"""
+            from dataclasses import dataclass
+            from aioflow import DAG, publish, run_dag, task
+
+            @dataclass
+            class Order:
+                {name}: int
+
+            @task
+            async def make(number):
+                await publish(Order(number))
+                return Order(number)
+
+            @task
+            async def collect():
+                return await run_dag("child")
+
+            with DAG("child") as child:
+                make.expand(number=[7])
+
+            with DAG("parent") as parent:
+                collect()
+        """
+        write(tmp_path / name / "shop.py", text)
+    async with (
+        Engine(tmp_path / "first/shop.py", home=tmp_path / "one") as engine,
+        Engine(tmp_path / "second/shop.py", home=tmp_path / "two"),
+    ):
+        parent, child = await engine.trigger("parent"), await engine.trigger("child")
+        found = [
+            *await parent.result(),
+            *await child.result(),
+            await child.xcom("make", map_index=0),
+            (await engine.xcoms(child, "make", 0))["return_value"],
+            *[value async for value in child.updates()],
+        ]
+        assert list(map(vars, found)) == [{"first": 7}] * 5

@@ -1,6 +1,7 @@
 """What the engine's public methods share: the store to read, and a way to send commands."""
 
 from collections.abc import Callable, Coroutine
+from contextlib import AbstractContextManager
 from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 
 from aioflow.engine.node.session import Session
@@ -9,6 +10,8 @@ from aioflow.engine.support.commands import DECLARED
 from aioflow.exceptions import EngineStopped, InvalidRequest
 from aioflow.model.host import on_loop
 from aioflow.model.support.access import ACTOR
+from aioflow.model.support.importing import folder_packages
+from aioflow.model.values.stored_objects import classes_beside
 from aioflow.store.store import Store
 
 P = ParamSpec("P")
@@ -37,6 +40,11 @@ class EngineBase:
     @property
     def _store(self) -> Store:
         return self._running.store
+
+    async def _classes_of(self, dag_id: str) -> AbstractContextManager[None]:
+        """For a block that decodes what the DAG's tasks have stored."""
+        structure = await self._store.dags.structure(dag_id) if folder_packages else None
+        return classes_beside(structure.get("fileloc", "") if structure else "")
 
     @overload
     def _submit(

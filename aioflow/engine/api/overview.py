@@ -67,7 +67,8 @@ class OverviewMethods(ListingMethods):
         task_id = await self._store.history.latest(run._key, run.dag_id, task_id)
         rows = await self._store.history.xcoms(run._key, task_id, map_index)
         texts = {key: text for row in rows for key, text in row.texts.items()}
-        return dict(zip(texts, await codec.decode_in_turn(list(texts.values()), decode), strict=True))
+        with await self._classes_of(run.dag_id):
+            return dict(zip(texts, await codec.decode_in_turn(list(texts.values()), decode), strict=True))
 
     async def read_log(
         self, run: Run, task_id: str, map_index: int, try_number: int, after: int = 0, *, tail: bool = False

@@ -101,9 +101,10 @@ class Run(Generic[Result]):
 
     async def _xcom(self, task_id: str, key: str, map_index: int | None, decode: Callable[[str], Any]) -> Any:
         found = await pushed_by(self._engine._store, self._key, self.dag_id, task_id, key, map_index, self._declared)
-        if isinstance(found, list):
-            return await codec.decode_in_turn(found, decode)
-        return None if found is None else (await codec.decode_in_turn([found], decode))[0]
+        with await self._engine._classes_of(self.dag_id):
+            if isinstance(found, list):
+                return await codec.decode_in_turn(found, decode)
+            return None if found is None else (await codec.decode_in_turn([found], decode))[0]
 
     async def results(self) -> dict[str, Any]:
         """What `xcom` gives for each task that the DAG marks as a result, by task id."""

@@ -25,7 +25,8 @@ async def update_batches(
         session = run._engine._running
         changed = session.hub.expect_end(run.dag_id, run.run_id, or_update=True)
         try:
-            state, batch = await session.store.updates.after(run._key, since)
+            with await run._engine._classes_of(run.dag_id):
+                state, batch = await session.store.updates.after(run._key, since)
             if state is None:
                 raise no_such_run(run.dag_id, run.run_id)
             if batch:

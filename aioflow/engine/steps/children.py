@@ -21,6 +21,7 @@ from aioflow.model.runtime.xcoms import RETURN_VALUE
 from aioflow.model.support.names import triggered_run_id
 from aioflow.model.support.tracebacks import summarise
 from aioflow.model.values import codec
+from aioflow.model.values.stored_objects import classes_beside
 from aioflow.secrets.masking import mask
 from aioflow.store.retry import read_with_retry
 
@@ -133,7 +134,8 @@ class Children(Part):
         # From the store, since a deploy may have changed the child's DAG after it ended.
         found = await pushed_by(self.store, child.key, child.dag_id, task_id, RETURN_VALUE, None, declared)
         if isinstance(found, list):
-            return codec.encode(list(map(codec.decode_with_classes, found)), note_classes=True), None
+            with classes_beside(structure.get("fileloc", "")):
+                return codec.encode(list(map(codec.decode_with_classes, found)), note_classes=True), None
         return found, None
 
     async def _failure(self, child: LiveRun, what: str) -> RunFailed:

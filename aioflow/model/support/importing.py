@@ -1,5 +1,6 @@
 """Importing classes and functions by their paths."""
 
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -10,7 +11,8 @@ from typing import Any
 FOLDER_PACKAGE = "aioflow_dags"
 # Ends the name of a DAG file's own module, where the plain name must stay free.
 AS_DAG_FILE = "_as_dag_file"
-folder_packages: list[str] = []
+folder_packages: dict[str, str] = {}
+"""The folder of each."""
 
 _IN_FOLDER = re.compile(rf"^{FOLDER_PACKAGE}(_\w+)?\.")
 
@@ -26,6 +28,12 @@ def local_names(module: str, package: str = "") -> Iterator[str]:
     other = module.removesuffix(AS_DAG_FILE) if module.endswith(AS_DAG_FILE) else module + AS_DAG_FILE
     for prefix in (package, "") if package else ("", *reversed(folder_packages)):
         yield from (f"{prefix}.{name}".lstrip(".") for name in (module, other))
+
+
+def package_holding(file: str) -> str:
+    """That of the innermost folder which holds the file, if this process has loaded one."""
+    holding = [package for package, folder in folder_packages.items() if file.startswith(folder + os.sep)]
+    return max(reversed(holding), key=lambda package: len(folder_packages[package]), default="")
 
 
 def load(path: str) -> Any:

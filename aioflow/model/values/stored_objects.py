@@ -5,7 +5,9 @@ import inspect
 import json
 import sys
 from base64 import b64decode
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from enum import Enum
 from functools import cache
 from itertools import chain
@@ -16,9 +18,10 @@ from zoneinfo import ZoneInfo
 from aioflow.exceptions import UnstorableValue
 from aioflow.model.assets.asset import Asset, Dataset
 from aioflow.model.host import running
-from aioflow.model.support.importing import local_names, portable_name
+from aioflow.model.support.importing import local_names, package_holding, portable_name
 
 _classes: WeakValueDictionary[str, type] = WeakValueDictionary()
+_package: ContextVar[str] = ContextVar("aioflow_package", default="")
 _NUMPY_NUMBERS = frozenset(
     "bool bool_ int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64".split()  # noqa: SIM905
 )
@@ -125,11 +128,21 @@ def name_of(kind: type) -> str:
     return name
 
 
+@contextmanager
+def classes_beside(dag_file: str) -> Iterator[None]:
+    """In this block, stored names mean the classes of that file's folder. Another folder may have the same names."""
+    token = _package.set(package_holding(dag_file))
+    try:
+        yield
+    finally:
+        _package.reset(token)
+
+
 def class_named(name: str) -> Any:
     """None if this process lacks the class, as a pure client does. No user's module is imported to find it."""
     module, _, path = name.partition(":")
     ti = running.get()
-    for local in local_names(module, getattr(ti and ti.task.dag.origin, "package", "")):
+    for local in local_names(module, _package.get() or getattr(ti and ti.task.dag.origin, "package", "")):
         kind: Any = sys.modules.get(local)
         for step in path.split("."):
             kind = getattr(kind, "__dict__", {}).get(step)
