@@ -3,6 +3,7 @@
 A loan is a limit of its own, as large as what its lender holds. So borrowers take turns as at any other limit.
 """
 
+from collections import Counter
 from collections.abc import Hashable, Iterator
 
 from aioflow.core.admission import UNLIMITED, Admission, Limit, SlotRequests
@@ -20,16 +21,19 @@ class Loans:
         self._names: dict[Calls, str] = {}
         # The child runs that have asked for a lender's loan, whether or not it had one open then.
         self._asked: dict[str, dict[LiveTask, None]] = {}
+        self._kept: dict[Calls, list[tuple[Limit, int]]] = {}
         admission.borrow = self.borrow
 
     def open(self, calls: Calls, kept: list[tuple[Limit, int]]) -> None:
         name = self._names[calls] = f"{calls.run.key} {calls.caller_id}"
+        self._kept[calls] = kept
         self._loans[name] = {_identity(limit): _twin(limit, slots) for limit, slots in kept}
         self._queue_again(name, calls)
 
     def close(self, calls: Calls) -> None:
         if (name := self._names.pop(calls, None)) is not None:
             self._loans.pop(name, None)
+            del self._kept[calls]
             self._queue_again(name, calls)
 
     def lenders(self, step: Step) -> list[str]:
@@ -55,6 +59,36 @@ class Loans:
             if needed > lent.size:
                 slots.append((limit, needed - lent.size))
         return requests._replace(pool=pool, slots=tuple(slots))
+
+    def deadlock(self) -> list[tuple[Calls, Limit]]:
+        """A ring of lenders, each with a limit that work below it needs, and that the next one holds for good."""
+        stuck = {
+            calls: {request for task in self._asked[name] if task.ticket for request in task.slot_requests.slots}
+            for calls, name in self._names.items()
+            if name in self._asked
+        }
+        # Those that can get their slots once the others have ended drop out, until none does.
+        while True:
+            held, holder = Counter[Limit](), dict[Limit, Calls]()
+            for calls in stuck:
+                for limit, slots in self._kept[calls]:
+                    held[limit] += slots
+                    holder.setdefault(limit, calls)
+            wants = {
+                calls: limit
+                for calls, requests in stuck.items()
+                for limit, slots in requests
+                if slots <= limit.size < held[limit] + slots
+            }
+            if len(wants) == len(stuck):
+                break
+            stuck = {calls: stuck[calls] for calls in wants}
+        path: dict[Calls, Limit] = {}
+        at = next(iter(wants), None)
+        while at is not None and at not in path:
+            path[at] = wants[at]
+            at = holder[wants[at]]
+        return [] if at is None else list(path.items())[list(path).index(at) :]
 
     def forget(self, run: LiveRun) -> None:
         """A child run is leaving memory."""

@@ -7,10 +7,10 @@ from aioflow.model.limits.limit import Limit
 
 
 class RunQueue:
-    __slots__ = ("active", "catching_up", "limit", "limits", "on_request", "overlap", "queued", "unasked")
+    __slots__ = ("active", "catching_up", "in_lanes", "limit", "limits", "on_request", "overlap", "queued", "unasked")
 
     def __init__(self) -> None:
-        self.active = self.queued = 0
+        self.active = self.queued = self.in_lanes = 0
         self.limit = 0
         """`max_active_runs`, or 0 while the DAG is paused or not loaded."""
         self.on_request = False
@@ -23,6 +23,11 @@ class RunQueue:
         """Whether its earlier runs are being brought under its limits. It starts no other meanwhile."""
         self.unasked = 0
         """How many runs that its schedule made wait in lanes."""
+
+    @property
+    def unfinished(self) -> int:
+        """Apart from those that wait for their `run_after`."""
+        return self.active + self.queued + self.in_lanes
 
     @property
     def room(self) -> int:

@@ -38,8 +38,9 @@ class Health:
     - `store_ok`: the store answers reads, and in the leader also commits.
     - `role`: `leader`, `follower`, `worker`, `client` or `stopped`.
     - `warnings`: failing handlers in this process, held runs and failed undos. The leader adds runs whose DAG is
-      missing, stopped tasks that still run, work that has waited ten minutes for a slot or a limit, broken schedules,
-      and callbacks that ran out of time. It also names tasks that no process can take.
+      missing, runs that wait for a missing or paused DAG, stopped tasks that still run, work that has waited ten
+      minutes for a slot or a limit, deadlocks, broken schedules, and callbacks that ran out of time. It also names
+      tasks that no process can take.
     """
 
     ok: bool
@@ -88,7 +89,7 @@ class MaintenanceMethods(EngineBase):
             if subscriber.error
         ]
         for live in leader.catalog.dags.values() if leader else ():
-            if live.dag is None and (runs := live.runs.active + live.runs.queued):
+            if live.dag is None and (runs := live.runs.unfinished):
                 verb = "waits" if runs == 1 else "wait"
                 warnings.append(f"DAG {live.dag_id!r} is not loaded, and {runs} of its runs {verb} for it.")
         for dag_id, runs in held.items():

@@ -41,8 +41,11 @@ class StuckWork(Part):
         ]
 
     async def waiting_runs(self) -> list[str]:
-        """Runs that wait for their DAG's limits are outside memory, so this asks the store."""
+        """Runs that wait for their DAG's limits or for another DAG are outside memory, so this asks the store."""
         return [
+            f"Run {run_id!r} of DAG {dag_id!r} {cause} `aioflow why {dag_id} {run_id}` says more."
+            for dag_id, run_id, cause in await self.stranded()
+        ] + [
             f"Run {run_id!r} of DAG {live.dag_id!r} was due {_span(self.now() - due)} ago, and waits for one of that "
             f"DAG's limits. `aioflow why {live.dag_id} {run_id}` says more."
             for live in list(self._catalog.dags.values())
@@ -50,6 +53,16 @@ class StuckWork(Part):
             for run_id, due in await self.store.limits.first_waiting(live.dag_id)
             if self.now() - due >= LONG_WAIT
         ]
+
+    async def stranded(self) -> list[tuple[str, str, str]]:
+        """For each DAG that is paused or not loaded, one run that waits for it: the ids of that, and the cause."""
+        found, lives = [], self._catalog.dags
+        for awaited, dag_id, run_id in await self.store.runs.one_waiter_of_each_dag():
+            live = lives.get(awaited)
+            halt = "not loaded" if live is None or live.dag is None else "paused" if live.paused else ""
+            if halt and awaited != dag_id:
+                found.append((dag_id, run_id, f"waits for DAG {awaited!r}, which is {halt}."))
+        return found
 
     def oldest(self) -> dict[str, LiveTask]:
         """By loaded DAG that is not paused, the task that has waited longest for a slot."""

@@ -26,6 +26,8 @@ class Delays(Part):
     async def find(self) -> dict[str, list[list[Any]]]:
         """The fields of each `Finding`, by the kind of concern."""
         stuck = [*self._stuck(), *await self._waiting_for_limits()]
+        for dag_id, run_id, cause in await self._stuck_work.stranded():
+            stuck.append(Finding(f"A run {cause}", dag_id, run_id, None, 0, more=True))
         return {"stuck": list(map(list, stuck)), "late": list(map(list, self._overdue()))}
 
     def _overdue(self) -> Iterator[Finding]:
@@ -45,7 +47,7 @@ class Delays(Part):
                 cause = f"Tasks wait for {work.cause(self.admission.blocker(task))}."
                 yield Finding(cause, dag_id, task.run.run_id, task.task_id, since, self._catalog[dag_id].limit.backlog)
         for dag_id, live in self._catalog.dags.items():
-            if live.dag is None and (runs := live.runs.active + live.runs.queued):
+            if live.dag is None and (runs := live.runs.unfinished):
                 yield Finding("Runs wait for a DAG that is not loaded.", dag_id, None, None, 0, runs)
         for attempt in self._attempts.lingering.values():
             if attempt.released:

@@ -89,6 +89,7 @@ class RunLimits(Part):
                     self._admission.hold(lane, after)
                 elif wake_at == IN_LANE:
                     self._admission.wait(lane, after)
+                    live.runs.in_lanes += 1
                     live.runs.unasked += run_type in _UNASKED and not schedule
                 else:
                     lane.delay(after)
@@ -223,11 +224,12 @@ class RunLimits(Part):
                 del self._by_key[lane.dag_id, key]
 
     def _set_waiting(self, run: LiveRun, waits: bool) -> None:
-        run.in_lane = waits
+        run.in_lane, queue = waits, self._catalog[run.dag_id].runs
+        queue.in_lanes += 1 if waits else -1
         if not waits:
             self._next_runs.release(run)
         if run.run_type in _UNASKED and not run.schedule:
-            self._catalog[run.dag_id].runs.unasked += 1 if waits else -1
+            queue.unasked += 1 if waits else -1
             self._schedules.wake(self._schedules[run.dag_id])
 
     def _declare(self, live: LiveDag) -> None:

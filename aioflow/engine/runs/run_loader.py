@@ -64,7 +64,7 @@ class RunLoader(Part):
         self._started = True
         for live in self._catalog.dags.values():
             self._poke(live)
-            if live.dag is None and (runs := live.runs.active + live.runs.queued):
+            if live.dag is None and (runs := live.runs.unfinished):
                 log(logging.WARNING, "runs are waiting for a DAG that is not loaded", dag_id=live.dag_id, runs=runs)
 
     async def _find_holders(self, dag: DAG) -> None:

@@ -11,6 +11,7 @@ from aioflow.core.loans import Loans, kept_slots
 from aioflow.core.records import PARKED, Calls, LiveTask, Step
 from aioflow.core.steps import NO_CODE, calls_named, calls_of
 from aioflow.engine.execution.attempts import Attempt, Attempts
+from aioflow.engine.execution.limit_names import name_limit
 from aioflow.engine.runs.child_runs import ChildRuns
 from aioflow.engine.runs.deploys import Deploys
 from aioflow.engine.runs.part import Context, Part
@@ -75,6 +76,16 @@ class DurableCalls(Part):
             self._loans.open(calls, kept)
             self._children.lend_again(calls.unfinished)
         return journal
+
+    def warnings(self) -> list[str]:
+        ring = self._loans.deadlock()
+        links = ", which is held by ".join(
+            f"task {calls.caller_id!r} of run {calls.run.run_id!r} of DAG {calls.run.dag_id!r}, "
+            f"whose step or child run waits for {name_limit(limit)}"
+            for calls, limit in ring
+        )
+        advice = "Cancel one of these runs. To prevent it, take limits in one order, or all on the calling task."
+        return [f"There is a deadlock: {links}, which is held by the first. {advice}"] if ring else []
 
     # Calls.
 

@@ -208,6 +208,14 @@ class RunQueries(Queries):
         found = await self.database.read_to_change([(f"{s} {waiters} LIMIT {most_rows}", (key,)) for s in _WHOLE_RUN])
         return _by_run(*found), max(map(len, found)) < most_rows
 
+    async def one_waiter_of_each_dag(self) -> list[Row]:
+        """Each DAG for whose code or runs a task waits, with the ids of one such task's DAG and run."""
+        first = "SELECT run FROM waits WHERE waits.key > '' AND {} LIMIT 1"
+        for_code = first.format("waits.key = 'dag ' || dags.dag_id")
+        for_run = first.format("waits.key >= 'run ' || dags.dag_id || ' ' AND waits.key < 'run ' || dags.dag_id || '!'")
+        sql = "SELECT dags.dag_id, runs.dag_id, run_id FROM dags CROSS JOIN runs "
+        return await self.rows(f"{sql}WHERE runs.key = coalesce(({for_code}), ({for_run})) ORDER BY 1", urgent=True)
+
     async def waiting_dags(self, keys: Sequence[str]) -> set[str]:
         found: set[str] = set()
         for first in range(0, len(keys), _KEYS_AT_ONCE):

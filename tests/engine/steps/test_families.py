@@ -243,3 +243,62 @@ async def test_a_result_outlasts_a_repair_that_only_renames_its_task(home, clock
         await deploy(engine, giving("new", was="old"))
         assert await run.clear(only_failed=True) == []
         assert await run.result() == 7
+
+
+@pytest.mark.parametrize("case", ["paused", "gone", "gone from its lane", "gone after it failed"])
+async def test_health_names_a_parent_whose_child_cannot_go_on(home, clock, case):
+    async def child(params):
+        assert case != "gone after it failed"
+        await sleep(100 * HOUR)
+
+    async def main():
+        await run_dag("child")
+
+    dags = [workflow(main, retries=1, retry_delay=HOUR), workflow(child, "child", {"limits": [Limit("one", slots=1)]})]
+    async with Engine(dags, home=home, clock=clock) as engine:
+        other = await engine.trigger("child") if case == "gone from its lane" else None
+        await engine.trigger("d", run_id="r")
+        await clock.advance(60)
+        assert (await engine.health()).warnings == ()
+        await engine.pause("child")
+        if other is not None:
+            await other.cancel()
+    async with Engine(dags if case == "paused" else dags[:1], home=home, clock=clock) as engine:
+        await clock.advance(2 * HOUR)
+        warnings = " ".join((await engine.health()).warnings)
+        halt = "paused" if case == "paused" else "not loaded"
+        assert f"Run 'r' of DAG 'd' waits for DAG 'child', which is {halt}." in warnings
+        assert ("1 of its runs waits" in warnings) == (case in ("gone", "gone from its lane"))
+        await engine.cancel_runs("d" if case == "gone after it failed" else "child")
+        await clock.advance(60)
+        assert (await engine.health()).warnings == ()
+
+
+@pytest.mark.parametrize("through", ["step", "child"])
+@pytest.mark.parametrize("slots", [1, 2])
+async def test_health_names_the_ring_of_a_deadlock_between_limits(home, clock, through, slots):
+    def taking(first, then):
+        @task(limits=[Limit(then, slots=slots)])
+        async def inner():
+            await sleep(HOUR)
+
+        async def main():
+            await sleep(10)
+            await (inner() if through == "step" else run_dag(child))
+
+        with DAG(f"then_{then}") as child:
+            inner()
+        return [workflow(main, first, limits=[Limit(first, slots=slots)]), child]
+
+    async with Engine([*taking("a", "b"), *taking("b", "a")], home=home, clock=clock) as engine:
+        runs = [await engine.trigger(dag_id, run_id=f"r{number}") for dag_id in "ab" for number in range(slots)]
+        await clock.advance(60)
+        [warning] = (await engine.health()).warnings
+        assert warning.startswith("There is a deadlock")
+        for holder, wanted in ("ab", "ba"):
+            assert f"of DAG {holder!r}, whose step or child run waits for the limit {wanted!r}" in warning
+        await runs[0].cancel()
+        await clock.advance(60)
+        assert (await engine.health()).warnings == ()
+        await clock.advance(5 * HOUR)
+        assert {await run.wait() for run in runs[1:]} == {"success"}
