@@ -1,6 +1,7 @@
 """The SQLite dialect. A whole transaction is one job for its connection's thread.
 
 Waking the loop costs as much as a fast commit, so while commits are fast the loop blocks for one, at most once a turn.
+During a large commit the loop works on, and blocks only to let the thread begin its next long statement.
 Rows go in multi-row statements with no NULL, since `sqlite3` gives up the GIL for each statement and binds None slowly.
 Savepoints are never used, since SQLite 3.35.0 to 3.37.1 has a bug in them.
 """
@@ -57,7 +58,9 @@ _BUSY_CHECKPOINT_PAGES = 1000
 # A checkpoint writes a value a second time. For a value of so many bytes it comes so many seconds after the commit.
 _HUGE_VALUE, _CHECKPOINT_DELAY = 2**22, 0.25
 # sqlite3 gives up the GIL for each statement, so rows go in few large ones, of few sizes that stay compiled.
-_LARGEST_STATEMENT = 128
+_LARGEST_STATEMENT = 256
+# A statement of so many rows takes long enough for the loop to do some work meanwhile.
+_MANY_ROWS = 64
 # The last two come from sqlite3 itself: a number past 64 bits, and text that is not Unicode.
 _BAD_VALUE = (sqlite3.IntegrityError, sqlite3.DataError, OverflowError, UnicodeEncodeError)
 
@@ -67,6 +70,8 @@ class _Connection(sqlite3.Connection):
     journals_in_memory = False
     owes_checkpoint = False
     checkpoint_pages = _CHECKPOINT_PAGES
+    job: "_Job"
+    """The one that its thread is running."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -81,7 +86,7 @@ class _Connection(sqlite3.Connection):
 class _Job:
     """One function for a connection's thread."""
 
-    __slots__ = ("claim", "error", "function", "result", "running", "seconds", "woken")
+    __slots__ = ("_hold", "claim", "error", "function", "is_done", "is_large", "result", "seconds", "woken")
 
     def __init__(self, function: Callable[[_Connection], Any], woken: "asyncio.Future[None]") -> None:
         self.function = function
@@ -89,27 +94,34 @@ class _Job:
         self.result: Any = None
         self.error: BaseException | None = None
         self.seconds = 0.0
-        self.running = threading.Lock()
-        self.running.acquire()
+        self.is_done = self.is_large = False
+        self._hold = threading.Lock()
         # Taken by the caller before it awaits, or by the thread when it is done. A thread that is late wakes the loop.
         self.claim = threading.Lock()
 
     def run(self, connection: _Connection) -> None:
-        began = time.monotonic()
+        began, connection.job = time.monotonic(), self
         try:
             self.result = self.function(connection)
         except BaseException as error:
             self.error = error
-        self.seconds = time.monotonic() - began
+        del connection.job
+        self.seconds, self.is_done = time.monotonic() - began, True
         is_awaited = not self.claim.acquire(blocking=False)
-        self.running.release()
+        self.release_loop()
         if is_awaited:
             with suppress(RuntimeError):
                 self.woken.get_loop().call_soon_threadsafe(_wake, self.woken)
 
     def wait(self) -> None:
-        if self.running.acquire(timeout=LONGEST_HOLD):
-            self.running.release()
+        """Leave the GIL to its thread for a moment: until it ends, or begins a long call that does without."""
+        self._hold.acquire(blocking=False)
+        if not self.is_done:
+            self._hold.acquire(timeout=LONGEST_HOLD)
+
+    def release_loop(self) -> None:
+        if self._hold.locked():
+            self._hold.release()
 
 
 def _wake(future: "asyncio.Future[None]") -> None:
@@ -135,8 +147,8 @@ class _Thread:
         self._context = contextvars.Context()
         self._closed = False
         self._job: _Job | None = None
-        self._watch: asyncio.TimerHandle | None = None
-        self._was_quick = self._has_held = False
+        self._watch: asyncio.Handle | None = None
+        self._was_quick = self._was_large = self._has_held = False
         self.damage: str | None = None
         self.reads = Batches[Read, list[list[Row]]](self._answer)
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
@@ -160,10 +172,10 @@ class _Thread:
         return self._job is None
 
     async def call(self, function: Callable[[_Connection], T], brief: bool = False) -> T:
-        """Waking the loop costs as much as a `brief` job, so while those are quick it waits a moment, once a turn."""
+        """The loop waits a moment, once a turn, for a `brief` job that is likely to end or to need the GIL no more."""
         if self._closed:
             raise EngineStopped("The engine has stopped, and its store is closed.")
-        holds = brief and self._was_quick and self._job is None and not self._has_held
+        holds = brief and (self._was_quick or self._was_large) and self._job is None and not self._has_held
         job = self._job = _Job(function, self._loop.create_future())
         self._jobs.put(job)
         try:
@@ -172,8 +184,10 @@ class _Thread:
                 self._loop.call_soon(self._next_turn, context=self._context)
                 job.wait()
             if job.claim.acquire(blocking=False):
-                if self._watch is None:
-                    self._watch = self._loop.call_later(0.002, self._make_way, None, context=self._context)
+                if job.is_large:
+                    self._look_again(job)
+                elif self._watch is None:
+                    self._watch = self._loop.call_later(0.002, self._make_way, None, 0.0, context=self._context)
                 await job.woken
             elif not holds:
                 # Otherwise a series of calls might never give the loop a turn.
@@ -182,7 +196,7 @@ class _Thread:
             if self._job is job:
                 self._job = None
         if brief:
-            self._was_quick = job.seconds < LONGEST_HOLD
+            self._was_quick, self._was_large = job.seconds < LONGEST_HOLD, job.is_large
         if isinstance(job.error, sqlite3.Error | OSError):
             raise explain(job.error, self._path) from job.error
         if job.error is not None:
@@ -196,14 +210,23 @@ class _Thread:
     def _next_turn(self) -> None:
         self._has_held = False
 
-    def _make_way(self, seen: _Job | None) -> None:
+    def _look_again(self, job: _Job) -> None:
+        """After the loop's next turn. If that is long, the thread has probably been waiting for the GIL."""
+        if self._watch is not None:
+            self._watch.cancel()
+        due = time.monotonic() + LONGEST_HOLD
+        self._watch = self._loop.call_soon(self._make_way, job, due, context=self._context)
+
+    def _make_way(self, seen: _Job | None, due: float) -> None:
         """A loop that never idles starves other threads of the GIL, so it blocks briefly on a job that drags on."""
         job, self._watch = self._job, None
         if job is None:
             return
-        if job is seen:
+        if job is seen and time.monotonic() >= due:
             job.wait()
-        self._watch = self._loop.call_later(LONGEST_HOLD, self._make_way, job, context=self._context)
+            self._look_again(job)
+        else:
+            self._watch = self._loop.call_later(LONGEST_HOLD, self._make_way, job, 0.0, context=self._context)
 
     async def _answer(self, reads: list[Read]) -> list[Answer]:
         answers: list[Answer]
@@ -402,7 +425,7 @@ def _write(steps: Sequence[Step], connection: _Connection) -> bool:
         if not isinstance(step, Upsert):
             wanted = False
             break
-        wanted = wanted or len(step.rows) >= _LARGEST_STATEMENT // 4
+        wanted = wanted or len(step.rows) >= _MANY_ROWS // 2
     if wanted != connection.journals_in_memory:
         connection.execute(f"PRAGMA temp_store = {'MEMORY' if wanted else 'DEFAULT'}")
         connection.journals_in_memory = wanted
@@ -424,9 +447,11 @@ def _checkpoint(connection: _Connection) -> None:
             connection.locks.end_write()
 
 
-def _commit(steps: Sequence[Step], connection: sqlite3.Connection) -> None:
+def _commit(steps: Sequence[Step], connection: _Connection) -> None:
     try:
         _apply(steps, connection)
+        if connection.job.is_large:
+            connection.job.release_loop()
         connection.cursor().execute("COMMIT")
     except BaseException:
         # This does nothing after a full disk, which has already rolled back.
@@ -434,7 +459,7 @@ def _commit(steps: Sequence[Step], connection: sqlite3.Connection) -> None:
         raise
 
 
-def _sift(steps: Sequence[Step], connection: sqlite3.Connection) -> list[Refusal]:
+def _sift(steps: Sequence[Step], connection: _Connection) -> list[Refusal]:
     refusals = []
     try:
         for step in row_by_row(steps):
@@ -447,7 +472,7 @@ def _sift(steps: Sequence[Step], connection: sqlite3.Connection) -> list[Refusal
     return refusals
 
 
-def _apply(steps: Sequence[Step], connection: sqlite3.Connection) -> None:
+def _apply(steps: Sequence[Step], connection: _Connection) -> None:
     execute = connection.cursor().execute
     try:
         for step in steps:
@@ -458,13 +483,17 @@ def _apply(steps: Sequence[Step], connection: sqlite3.Connection) -> None:
             done = 0
             while left := len(rows) - done:
                 size = min(_LARGEST_STATEMENT, 1 << left.bit_length() - 1)
-                execute(_upsert(table, size), [*chain.from_iterable(rows[done : done + size])])
+                values = [*chain.from_iterable(rows[done : done + size])]
+                if size >= _MANY_ROWS:
+                    connection.job.is_large = True
+                    connection.job.release_loop()
+                execute(_upsert(table, size), values)
                 done += size
     except _BAD_VALUE as error:
         raise ValueRefused(error) from None
 
 
-def _as_writer(finish: Callable[[Any, sqlite3.Connection], T], argument: Any, connection: _Connection) -> T:
+def _as_writer(finish: Callable[[Any, _Connection], T], argument: Any, connection: _Connection) -> T:
     """Begin a write transaction, which `finish` ends.
 
     SQLite's own wait soon sleeps 100 ms at a time, and so misses the short gaps between a busy leader's commits.
