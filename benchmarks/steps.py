@@ -60,7 +60,8 @@ async def engine_for(*functions, **options):
         dags.append(dag)
     with tempfile.TemporaryDirectory() as home:
         async with Engine(dags, home=home, **options) as engine:
-            await (await engine.trigger("in_a_row", {"n": 3})).wait()
+            # A sync costs more while the WAL still grows. Storing a large DAG gets a declared graph past that too.
+            await (await engine.trigger("in_a_row", {"n": 30})).wait()
             yield engine
 
 
