@@ -182,7 +182,7 @@ class Admission:
     def push(self, task: LiveTask) -> None:
         node = task.node
         slot_requests, lane = node.slot_requests, None
-        overdue = (task.wait is not None and task.wait.overdue) or (task.run.calls is not None and _was_holding(task))
+        overdue = (task.wait is not None and task.wait.overdue) or (task.try_number > 0 and _was_holding(task))
         if task.facts.crashes > 1:
             slot_requests = slot_requests.plus(self.suspects)
         if node.has_own_limits:

@@ -76,7 +76,7 @@ class LocalHost(Part):
         return await self.threads.run(function, *args, done=execution.thread_ended)
 
     def on_own_loop(self) -> bool:
-        return bool(on_loop()) and asyncio.get_running_loop() is self._loop
+        return on_loop() is self._loop
 
     def block_on(self, coroutine: Coroutine[Any, Any, T]) -> T:
         if self.on_own_loop():
