@@ -26,6 +26,8 @@ def mark(transitions: Transitions, step: Step, state: str) -> None:
     steps, reason = transitions.steps, f"Marked as {state} by hand."
     error = reason if state == FAILED else ""
     if step in step.calls.unfinished:
+        if step.facts.child:
+            transitions.shell.abandon_child(step)
         transitions.end(step, state, error)
         step.facts = step.facts._replace(error=error, marked_at=transitions.now, stands=True)
         return

@@ -122,6 +122,7 @@ def run_dag(dag: Any, conf: Conf | None = None, detach: bool = False) -> Corouti
 
     The child inherits this run's labels. If this run, task or call is cancelled, so is the child, unless `detach`.
     A retry of the task resumes a child that had failed. While the child's DAG is not loaded, the call waits for it.
+    Clearing the call reads the same child's result again, so to repeat its work, clear the child first.
     Await it in an `async def` task.
     """
     dag_id, text = id_of(dag), encode_conf({} if conf is None else conf)

@@ -302,3 +302,21 @@ async def test_health_names_the_ring_of_a_deadlock_between_limits(home, clock, t
         assert (await engine.health()).warnings == ()
         await clock.advance(5 * HOUR)
         assert {await run.wait() for run in runs[1:]} == {"success"}
+
+
+@pytest.mark.parametrize("state", ["success", "failed"])
+@pytest.mark.parametrize("detach", [False, True])
+async def test_marking_a_call_stops_its_child_unless_that_is_detached(home, clock, state, detach):
+    async def child():
+        await sleep(HOUR)
+
+    async def main():
+        await run_dag("child", detach=detach)
+
+    async with Engine([workflow(main), workflow(child, "child")], home=home, clock=clock) as engine:
+        run = await engine.trigger("d")
+        await clock.advance(60)
+        await run.mark("main:run_dag.1", state)
+        await clock.advance(2 * HOUR)
+        assert await run.wait() == state
+        assert [each.state for each in (await engine.runs("child")).items] == ["success" if detach else "failed"]
