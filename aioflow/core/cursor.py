@@ -27,7 +27,7 @@ class Cursor:
     cut_over: float | None = None
     """Runs that were due before this are passed over."""
     updates_from: float = 0
-    """Updates of assets from before this start no run. It outlasts `cut_over`, since they are read bit by bit."""
+    """Assets' updates and named schedules' ticks before this start no run. It outlasts `cut_over` for them."""
     passed_over: bool = False
     before_cut_over: Slot | None = None
     """If runs have been passed over and none made since, what `last` was, so that a wrong cut-over can be replaced."""

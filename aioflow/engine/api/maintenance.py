@@ -69,6 +69,7 @@ class MaintenanceMethods(EngineBase):
                 held = await session.store.runs.held_counts()
                 undos = await session.store.runs.failed_undos(_UNDOS_NAMED + 1)
                 waiting = await leader.stuck_work.waiting_runs() if leader else []
+                waiting += await leader.named_schedules.orphans() if leader else []
                 # A process that may lead is about to, if nobody does.
                 led = session.config.lead or (not session.leads_briefly and await session.election.is_taken())
         except (StoreError, TimeoutError, RuntimeError) as error:

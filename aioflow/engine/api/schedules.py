@@ -157,8 +157,9 @@ class ScheduleMethods(EngineBase):
     async def unpause(self, dag_id: str, *, since: datetime | str | None = None, dry_run: bool = False) -> Unpaused:
         """Let a DAG run, and say how many runs that starts. Those that were due before `since` are never made.
 
-        Updates of assets from before `since` start no run either. Until the next scheduled run is made, another `since`
-        replaces the first, so a mistyped date can be corrected.
+        Updates of assets and ticks of stored schedules that have come before `since` start no run either. Until the
+        next run of the DAG's own schedule is made, another `since` replaces the first, so a mistyped date can be
+        corrected.
         """
         cut_over = None
         if since is not None:

@@ -158,7 +158,7 @@ class Leader:
         attempts.on_asset_updates = assets.record
 
         self.backfills = add(Backfills(context, catalog, run_cache, deploys, runs, schedules))
-        self.named_schedules = add(NamedSchedules(context, catalog, runs, self.run_commands))
+        self.named_schedules = add(NamedSchedules(context, catalog, runs, self.run_commands, schedules))
         self.slas = add(Slas(context, runs, alarms, callbacks))
         deadlines = add(Deadlines(context, runs, alarms, callbacks, catalog, host))
         self.slas.late_runs = deadlines.late_runs = add(LateRuns(context, runs))
@@ -169,7 +169,7 @@ class Leader:
         add(AssetLinks(context, catalog))
         add(RunDeleter(context, run_cache, deadlines.averaged))
         self.stuck_work.other_warnings.append(assets.warnings)
-        unpause = add(Unpause(context, catalog, schedules, assets))
+        unpause = add(Unpause(context, catalog, schedules, assets, self.named_schedules))
         self.explainer = add(Explainer(context, catalog, run_cache, attempts, pools, schedules, assets, run_limits))
 
         self.reloader = add(Reloader(context, source, secrets, catalog, runners, host))

@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from aioflow.core.records import LiveRun
@@ -11,10 +11,11 @@ from aioflow.engine.runs.catalog import Catalog, LiveDag
 from aioflow.engine.runs.lifecycle import Runs
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.runs.run_commands import RunCommands
-from aioflow.engine.runs.schedule_states import DEFAULT_ACTIVE_RUNS
+from aioflow.engine.runs.schedule_states import DEFAULT_ACTIVE_RUNS, Schedules
 from aioflow.engine.support.clock import Timer
 from aioflow.engine.support.commands import command, query
 from aioflow.engine.support.log import log
+from aioflow.engine.support.pacing import paced
 from aioflow.exceptions import AirflowNotFoundException, InvalidRequest
 from aioflow.model.dag import DAG
 from aioflow.model.params import check_conf
@@ -32,6 +33,8 @@ from aioflow.store.retry import read_with_retry
 from aioflow.store.schema import NAMED_SCHEDULES, NEVER
 
 PAGE = 256
+# How many schedules are read to count the runs that are due.
+COUNTED = 10_000
 # A schedule with no room is woken when one of its runs ends. This is for an end that this leader does not hear of.
 LOOK_AGAIN = 60.0
 _ANY_TIME = Bounds(None, None, False)
@@ -44,9 +47,24 @@ def next_tick(spec: Spec, last_tick: float, now: float, bounds: Bounds = _ANY_TI
     return NEVER if slot is None else slot.run_after
 
 
+def _last_dealt_with(row: NamedSchedule, bounds: Bounds, since: float) -> float:
+    """Its last tick, once those before `since` are left out."""
+    if since <= row.last_tick:
+        return row.last_tick
+    spec, last = row.spec._replace(catchup=False), row.last_tick
+    # A tick that falls on `since` is kept. Durations are rounded, so a smaller margin could miss the one before it.
+    tick = next_tick(spec, last, since - 0.5, bounds)
+    while tick < since:
+        last, tick = tick, next_tick(spec, tick, tick, bounds)
+    return last
+
+
 class NamedSchedules(Part):
-    def __init__(self, context: Context, catalog: Catalog, runs: Runs, run_commands: RunCommands) -> None:
+    def __init__(
+        self, context: Context, catalog: Catalog, runs: Runs, run_commands: RunCommands, schedules: Schedules
+    ) -> None:
         super().__init__(context)
+        self._schedules = schedules
         self._catalog = catalog
         self._runs = runs
         self._run_commands = run_commands
@@ -82,12 +100,43 @@ class NamedSchedules(Part):
             f"due before {in_words(first)}. Each waits while {_cap(live.dag)} of its own runs have not ended."
         )
 
+    async def orphans(self) -> list[str]:
+        """Warnings for the DAGs that are gone. Memory would not know that their schedules have been deleted."""
+        lives, now = self._catalog, self.now()
+        gone = [dag_id for dag_id, due in self._next.items() if due <= now and lives[dag_id].dag is None]
+        return [
+            f"DAG {dag_id!r} is not loaded, so its stored schedules have made no runs since {in_words(row.next_at)}. "
+            f"Restore it, or move or delete those that `aioflow schedules list {dag_id}` shows."
+            for dag_id in gone
+            for row in await self.store.named_schedules.earliest(dag_id, 1)
+            if row.next_at <= now
+        ]
+
     def warnings(self) -> list[str]:
         if not self._broken:
             return []
         name, error = next(iter(self._broken.items()))
         others = f", nor do {len(self._broken) - 1:,} more" if len(self._broken) > 1 else ""
         return [f"The schedule {name!r} makes no runs{others}. Set it again, or delete it. The cause: {error}"]
+
+    async def ticks_due(self, dag: DAG, since: float, most: int) -> tuple[list[float], bool]:
+        """Up to `most` of the ticks that are owed a run, from `since` on, and whether there may be more."""
+        now, bounds, until = self.now(), bounds_of(dag), self._until(self._catalog[dag.dag_id])
+
+        def ticks(row: NamedSchedule) -> Iterator[float]:
+            # One that cannot be worked out makes no runs.
+            with suppress(InvalidRequest):
+                tick = _last_dealt_with(row, bounds, since)
+                while (tick := next_tick(row.spec, tick, now, bounds)) <= until:
+                    yield tick
+
+        rows = await self.store.named_schedules.earliest(dag.dag_id, COUNTED)
+        found: list[float] = []
+        async for tick in paced(tick for row in rows for tick in ticks(row)):
+            if len(found) >= most:
+                return found, True
+            found.append(tick)
+        return found, len(rows) == COUNTED and rows[-1].next_at <= until
 
     @command("set_schedule")
     async def set_schedule(
@@ -227,8 +276,11 @@ class NamedSchedules(Part):
         last, until = row.last_tick, min(now, bounds.latest or NEVER)
         self._full.discard(row.name)
         known_error = self._broken.pop(row.name, None)
+        own = self._schedules.by_dag.get(live.dag_id)
         while True:
             try:
+                if own is not None and last == row.last_tick:
+                    last = _last_dealt_with(row, bounds, own.cursor.updates_from)
                 if (tick := next_tick(spec, last, now, bounds)) > until:
                     break
                 # A `conf` that a deploy has outdated then fails its run, which says why.

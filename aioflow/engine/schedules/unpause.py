@@ -9,6 +9,7 @@ from aioflow.engine.assets.queues import AssetQueues
 from aioflow.engine.runs.catalog import Catalog
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.runs.schedule_states import Schedule, Schedules
+from aioflow.engine.schedules.named_schedules import NamedSchedules
 from aioflow.engine.schedules.timetable_errors import timetable_errors
 from aioflow.engine.support.commands import command
 from aioflow.model.schedules.schedule import bounds_of
@@ -20,11 +21,14 @@ STALE_AFTER = 3600.0
 
 
 class Unpause(Part):
-    def __init__(self, context: Context, catalog: Catalog, schedules: Schedules, assets: AssetQueues) -> None:
+    def __init__(
+        self, context: Context, catalog: Catalog, schedules: Schedules, assets: AssetQueues, named: NamedSchedules
+    ) -> None:
         super().__init__(context)
         self._catalog = catalog
         self._schedules = schedules
         self._assets = assets
+        self._named = named
         self.reload: Callable[[list[str]], Awaitable[object]] | None = None
         """Loads files again, where the DAGs come from files."""
 
@@ -62,4 +66,8 @@ class Unpause(Part):
         while count < MAX_COUNTED and (page := list(islice(due, 500))):
             count, first, last = count + len(page), page[0].start if first is None else first, page[-1].start
             await asyncio.sleep(0)
-        return [count, next(due, None) is not None, first, last]
+        cut = cursor.updates_from if since is None else min(since, now)
+        ticks, more = await self._named.ticks_due(dag, cut, MAX_COUNTED - count)
+        dates = ticks if first is None or last is None else [*ticks, first, last]
+        more |= next(due, None) is not None
+        return [count + len(ticks), more, min(dates, default=None), max(dates, default=None)]

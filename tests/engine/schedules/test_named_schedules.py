@@ -15,6 +15,7 @@ from aioflow.operators import EmptyOperator, LatestOnlyOperator, SubDagOperator,
 from aioflow.sensors import ExternalTaskSensor, SignalSensor
 from aioflow.store.histories import history_of
 from aioflow.store.sqlite import SqliteDatabase
+from aioflow.testing import VirtualClock
 
 pytestmark = pytest.mark.anyio
 HOUR = timedelta(hours=1)
@@ -88,6 +89,25 @@ async def test_missed_ticks_follow_catchup(home, clock, gap):
         await set_both(engine, False)
         await clock.advance(1)
     assert sorted(ran) == [("all", hour) for hour in range(1, 51)] + [("latest", 50)] * (gap != "paused")
+
+
+@pytest.mark.parametrize("timing", [HOUR, "0 * * * *"])
+@pytest.mark.parametrize(("since", "owed"), [(None, [1, 2, 3, 4, 5]), (4, [4, 5]), (5.5, [])])
+async def test_unpausing_the_dag_counts_their_runs_and_can_leave_them_out(home, timing, since, owed):
+    start = datetime(2030, 1, 1, tzinfo=UTC)
+    clock = VirtualClock(start)
+    dag, ran = reporting(clock)
+    async with Engine([dag], home=home, clock=clock) as engine:
+        for name, catchup in ("all", True), ("latest", False):
+            await engine.set_schedule(name, dag, timing, conf={"customer": name}, catchup=catchup)
+        await engine.pause("report")
+        await clock.advance(5.5 * HOUR)
+        due = await engine.unpause("report", since=since and start + since * HOUR)
+        assert (due.runs, due.first) == (len(owed + owed[-1:]), start + owed[0] * HOUR if owed else None)
+        await clock.advance(60)
+        assert {each.next_run for each in (await engine.schedules()).items} == {start + 6 * HOUR}
+        await clock.advance(HOUR)
+    assert sorted(ran) == [("all", hour) for hour in (*owed, 6)] + [("latest", hour) for hour in (*owed[-1:], 6)]
 
 
 async def test_a_full_schedule_holds_up_neither_others_nor_the_dags_own(home, clock):
@@ -431,3 +451,16 @@ async def test_a_schedule_whose_time_zone_is_gone_holds_up_no_other(home, clock,
         await clock.advance(0.1 * HOUR)
         assert ran == [("b", 1), ("a", 1)]
         assert not (await engine.health()).warnings
+
+
+async def test_health_names_a_dag_that_is_gone_until_its_schedules_are_deleted(home, clock):
+    dag, _ = reporting(clock)
+    async with Engine([dag], home=home, clock=clock) as engine:
+        await engine.set_schedule("a", dag, HOUR)
+    async with Engine([DAG("renamed")], home=home, clock=clock) as engine:
+        assert (await engine.health()).warnings == ()
+        await clock.advance(2 * HOUR)
+        [warning] = (await engine.health()).warnings
+        assert "DAG 'report' is not loaded, so its stored schedules have made no runs" in warning
+        await engine.delete_schedule("a")
+        assert (await engine.health()).warnings == ()
