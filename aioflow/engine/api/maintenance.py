@@ -38,7 +38,7 @@ class Health:
     - `store_ok`: the store answers reads, and in the leader also commits.
     - `role`: `leader`, `follower`, `worker`, `client` or `stopped`.
     - `warnings`: failing handlers in this process, held runs and failed undos. The leader adds runs whose DAG is
-      missing, runs that wait for a missing or paused DAG, stopped tasks that still run, work that has waited ten
+      missing, runs that wait for a missing, paused or full DAG, stopped tasks that still run, work that has waited ten
       minutes for a slot or a limit, deadlocks, broken schedules, and callbacks that ran out of time. It also names
       tasks that no process can take.
     """

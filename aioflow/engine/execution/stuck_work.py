@@ -55,14 +55,23 @@ class StuckWork(Part):
         ]
 
     async def stranded(self) -> list[tuple[str, str, str]]:
-        """For each DAG that is paused or not loaded, one run that waits for it: the ids of that, and the cause."""
-        found, lives = [], self._catalog.dags
-        for awaited, dag_id, run_id in await self.store.runs.one_waiter_of_each_dag():
-            live = lives.get(awaited)
-            halt = "not loaded" if live is None or live.dag is None else "paused" if live.paused else ""
-            if halt and awaited != dag_id:
-                found.append((dag_id, run_id, f"waits for DAG {awaited!r}, which is {halt}."))
-        return found
+        """For each DAG that starts no runs, one run that waits for it: the ids of that, and the cause."""
+        return [
+            (dag_id, run_id, f"waits for DAG {awaited!r}, which {halt}.")
+            for awaited, dag_id, run_id in await self.store.runs.one_waiter_of_each_dag()
+            if awaited != dag_id and (halt := await self._halt(awaited))
+        ]
+
+    async def _halt(self, dag_id: str) -> str:
+        live = self._catalog.dags.get(dag_id)
+        if live is None or live.dag is None:
+            return "is not loaded"
+        if live.paused:
+            return "is paused"
+        # Runs of two capped DAGs may each wait for a child of the other.
+        queued = await self.store.runs.next_due(dag_id, ("queued",), 1) if live.runs.room <= 0 else []
+        is_late = any(self.now() - first.wake_at >= LONG_WAIT for first in queued)
+        return "has long had runs queued behind its max_active_runs" if is_late else ""
 
     def oldest(self) -> dict[str, LiveTask]:
         """By loaded DAG that is not paused, the task that has waited longest for a slot."""

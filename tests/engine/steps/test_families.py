@@ -320,3 +320,20 @@ async def test_marking_a_call_stops_its_child_unless_that_is_detached(home, cloc
         await clock.advance(2 * HOUR)
         assert await run.wait() == state
         assert [each.state for each in (await engine.runs("child")).items] == ["success" if detach else "failed"]
+
+
+async def test_health_names_runs_of_capped_dags_that_wait_for_each_other(home, clock):
+    async def main(params):
+        await sleep(5)
+        await run_dag(params["child"])
+
+    dags = [workflow(main, dag_id, {"max_active_runs": 1}) for dag_id in "ab"]
+    async with Engine(dags, home=home, clock=clock) as engine:
+        for dag_id, child in ("ab", "ba"):
+            await engine.trigger(dag_id, {"child": child}, "r")
+        await clock.advance(60)
+        assert (await engine.health()).warnings == ()
+        await clock.advance(HOUR)
+        first, second = (await engine.health()).warnings
+        assert "Run 'r' of DAG 'b' waits for DAG 'a', which has long had runs queued" in first
+        assert "Run 'r' of DAG 'a' waits for DAG 'b'" in second
