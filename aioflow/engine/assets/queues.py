@@ -99,7 +99,10 @@ class AssetQueues(Part):
             if (waiting := sum(backlog.count for backlog in backlogs.values())) < MANY_WAITING:
                 continue
             schedule, many = self._schedules[dag_id], f"{waiting:,} updates of assets wait for it on disk"
-            if schedule.live.paused:
+            if schedule.live.dag is None:
+                remedy = "If it is gone for good, load it once with schedule=None, which drops them and stops more."
+                found.append(f"DAG {dag_id!r} is not loaded, and {many}. {remedy}")
+            elif schedule.live.paused:
                 remedy = f"`aioflow unpause {dag_id} --from now` goes on without them."
                 found.append(f"DAG {dag_id!r} is paused, and {many}. {remedy}")
             elif not self._is_due(schedule):

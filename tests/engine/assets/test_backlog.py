@@ -7,7 +7,7 @@ import pytest
 from support.insides import cached_updates, set_limits
 from support.scheduling import DAY, crash_image, runs_of, scheduled
 
-from aioflow import Asset, AssetAlias, Engine
+from aioflow import DAG, Asset, AssetAlias, Engine
 from aioflow.timetables import AssetAndTimeSchedule, AssetOrTimeSchedule, AssetTriggeredTimetable, CronTriggerTimetable
 
 A, B, LATEST = Asset("a", "s3://bucket/a"), Asset("b"), AssetAlias("latest")
@@ -161,3 +161,18 @@ async def test_health_names_a_dag_whose_other_asset_never_comes(home, clock, mon
         await update(engine, A, range(3))
         [warning] = (await engine.health()).warnings
         assert "DAG 'd' is not due, though 3 updates of assets wait" in warning
+
+
+async def test_health_says_how_to_drop_the_updates_of_a_dag_that_is_gone(home, clock, monkeypatch):
+    monkeypatch.setattr("aioflow.engine.assets.queues.MANY_WAITING", 3)
+    async with Engine([consumer(A)], home=home, clock=clock):
+        pass
+    async with Engine([DAG("other")], home=home, clock=clock) as engine:
+        await update(engine, A, range(3))
+        [warning] = (await engine.health()).warnings
+        assert "load it once with schedule=None" in warning
+    async with Engine([DAG("d", schedule=None)], home=home, clock=clock):
+        pass
+    async with Engine([DAG("other")], home=home, clock=clock) as engine:
+        await update(engine, A, range(3))
+        assert (await engine.health()).warnings == ()
