@@ -85,6 +85,12 @@ class ChildRuns(Part):
             observe(run, True)
         return run
 
+    def let_past_backlog(self, child: LiveRun) -> None:
+        """The backlog that keeps a borrower queued may itself be waiting for the lender's slots."""
+        queue = self._catalog[child.dag_id].runs
+        if child.state == "queued" and queue.room > 0 and not (queue.on_request or queue.catching_up):
+            self._runs.start_queued(child)
+
     def abandon(self, task: LiveTask) -> None:
         """Cancel the task's child. The parent notes that in this commit, since the child may have to be loaded."""
         run = task.run

@@ -116,6 +116,8 @@ class Children(Part):
                 self._loans.queue_again(task)
             if child.plan.dag is not None and not child.facts.held:
                 self.lend_again(step for step in steps if step.kind == RUN_DAG)
+        if lenders:
+            self._child_runs.let_past_backlog(child)
 
     async def _result(self, child: LiveRun) -> tuple[str | None, RunFailed | None]:
         if child.state == "failed":

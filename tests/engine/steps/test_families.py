@@ -6,6 +6,7 @@ from datetime import timedelta
 
 import pytest
 from support.faults import PowerCut, on_commit
+from support.insides import set_limits
 from support.model.insides import deploy
 from support.steps import workflow
 
@@ -337,3 +338,24 @@ async def test_health_names_runs_of_capped_dags_that_wait_for_each_other(home, c
         first, second = (await engine.health()).warnings
         assert "Run 'r' of DAG 'b' waits for DAG 'a', which has long had runs queued" in first
         assert "Run 'r' of DAG 'a' waits for DAG 'b'" in second
+
+
+async def test_a_child_does_not_queue_behind_a_backlog_that_waits_for_its_parents_slot(home, clock, monkeypatch):
+    set_limits(monkeypatch, task_backlog=2)
+
+    async def main():
+        await sleep(60)
+        await run_dag("child")
+
+    async def work():
+        pass
+
+    dags = [workflow(main, pool="one"), workflow(work, "child", pool="one")]
+    async with Engine(dags, home=home, clock=clock) as engine:
+        await engine.set_pool("one", 1)
+        await engine.trigger("d")
+        await clock.advance(5)
+        for _ in range(4):
+            await engine.trigger("child")
+        await clock.advance(HOUR)
+        assert [each.state for each in (await engine.runs()).items] == ["success"] * 6
