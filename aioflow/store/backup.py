@@ -10,7 +10,8 @@ from functools import partial
 from pathlib import Path
 
 from aioflow.exceptions import InvalidRequest, StoreError
-from aioflow.store.sqlite import FILE_NAME, explain, is_damaged
+from aioflow.store.sqlite import FILE_NAME
+from aioflow.store.sqlite_errors import explain, is_damaged
 from aioflow.store.sqlite_locks import SqliteLocks
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from aioflow.exceptions import HomeInUse, InvalidRequest
 from aioflow.store.postgres import PostgresDatabase
-from aioflow.store.sqlite import SqliteDatabase, explain
+from aioflow.store.sqlite import SqliteDatabase
+from aioflow.store.sqlite_errors import explain
 
 # Seconds for one table, in place of the limit on an ordinary call.
 _TABLE_TIMEOUT = 24 * 3600

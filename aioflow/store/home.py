@@ -8,7 +8,8 @@ from aioflow.exceptions import InvalidRequest, UnusableHome
 from aioflow.secrets.masking import register
 from aioflow.store.database import DEFAULT_LEASE, Database
 from aioflow.store.home_record import HomeRecord
-from aioflow.store.sqlite import FILE_NAME, SqliteDatabase, explain
+from aioflow.store.sqlite import FILE_NAME, SqliteDatabase
+from aioflow.store.sqlite_errors import explain
 
 if TYPE_CHECKING:
     from aioflow.store.postgres import PostgresDatabase

@@ -11,7 +11,7 @@ from aioflow.exceptions import InvalidRequest
 from aioflow.secrets.masking import register
 from aioflow.store.database import Query, Row
 from aioflow.store.schema import MIGRATIONS, pending_statements
-from aioflow.store.sqlite import explain
+from aioflow.store.sqlite_errors import explain
 
 Stream = Callable[[str, Sequence[Any]], AsyncIterator[Row]]
 

@@ -1,7 +1,5 @@
 """The SQLite dialect. A whole transaction is one job for its connection's thread.
 
-Waking the loop costs as much as a fast commit, so while commits are fast the loop blocks for one, at most once a turn.
-During a large commit the loop works on, and blocks only to let the thread begin its next long statement.
 Rows go in multi-row statements with no NULL, since `sqlite3` gives up the GIL for each statement and binds None slowly.
 Savepoints are never used, since SQLite 3.35.0 to 3.37.1 has a bug in them.
 """
@@ -10,15 +8,12 @@ import asyncio
 import contextvars
 import os
 import sqlite3
-import threading
 import time
-import weakref
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import closing, suppress
 from functools import cache, partial
 from itertools import chain
 from pathlib import Path
-from queue import SimpleQueue
 from typing import Any, Self, TypeVar
 
 import aiosqlite
@@ -41,7 +36,9 @@ from aioflow.store.database import (
 )
 from aioflow.store.election import FileElection, refuse_network_file_system
 from aioflow.store.schema import LARGE_XCOMS, MIGRATIONS, pending_statements
+from aioflow.store.sqlite_errors import explain, is_locked
 from aioflow.store.sqlite_locks import SqliteLocks, close_unused
+from aioflow.store.sqlite_thread import ConnectionThread, JobConnection
 
 T = TypeVar("T")
 
@@ -49,8 +46,6 @@ FILE_NAME = "aioflow.db"
 # Earlier releases allow a statement only 999 parameters.
 OLDEST_SQLITE = (3, 32, 0)
 LOCK_WAIT = 2.0
-# The longest that the loop blocks on a connection's thread, in seconds.
-LONGEST_HOLD = 0.0005
 # A small WAL is reused rather than grown, which makes each sync cheaper.
 _CHECKPOINT_PAGES = 200
 # A few large commits would fill that, and mostly with the same pages, which a later checkpoint writes only once.
@@ -65,100 +60,25 @@ _MANY_ROWS = 64
 _BAD_VALUE = (sqlite3.IntegrityError, sqlite3.DataError, OverflowError, UnicodeEncodeError)
 
 
-class _Connection(sqlite3.Connection):
+class _Connection(JobConnection):
     locks: SqliteLocks
     journals_in_memory = False
     owes_checkpoint = False
     checkpoint_pages = _CHECKPOINT_PAGES
-    job: "_Job"
-    """The one that its thread is running."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         # On macOS a plain fsync leaves the data in the drive's cache. Any connection may checkpoint as it closes.
         self.execute("PRAGMA fullfsync = ON")
 
-    def execute(self, sql: Any, parameters: Any = (), /) -> Any:
-        """aiosqlite has no call that runs a function in its thread, so a function is passed in place of SQL."""
-        return sql(self) if callable(sql) else super().execute(sql, parameters)
 
-
-class _Job:
-    """One function for a connection's thread."""
-
-    __slots__ = ("_hold", "claim", "error", "function", "is_done", "is_large", "result", "seconds", "woken")
-
-    def __init__(self, function: Callable[[_Connection], Any], woken: "asyncio.Future[None]") -> None:
-        self.function = function
-        self.woken = woken
-        self.result: Any = None
-        self.error: BaseException | None = None
-        self.seconds = 0.0
-        self.is_done = self.is_large = False
-        self._hold = threading.Lock()
-        # Taken by the caller before it awaits, or by the thread when it is done. A thread that is late wakes the loop.
-        self.claim = threading.Lock()
-
-    def run(self, connection: _Connection) -> None:
-        began, connection.job = time.monotonic(), self
-        try:
-            self.result = self.function(connection)
-        except BaseException as error:
-            self.error = error
-        del connection.job
-        self.seconds, self.is_done = time.monotonic() - began, True
-        is_awaited = not self.claim.acquire(blocking=False)
-        self.release_loop()
-        if is_awaited:
-            with suppress(RuntimeError):
-                self.woken.get_loop().call_soon_threadsafe(_wake, self.woken)
-
-    def wait(self) -> None:
-        """Leave the GIL to its thread for a moment: until it ends, or begins a long call that does without."""
-        self._hold.acquire(blocking=False)
-        if not self.is_done:
-            self._hold.acquire(timeout=LONGEST_HOLD)
-
-    def release_loop(self) -> None:
-        if self._hold.locked():
-            self._hold.release()
-
-
-def _wake(future: "asyncio.Future[None]") -> None:
-    if not future.done():
-        future.set_result(None)
-
-
-def _run_jobs(jobs: "SimpleQueue[_Job | None]", connection: _Connection) -> sqlite3.Cursor:
-    """To aiosqlite this is one call, so that a job's result can be taken without a turn of the loop."""
-    while job := jobs.get():
-        job.run(connection)
-        del job
-    return connection.cursor()
-
-
-class _Thread:
-    """A connection and its thread."""
+class _Thread(ConnectionThread):
+    """It answers together the reads that have gathered."""
 
     def __init__(self, connection: aiosqlite.Connection, path: Path) -> None:
-        self.connection = connection
-        self._path = path
-        self._loop = asyncio.get_running_loop()
-        self._context = contextvars.Context()
-        self._closed = False
-        self._job: _Job | None = None
-        self._watch: asyncio.Handle | None = None
-        self._was_quick = self._was_large = self._has_held = False
+        super().__init__(connection, path)
         self.damage: str | None = None
         self.reads = Batches[Read, list[list[Row]]](self._answer)
-        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
-        self._end_jobs = partial(self._jobs.put, None)
-        # A client that is never closed closes itself at exit, and needs the thread for that.
-        weakref.finalize(self, self._end_jobs).atexit = False
-        serving: Any = partial(_run_jobs, self._jobs)
-        # Its first step hands the call over. As a task it would be cancelled with the host's, before the last commit.
-        self._serving = connection.execute_fetchall(serving).__await__()
-        next(self._serving)
 
     @classmethod
     async def open(cls, path: Path) -> Self:
@@ -166,67 +86,6 @@ class _Thread:
             path, factory=_Connection, isolation_level=None, timeout=LOCK_WAIT, cached_statements=512
         )
         return cls(await connect, path)
-
-    @property
-    def idle(self) -> bool:
-        return self._job is None
-
-    async def call(self, function: Callable[[_Connection], T], brief: bool = False) -> T:
-        """The loop waits a moment, once a turn, for a `brief` job that is likely to end or to need the GIL no more."""
-        if self._closed:
-            raise EngineStopped("The engine has stopped, and its store is closed.")
-        holds = brief and (self._was_quick or self._was_large) and self._job is None and not self._has_held
-        job = self._job = _Job(function, self._loop.create_future())
-        self._jobs.put(job)
-        try:
-            if holds:
-                self._has_held = True
-                self._loop.call_soon(self._next_turn, context=self._context)
-                job.wait()
-            if job.claim.acquire(blocking=False):
-                if job.is_large:
-                    self._look_again(job)
-                elif self._watch is None:
-                    self._watch = self._loop.call_later(0.002, self._make_way, None, 0.0, context=self._context)
-                await job.woken
-            elif not holds:
-                # Otherwise a series of calls might never give the loop a turn.
-                await asyncio.sleep(0)
-        finally:
-            if self._job is job:
-                self._job = None
-        if brief:
-            self._was_quick, self._was_large = job.seconds < LONGEST_HOLD, job.is_large
-        if isinstance(job.error, sqlite3.Error | OSError):
-            raise explain(job.error, self._path) from job.error
-        if job.error is not None:
-            raise job.error
-        return job.result  # type: ignore[no-any-return]
-
-    def post(self, function: Callable[[_Connection], object]) -> None:
-        """Nobody waits for it, or hears of its failure."""
-        self._jobs.put(_Job(function, self._loop.create_future()))
-
-    def _next_turn(self) -> None:
-        self._has_held = False
-
-    def _look_again(self, job: _Job) -> None:
-        """After the loop's next turn. If that is long, the thread has probably been waiting for the GIL."""
-        if self._watch is not None:
-            self._watch.cancel()
-        due = time.monotonic() + LONGEST_HOLD
-        self._watch = self._loop.call_soon(self._make_way, job, due, context=self._context)
-
-    def _make_way(self, seen: _Job | None, due: float) -> None:
-        """A loop that never idles starves other threads of the GIL, so it blocks briefly on a job that drags on."""
-        job, self._watch = self._job, None
-        if job is None:
-            return
-        if job is seen and time.monotonic() >= due:
-            job.wait()
-            self._look_again(job)
-        else:
-            self._watch = self._loop.call_later(LONGEST_HOLD, self._make_way, job, 0.0, context=self._context)
 
     async def _answer(self, reads: list[Read]) -> list[Answer]:
         answers: list[Answer]
@@ -247,9 +106,7 @@ class _Thread:
 
     async def aclose(self) -> None:
         await self.reads.finish()
-        self._closed = True
-        self._end_jobs()
-        await self.connection.close()
+        await super().aclose()
 
 
 class SqliteDatabase:
@@ -451,7 +308,7 @@ def _commit(steps: Sequence[Step], connection: _Connection) -> None:
     try:
         _apply(steps, connection)
         if connection.job.is_large:
-            connection.job.release_loop()
+            connection.job.begin_long_call()
         connection.cursor().execute("COMMIT")
     except BaseException:
         # This does nothing after a full disk, which has already rolled back.
@@ -485,8 +342,7 @@ def _apply(steps: Sequence[Step], connection: _Connection) -> None:
                 size = min(_LARGEST_STATEMENT, 1 << left.bit_length() - 1)
                 values = [*chain.from_iterable(rows[done : done + size])]
                 if size >= _MANY_ROWS:
-                    connection.job.is_large = True
-                    connection.job.release_loop()
+                    connection.job.begin_long_call()
                 execute(_upsert(table, size), values)
                 done += size
     except _BAD_VALUE as error:
@@ -560,22 +416,3 @@ def _fetch(execute: Callable[..., sqlite3.Cursor], sql: str, parameters: Sequenc
     except UnicodeEncodeError:
         # Text that is not Unicode is stored escaped, so that is what can match.
         return execute(sql, [storable(value) if isinstance(value, str) else value for value in parameters]).fetchall()
-
-
-def is_locked(error: BaseException | None) -> bool:
-    name = getattr(error, "sqlite_errorname", "")
-    return isinstance(error, BlockingIOError) or name.startswith(("SQLITE_BUSY", "SQLITE_LOCKED"))
-
-
-def is_damaged(error: Exception) -> bool:
-    return getattr(error, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB"))
-
-
-def explain(error: Exception, path: Path) -> StoreError:
-    if is_damaged(error):
-        return StoreDamaged(
-            f"{path} is damaged or is not a database ({error}). It was left as it is. Restore a backup."
-        )
-    if is_locked(error):
-        return StoreError(f"Another program is holding the write lock of {path}.")
-    return StoreError(f"The store {path} failed: {error}. Check the disk's free space and the file's permissions.")

@@ -6,7 +6,7 @@ import sqlite3
 import aiosqlite
 
 from aioflow.exceptions import EngineStopped
-from aioflow.store import sqlite
+from aioflow.store import sqlite, sqlite_thread
 
 # These bring what happens only to large runs, such as paging out, within reach of small ones.
 SMALL_LIMITS = {
@@ -54,7 +54,7 @@ def take_sqlite_off_its_threads(monkeypatch, rng):
                 job.run(self._connection)
                 for _ in range(rng.choice([1, 1, 1, 2, 6])):
                     await asyncio.sleep(0)
-                sqlite._wake(woken)
+                sqlite_thread._wake(woken)
 
         async def close(self):
             await asyncio.gather(*self._pending)
@@ -71,7 +71,7 @@ def take_sqlite_off_its_threads(monkeypatch, rng):
     monkeypatch.setattr(aiosqlite, "connect", connect)
     monkeypatch.setattr(sqlite, "_Thread", Thread)
     # No thread could end a job while the loop blocks for it.
-    monkeypatch.setattr(sqlite._Job, "wait", lambda job: None)
+    monkeypatch.setattr(sqlite_thread._Job, "wait", lambda job: None)
 
 
 async def deploy(engine, dag):
