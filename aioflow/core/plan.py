@@ -63,7 +63,7 @@ class Node:
         self.run_cap: int | None = operator.max_active_tis_per_dagrun
         self.has_own_limits = self.run_cap is not None or bool(operator.limits)
         self.is_async: bool = operator.runs_async
-        # The engine's choice of where it runs, made on first use.
+        # The engine's choice of where it runs, made by its first use.
         self.runner: Any = None
         self.undo = operator.undo_with is not None and not operator.is_teardown
         self.is_noop: bool = operator.is_noop and not self.undo

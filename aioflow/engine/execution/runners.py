@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Runner = Callable[[TaskInstance], Awaitable[Outcome]]
+_HERE = ("loop", "thread")
 
 
 class Trust(Protocol):
@@ -68,7 +69,11 @@ class Runners(Part):
         for live in self._catalog.dags.values():
             if (dag := live.dag) is None:
                 continue
-            places = set(map(self._place, live.plan.nodes.values()))
+            places = set()
+            for node in live.plan.nodes.values():
+                places.add(place := self._place(node))
+                if place in _HERE:
+                    self._assign(node, place)
             if "process" in places:
                 needy.append(dag)
             if "dask" in places and self._dask is not None:
@@ -89,7 +94,9 @@ class Runners(Part):
         return slot_requests
 
     def choose(self, node: Node) -> Runner:
-        place = self._place(node)
+        return self._assign(node, self._place(node))
+
+    def _assign(self, node: Node, place: str) -> Runner:
         runner: Runner = run_attempt if place == "loop" else self._in_thread
         # A task that asks for a process outright fails there, with the reason, if no worker can find its DAG.
         if place == "process" and (node.operator.runner or self.workers.can_run(node.operator.dag)):
@@ -100,7 +107,7 @@ class Runners(Part):
         return runner
 
     def runs_here(self, node: Node) -> bool:
-        return self._place(node) in ("loop", "thread")
+        return self._place(node) in _HERE
 
     async def until_trusted(self) -> None:
         """Just before users' code begins: a leader that was frozen may wake with attempts that another has finished."""
