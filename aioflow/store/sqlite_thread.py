@@ -26,6 +26,8 @@ T = TypeVar("T")
 
 # The longest that the loop blocks on a connection's thread, in seconds.
 LONGEST_HOLD = 0.0005
+# Fewer slow commits in a row than this are a checkpoint, and not a slow disk.
+_SLOW_IN_A_ROW = 3
 
 
 class JobConnection(sqlite3.Connection):
@@ -104,7 +106,9 @@ class ConnectionThread:
         self._closed = False
         self._job: _Job | None = None
         self._watch: asyncio.Handle | None = None
-        self._was_quick = self._was_large = self._has_held = False
+        self._has_held = False
+        # How many jobs in a row were not worth waiting for.
+        self._slow = _SLOW_IN_A_ROW
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self._end_jobs = partial(self._jobs.put, None)
         # A client that is never closed closes itself at exit, and needs the thread for that.
@@ -122,7 +126,7 @@ class ConnectionThread:
         """The loop waits a moment, once a turn, for a `brief` job that is likely to end or to need the GIL no more."""
         if self._closed:
             raise EngineStopped("The engine has stopped, and its store is closed.")
-        holds = brief and (self._was_quick or self._was_large) and self._job is None and not self._has_held
+        holds = brief and self._slow < _SLOW_IN_A_ROW and self._job is None and not self._has_held
         job = self._job = _Job(function, self._loop.create_future())
         self._jobs.put(job)
         try:
@@ -143,7 +147,7 @@ class ConnectionThread:
             if self._job is job:
                 self._job = None
         if brief:
-            self._was_quick, self._was_large = job.seconds < LONGEST_HOLD, job.is_large
+            self._slow = 0 if job.is_large or job.seconds < LONGEST_HOLD else self._slow + 1
         if isinstance(job.error, sqlite3.Error | OSError):
             raise explain(job.error, self._path) from job.error
         if job.error is not None:
