@@ -2,8 +2,9 @@
 
 from collections.abc import Container, Iterator
 
+from aioflow.core.live_run import LiveRun
 from aioflow.core.plan import Node
-from aioflow.core.records import BETWEEN_TRIES, MAPPED, LiveRun, LiveTask, MappedTask
+from aioflow.core.records import BETWEEN_TRIES, MAPPED, LiveTask, MappedTask
 from aioflow.core.transitions import Transitions
 from aioflow.core.trigger_rules import SKIPPED, SUCCESS
 from aioflow.model.states import FINISHED

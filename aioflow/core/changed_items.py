@@ -3,8 +3,9 @@
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
+from aioflow.core.live_run import LiveRun
 from aioflow.core.plan import Mapping
-from aioflow.core.records import LiveRun, LiveTask
+from aioflow.core.records import LiveTask
 from aioflow.core.trigger_rules import FAILED, SKIPPED, SUCCESS
 from aioflow.core.verdicts import is_done
 

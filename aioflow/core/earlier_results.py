@@ -3,7 +3,8 @@
 from copy import copy
 from typing import Any
 
-from aioflow.core.records import LiveRun, LiveTask, MappedTask
+from aioflow.core.live_run import LiveRun
+from aioflow.core.records import LiveTask, MappedTask
 from aioflow.model.host import RunData
 from aioflow.model.runtime.run_facts import RunFacts
 

@@ -8,7 +8,8 @@ from collections.abc import Hashable, Iterator
 
 from aioflow.core.admission import UNLIMITED, Admission, Limit, SlotRequests
 from aioflow.core.keyed_limits import KeySlots
-from aioflow.core.records import Calls, LiveRun, LiveTask, Step
+from aioflow.core.live_run import LiveRun
+from aioflow.core.records import Calls, LiveTask, Step
 
 Loan = dict[Hashable, Limit]
 

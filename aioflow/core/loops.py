@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from aioflow.core.live_run import LiveRun
 from aioflow.core.plan import Node, Plan
-from aioflow.core.records import MAPPED, LiveRun, LiveTask, MappedTask
+from aioflow.core.records import MAPPED, LiveTask, MappedTask
 from aioflow.core.trigger_rules import SUCCESS
 from aioflow.core.unrolled import Unrolled, is_gate
 from aioflow.core.verdicts import count, is_done

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING
 from aioflow.core.admission import SlotRequests
 from aioflow.core.changed_items import fail_if_outdated
 from aioflow.core.facts import NO_FACTS
+from aioflow.core.live_run import LiveRun
 from aioflow.core.plan import Mapping
-from aioflow.core.records import MAPPED, KeyShare, LiveRun, LiveTask, MappedTask, MapProgress, adopt
+from aioflow.core.records import MAPPED, KeyShare, LiveTask, MappedTask, MapProgress, adopt
 from aioflow.core.trigger_rules import FAILED, RUN, SKIPPED, SUCCESS, UPSTREAM_FAILED
 from aioflow.core.verdicts import is_done, judge
 from aioflow.model.host import shrunk_input

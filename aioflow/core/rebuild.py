@@ -6,10 +6,11 @@ from operator import attrgetter
 
 from aioflow.core.added_tasks import settle_added
 from aioflow.core.interrupts import engine_crashed
+from aioflow.core.live_run import LiveRun
 from aioflow.core.loops import later_iterations, shelve_dropped, unrolled_for
 from aioflow.core.mappings import input_length
 from aioflow.core.plan import Mapping, Plan, reachable
-from aioflow.core.records import MAPPED, LiveRun, LiveTask, MappedTask, MapProgress, adopt
+from aioflow.core.records import MAPPED, LiveTask, MappedTask, MapProgress, adopt
 from aioflow.core.repair import reset
 from aioflow.core.transitions import Transitions
 from aioflow.core.trigger_rules import FAILED, RUN, SUCCESS, UPSTREAM_FAILED

@@ -9,9 +9,10 @@ from operator import attrgetter
 
 from aioflow.core.changed_items import note_items
 from aioflow.core.facts import NO_FACTS, TaskFacts
+from aioflow.core.live_run import LiveRun
 from aioflow.core.loops import later_iterations, note_restarts
 from aioflow.core.plan import Mapping, Node, reachable
-from aioflow.core.records import BETWEEN_TRIES, MAPPED, LiveRun, LiveTask, MappedTask
+from aioflow.core.records import BETWEEN_TRIES, MAPPED, LiveTask, MappedTask
 from aioflow.core.steps import calls_of
 from aioflow.core.transitions import Transitions
 from aioflow.core.trigger_rules import FAILED, SKIPPED, SUCCESS, UPSTREAM_FAILED

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from aioflow.core.records import LiveRun
+from aioflow.core.live_run import LiveRun
 from aioflow.model.limits.limit import Limit
 
 

@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from aioflow.core.graphs import renamed
+from aioflow.core.live_run import LiveRun
 from aioflow.core.plan import Node
-from aioflow.core.records import LOOSE, PARKED, Calls, LiveRun, LiveTask, Step
+from aioflow.core.records import LOOSE, PARKED, Calls, LiveTask, Step
 from aioflow.core.trigger_rules import FAILED, SKIPPED, SUCCESS, always
 from aioflow.model.operator import BaseOperator
 from aioflow.model.runtime.waits import RECEIVE

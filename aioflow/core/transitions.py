@@ -8,10 +8,11 @@ from typing import Any
 from aioflow.core.admission import Admission
 from aioflow.core.changed_items import fail_if_outdated
 from aioflow.core.facts import NO_FACTS
+from aioflow.core.live_run import LiveRun
 from aioflow.core.loops import go_round
 from aioflow.core.mappings import Mappings
 from aioflow.core.plan import Node
-from aioflow.core.records import BETWEEN_TRIES, MAPPED, Calls, Changes, EventRow, LiveRun, LiveTask, MappedTask, Step
+from aioflow.core.records import BETWEEN_TRIES, MAPPED, Calls, Changes, EventRow, LiveTask, MappedTask, Step
 from aioflow.core.retries import reschedule, retry_delay
 from aioflow.core.steps import Steps
 from aioflow.core.trigger_rules import FAILED, RUN, SKIPPED, SUCCESS, UPSTREAM_FAILED

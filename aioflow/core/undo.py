@@ -11,8 +11,9 @@ from math import inf, nextafter
 from typing import NamedTuple
 
 from aioflow.core import step_repairs
+from aioflow.core.live_run import LiveRun
 from aioflow.core.plan import Node, reachable
-from aioflow.core.records import LiveRun, LiveTask, MappedTask, Step
+from aioflow.core.records import LiveTask, MappedTask, Step
 from aioflow.core.repair import reset
 from aioflow.core.steps import calls_of
 from aioflow.core.transitions import Transitions, a_failure

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from aioflow.core.facts import NO_FACTS, TaskFacts
+from aioflow.core.live_run import LiveRun
 from aioflow.core.plan import Node
-from aioflow.core.records import MAPPED, LiveRun, LiveTask, MappedTask
+from aioflow.core.records import MAPPED, LiveTask, MappedTask
 from aioflow.core.trigger_rules import FAILED, RUN, SKIPPED, SUCCESS, UPSTREAM_FAILED, Rule, all_success, one_success
 from aioflow.model.states import FINISHED, TriggerRule
 

@@ -9,8 +9,9 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from aioflow.core.facts import NO_FACTS, TaskFacts
+from aioflow.core.live_run import LiveRun
 from aioflow.core.plan import Plan
-from aioflow.core.records import MAPPED, LiveRun, LiveTask, MappedTask, Step
+from aioflow.core.records import MAPPED, LiveTask, MappedTask, Step
 from aioflow.core.steps import restore_step
 from aioflow.exceptions import StoreError
 from aioflow.model.runtime.run_facts import NO_RUN_FACTS, RunFacts, non_defaults

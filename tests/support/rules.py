@@ -4,9 +4,10 @@ from itertools import pairwise
 
 from aioflow import DAG, task
 from aioflow.core.admission import UNLIMITED, Admission
+from aioflow.core.live_run import LiveRun
 from aioflow.core.plan import Plan
 from aioflow.core.rebuild import rebuild
-from aioflow.core.records import MAPPED, Changes, LiveRun, LiveTask, MappedTask
+from aioflow.core.records import MAPPED, Changes, LiveTask, MappedTask
 from aioflow.core.transitions import Shell, Transitions
 from aioflow.model.values import codec
 

@@ -9,10 +9,12 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from aioflow.core.admission import SlotRequests
+from aioflow.core.brackets import is_bracket, must_wait
 from aioflow.core.earlier_results import EarlierResults, snapshot
 from aioflow.core.facts import NO_FACTS
 from aioflow.core.interrupts import worker_lost
-from aioflow.core.records import LiveRun, LiveTask, Step
+from aioflow.core.live_run import LiveRun
+from aioflow.core.records import LiveTask
 from aioflow.core.undo import note_stop, note_success
 from aioflow.engine.execution.callbacks import Callbacks
 from aioflow.engine.execution.execution import Execution
@@ -242,10 +244,10 @@ class Attempts(Part):
 
     def obstacle(self, task: LiveTask) -> Attempt | None:
         """Stuck code that a task must not overlap: its own last try, its teardown, or what it sets up or tears down."""
-        if task in self.lingering or not (task.node.setups or _is_bracket(task)) or task.run.facts.timed_out:
+        if task in self.lingering or not (task.node.setups or is_bracket(task)) or task.run.facts.timed_out:
             return self.lingering.get(task)
         stuck = self.lingering.values() if task.run.attempts else ()
-        return next((other for other in stuck if other.run is task.run and _must_wait(task, other.task)), None)
+        return next((other for other in stuck if other.run is task.run and must_wait(task, other.task)), None)
 
     def _keep_results(self, run: LiveRun, cleared: list[LiveTask]) -> None:
         """Attempts that are under way go on reading what the cleared tasks had returned."""
@@ -500,25 +502,3 @@ class Attempts(Part):
         self.unpin(run)
         # The two refer to each other, and would otherwise wait for the collector.
         attempt.future = attempt.ti = None  # type: ignore[assignment]
-
-
-def _is_bracket(task: LiveTask) -> bool:
-    return task.node.operator.is_setup or task.node.operator.is_teardown
-
-
-def _must_wait(task: LiveTask, stuck: LiveTask) -> bool:
-    # Work comes before its stuck teardown has ended only if somebody has marked its setup.
-    return (_is_bracket(task) and _encloses(task, stuck)) or (
-        stuck.node.operator.is_teardown and _encloses(stuck, task)
-    )
-
-
-def _encloses(task: LiveTask, other: LiveTask) -> bool:
-    """Whether the other task is in the execution of this setup or teardown, or is the execution's other end."""
-    while type(other) is Step and (caller := other.calls.caller) is not None:
-        other = caller
-    node, inner = task.node, other.node
-    if task.index >= 0 and inner.mapping is node.mapping and other.index != task.index:
-        return False
-    setups = {node} if node.operator.is_setup else set(node.setups)
-    return inner in node.upstream or inner in setups or not setups.isdisjoint(inner.setups)

@@ -9,8 +9,9 @@ from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 from typing import Any
 
+from aioflow.core.live_run import LiveRun
 from aioflow.core.plan import CALLBACK_KINDS
-from aioflow.core.records import Changes, LiveRun, LiveTask, Step
+from aioflow.core.records import Changes, LiveTask, Step
 from aioflow.engine.execution.callback_calls import added_to_context, call_for_state, follow_try
 from aioflow.engine.execution.execution import Execution
 from aioflow.engine.execution.host import LocalHost

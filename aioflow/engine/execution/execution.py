@@ -6,7 +6,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from contextvars import Context, ContextVar
 from typing import Any
 
-from aioflow.core.records import LiveRun, LiveTask
+from aioflow.core.live_run import LiveRun
+from aioflow.core.records import LiveTask
 from aioflow.exceptions import AirflowTaskTimeout
 from aioflow.model.host import running
 from aioflow.model.operator import BaseOperator

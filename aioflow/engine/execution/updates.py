@@ -7,7 +7,8 @@ runs.
 import asyncio
 from weakref import WeakValueDictionary
 
-from aioflow.core.records import LOOSE, LiveRun, LiveTask
+from aioflow.core.live_run import LiveRun
+from aioflow.core.records import LOOSE, LiveTask
 from aioflow.core.steps import calls_of
 from aioflow.engine.events.stream import Notice
 from aioflow.engine.runs.part import Context, Part

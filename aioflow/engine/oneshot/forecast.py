@@ -8,7 +8,8 @@ from typing import NamedTuple, cast
 
 from aioflow.core.facts import TaskFacts
 from aioflow.core.graphs import Graph
-from aioflow.core.records import LiveRun, LiveTask
+from aioflow.core.live_run import LiveRun
+from aioflow.core.records import LiveTask
 from aioflow.engine.support.config import home_of
 from aioflow.exceptions import InvalidRequest, StoreError
 from aioflow.model.dag import DAG

@@ -7,7 +7,7 @@ import logging
 from collections import deque
 from collections.abc import Awaitable, Callable
 
-from aioflow.core.records import LiveRun
+from aioflow.core.live_run import LiveRun
 from aioflow.engine.runs.catalog import Catalog, LiveDag
 from aioflow.engine.runs.child_runs import ChildRuns
 from aioflow.engine.runs.lifecycle import Runs

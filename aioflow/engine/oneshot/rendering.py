@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from aioflow.core.records import LiveRun
+from aioflow.core.live_run import LiveRun
 from aioflow.engine.oneshot.single_run import OneShotEngine
 from aioflow.exceptions import AirflowException, InvalidRequest
 from aioflow.model.host import running

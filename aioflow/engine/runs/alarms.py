@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from aioflow.core.records import LiveRun
+from aioflow.core.live_run import LiveRun
 from aioflow.engine.runs.part import Context, Part
 
 

@@ -7,7 +7,8 @@ from contextlib import suppress
 from typing import Any
 
 from aioflow.core.interrupts import INTERRUPTED
-from aioflow.core.records import LiveRun, LiveTask
+from aioflow.core.live_run import LiveRun
+from aioflow.core.records import LiveTask
 from aioflow.engine.runs.catalog import Catalog
 from aioflow.engine.runs.lifecycle import Runs
 from aioflow.engine.runs.limits import Trigger

@@ -9,7 +9,8 @@ from typing import Any, Protocol, Self
 
 import orjson
 
-from aioflow.core.records import Changes, Errors, EventRow, LiveRun, LiveTask
+from aioflow.core.live_run import LiveRun
+from aioflow.core.records import Changes, Errors, EventRow, LiveTask
 from aioflow.core.transitions import Transitions
 from aioflow.engine.events.stream import EventHub
 from aioflow.engine.support.background import Background

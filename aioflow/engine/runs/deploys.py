@@ -11,8 +11,9 @@ from copy import copy
 from math import inf
 
 from aioflow.core.graphs import Change, Graph, renamed, started_ids
+from aioflow.core.live_run import LiveRun
 from aioflow.core.rebuild import rebuild
-from aioflow.core.records import LiveRun, LiveTask
+from aioflow.core.records import LiveTask
 from aioflow.core.steps import regroup
 from aioflow.core.transitions import Shell, Transitions
 from aioflow.core.unrolled import Unrolled

@@ -7,7 +7,8 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Protocol
 
-from aioflow.core.records import MAPPED, LiveRun
+from aioflow.core.live_run import LiveRun
+from aioflow.core.records import MAPPED
 from aioflow.engine.runs.alarms import Alarms
 from aioflow.engine.runs.catalog import Catalog, LiveDag
 from aioflow.engine.runs.deploys import Deploys

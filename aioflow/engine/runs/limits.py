@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from aioflow.core.admission import Limit, SlotRequests
 from aioflow.core.keyed_limits import KeySlots, LimitKeys, in_order
-from aioflow.core.records import LiveRun, LiveTask
+from aioflow.core.live_run import LiveRun
+from aioflow.core.records import LiveTask
 from aioflow.engine.runs.catalog import Catalog, LiveDag
 from aioflow.engine.runs.part import Context, Part
 from aioflow.model.host import Host

@@ -6,7 +6,8 @@ from contextlib import ExitStack
 from typing import Any
 
 from aioflow.core import repair
-from aioflow.core.records import MAPPED, LiveRun, LiveTask
+from aioflow.core.live_run import LiveRun
+from aioflow.core.records import MAPPED, LiveTask
 from aioflow.engine.runs.catalog import Catalog
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.runs.run_cache import RunCache

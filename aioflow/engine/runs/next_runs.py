@@ -1,6 +1,6 @@
 """Runs near the front of a lane stay in memory for a while, since loading one costs as much as running a small one."""
 
-from aioflow.core.records import LiveRun
+from aioflow.core.live_run import LiveRun
 from aioflow.engine.runs.part import Context, Part
 
 MOST_RUNS = 10_000

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from zlib import crc32
 
 from aioflow.core.keyed_limits import KeySlots
-from aioflow.core.records import Changes, LiveRun, LiveTask, MappedTask
+from aioflow.core.live_run import LiveRun
+from aioflow.core.records import Changes, LiveTask, MappedTask
 from aioflow.engine.runs.catalog import Catalog, LiveDag
 from aioflow.engine.runs.lifecycle import BACKLOG
 from aioflow.engine.runs.part import Context, Part

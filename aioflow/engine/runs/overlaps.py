@@ -7,7 +7,7 @@ from math import inf
 from typing import Any
 
 from aioflow.core.keyed_limits import KeySlots
-from aioflow.core.records import LiveRun
+from aioflow.core.live_run import LiveRun
 from aioflow.engine.runs.catalog import LiveDag
 from aioflow.engine.runs.lifecycle import Runs
 from aioflow.engine.runs.limits import Limits, Trigger

@@ -1,7 +1,7 @@
 """What every part of a leader is built on. A part gets this context, and by name the few other parts that it uses."""
 
 from aioflow.core.admission import Admission
-from aioflow.core.records import LiveRun
+from aioflow.core.live_run import LiveRun
 from aioflow.core.transitions import Shell, Transitions
 from aioflow.engine.events.stream import EventHub
 from aioflow.engine.runs.commits import Commits

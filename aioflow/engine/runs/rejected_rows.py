@@ -8,8 +8,9 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from aioflow.core.facts import TaskFacts
+from aioflow.core.live_run import LiveRun
 from aioflow.core.rebuild import rebuild
-from aioflow.core.records import MAPPED, LiveRun, LiveTask
+from aioflow.core.records import MAPPED, LiveTask
 from aioflow.engine.runs.commits import Draft, Receipt
 from aioflow.engine.runs.lifecycle import Runs
 from aioflow.engine.runs.part import Context, Part

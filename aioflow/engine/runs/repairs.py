@@ -5,7 +5,8 @@ from operator import attrgetter
 from typing import Any
 
 from aioflow.core import repair, step_repairs
-from aioflow.core.records import MAPPED, LiveRun, LiveTask, Step
+from aioflow.core.live_run import LiveRun
+from aioflow.core.records import MAPPED, LiveTask, Step
 from aioflow.engine.runs.catalog import LOAD
 from aioflow.engine.runs.deploys import Deploys
 from aioflow.engine.runs.lifecycle import Runs

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from math import inf
 
-from aioflow.core.records import LiveRun
+from aioflow.core.live_run import LiveRun
 from aioflow.engine.runs.alarms import Alarms
 from aioflow.engine.runs.catalog import Catalog, LiveDag
 from aioflow.engine.runs.deploys import Deploys

@@ -11,7 +11,8 @@ from itertools import islice
 
 from aioflow.core.admission import Limit
 from aioflow.core.keyed_limits import KeySlots
-from aioflow.core.records import Changes, LiveRun
+from aioflow.core.live_run import LiveRun
+from aioflow.core.records import Changes
 from aioflow.core.run_lanes import RunAdmission, RunLane
 from aioflow.engine.runs import lifecycle, run_loader
 from aioflow.engine.runs.catalog import Catalog, LiveDag

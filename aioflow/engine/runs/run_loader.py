@@ -7,7 +7,8 @@ import logging
 from collections.abc import Callable
 
 from aioflow.core.admission import keeps_slots
-from aioflow.core.records import Changes, LiveRun
+from aioflow.core.live_run import LiveRun
+from aioflow.core.records import Changes
 from aioflow.engine.runs.catalog import Catalog, LiveDag
 from aioflow.engine.runs.lifecycle import BACKLOG, Runs
 from aioflow.engine.runs.part import Context, Part

@@ -1,7 +1,8 @@
 """Finds the code of each undo, and repairs undos by their own ids. `core/undo.py` says when they run."""
 
+from aioflow.core.live_run import LiveRun
 from aioflow.core.plan import Node
-from aioflow.core.records import LiveRun, LiveTask, Step
+from aioflow.core.records import LiveTask, Step
 from aioflow.core.transitions import Transitions
 from aioflow.core.undo import Owed
 from aioflow.engine.runs.limits import Limits

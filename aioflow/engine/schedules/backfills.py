@@ -7,7 +7,8 @@ from itertools import islice
 from typing import Any
 
 from aioflow.core import repair
-from aioflow.core.records import Changes, LiveRun
+from aioflow.core.live_run import LiveRun
+from aioflow.core.records import Changes
 from aioflow.engine.runs.catalog import Catalog
 from aioflow.engine.runs.deploys import Deploys
 from aioflow.engine.runs.lifecycle import Runs

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 from aioflow.core.added_tasks import PASSED_OVER
 from aioflow.core.admission import Limit
 from aioflow.core.keyed_limits import Gate, KeySlots
-from aioflow.core.records import MAPPED, LiveRun, LiveTask, MappedTask, Step
+from aioflow.core.live_run import LiveRun
+from aioflow.core.records import MAPPED, LiveTask, MappedTask, Step
 from aioflow.core.repair import skipped_by_abort
 from aioflow.core.steps import calls_of
 from aioflow.core.verdicts import is_done, states_seen_by

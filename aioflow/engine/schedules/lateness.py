@@ -12,8 +12,9 @@ from math import inf
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from aioflow.core.live_run import LiveRun
 from aioflow.core.plan import Node, Plan, reachable
-from aioflow.core.records import MAPPED, LiveRun, LiveTask, MappedTask
+from aioflow.core.records import MAPPED, LiveTask, MappedTask
 from aioflow.core.verdicts import is_done
 from aioflow.engine.events.stream import Notice
 from aioflow.engine.execution.callback_calls import SlaMiss, call_for_deadline, call_for_sla

@@ -3,7 +3,7 @@
 import logging
 from math import inf
 
-from aioflow.core.records import LiveRun
+from aioflow.core.live_run import LiveRun
 from aioflow.engine.assets.queues import AssetQueues
 from aioflow.engine.runs.catalog import Catalog
 from aioflow.engine.runs.lifecycle import Runs

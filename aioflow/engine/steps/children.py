@@ -5,8 +5,9 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from aioflow.core.live_run import LiveRun
 from aioflow.core.loans import Loans
-from aioflow.core.records import LiveRun, Step
+from aioflow.core.records import Step
 from aioflow.core.steps import calls_of
 from aioflow.engine.runs.child_runs import ChildRuns
 from aioflow.engine.runs.part import Context, Part

@@ -2,7 +2,8 @@
 
 import json
 
-from aioflow.core.records import LiveRun, Step
+from aioflow.core.live_run import LiveRun
+from aioflow.core.records import Step
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.runs.run_cache import RunCache
 from aioflow.engine.waits.mailboxes import Mailboxes

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
+from aioflow.core.live_run import LiveRun
 from aioflow.core.plan import Node
-from aioflow.core.records import LiveRun, LiveTask
+from aioflow.core.records import LiveTask
 from aioflow.core.trigger_rules import SKIPPED
 from aioflow.core.verdicts import judge
 from aioflow.engine.runs.catalog import Catalog

@@ -7,7 +7,8 @@ A try that follows one that was cut off takes over its closed requests, as it co
 from itertools import takewhile
 from typing import Any
 
-from aioflow.core.records import LiveRun, LiveTask
+from aioflow.core.live_run import LiveRun
+from aioflow.core.records import LiveTask
 from aioflow.engine.runs.names import suggest
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.runs.run_cache import RunCache

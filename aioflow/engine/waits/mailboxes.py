@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from weakref import WeakValueDictionary
 
-from aioflow.core.records import LiveRun, LiveTask
+from aioflow.core.live_run import LiveRun
+from aioflow.core.records import LiveTask
 from aioflow.engine.events.stream import Notice
 from aioflow.engine.runs.names import check_name
 from aioflow.engine.runs.part import Context, Part

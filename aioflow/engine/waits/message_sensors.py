@@ -2,7 +2,8 @@
 
 import json
 
-from aioflow.core.records import LiveRun, LiveTask, MappedTask
+from aioflow.core.live_run import LiveRun
+from aioflow.core.records import LiveTask, MappedTask
 from aioflow.engine.runs.deploys import Deploys
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.runs.run_cache import RunCache

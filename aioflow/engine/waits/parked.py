@@ -13,7 +13,8 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from aioflow.core.records import PARKED, Changes, LiveRun, LiveTask
+from aioflow.core.live_run import LiveRun
+from aioflow.core.records import PARKED, Changes, LiveTask
 from aioflow.core.steps import NO_CODE
 from aioflow.engine.execution.host import LocalHost
 from aioflow.engine.runs.catalog import Catalog, LiveDag

@@ -3,7 +3,8 @@
 import json
 from collections.abc import Iterator
 
-from aioflow.core.records import Changes, LiveRun, LiveTask
+from aioflow.core.live_run import LiveRun
+from aioflow.core.records import Changes, LiveTask
 from aioflow.core.unrolled import is_gate
 from aioflow.engine.runs.part import Context, Part
 from aioflow.model.runtime.waits import OR_ANY_FAULT, asset_key, part_of, run_key

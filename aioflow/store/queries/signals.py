@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import NamedTuple
 
-from aioflow.core.records import LiveRun, LiveTask
+from aioflow.core.live_run import LiveRun
+from aioflow.core.records import LiveTask
 from aioflow.model.support.names import split_iteration
 from aioflow.store.database import Query, marks
 from aioflow.store.queries.base import Queries

@@ -7,8 +7,9 @@ from functools import cached_property
 from math import inf
 
 from aioflow.core.admission import Limit, SlotRequests
+from aioflow.core.live_run import LiveRun
 from aioflow.core.plan import Node
-from aioflow.core.records import PARKED, LiveRun, LiveTask
+from aioflow.core.records import PARKED, LiveTask
 from aioflow.core.undo import note_stop
 from aioflow.engine.execution.attempts import Attempt, Attempts
 from aioflow.engine.execution.peers import protocol

@@ -12,7 +12,8 @@ from typing import Any
 from aioflow.core.admission import SlotRequests
 from aioflow.core.interrupts import engine_crashed
 from aioflow.core.keyed_limits import KeySlots
-from aioflow.core.records import LiveRun, LiveTask
+from aioflow.core.live_run import LiveRun
+from aioflow.core.records import LiveTask
 from aioflow.core.undo import note_stop
 from aioflow.engine.execution.attempts import Attempt, Attempts
 from aioflow.engine.execution.peers import protocol

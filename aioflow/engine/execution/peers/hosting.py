@@ -10,8 +10,9 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
+from aioflow.core.live_run import LiveRun
 from aioflow.core.plan import Plan
-from aioflow.core.records import LiveRun, LiveTask
+from aioflow.core.records import LiveTask
 from aioflow.engine.execution.attempts import STOP_GRACE
 from aioflow.engine.execution.execution import Execution
 from aioflow.engine.execution.host import LocalHost

@@ -6,7 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from aioflow.core.records import LiveRun, LiveTask
+from aioflow.core.live_run import LiveRun
+from aioflow.core.records import LiveTask
 from aioflow.engine.execution.workers.remote import TRY_FIELDS, PackedError, Remains, RunCopy, answer, pack_outcome
 from aioflow.model.runtime.attempt import Outcome
 from aioflow.model.runtime.effects import NO_EFFECTS

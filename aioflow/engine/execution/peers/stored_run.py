@@ -5,9 +5,9 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from aioflow.core.admission import Admission
+from aioflow.core.live_run import LiveRun
 from aioflow.core.plan import Plan
 from aioflow.core.rebuild import rebuild
-from aioflow.core.records import LiveRun
 from aioflow.core.transitions import Shell, Transitions
 from aioflow.engine.execution.peers.lease import Lease, SideStore
 from aioflow.engine.execution.peers.protocol import Job
