@@ -51,6 +51,17 @@ async def test_assets_are_listed_searched_and_drawn_without_their_code(home):
         assert (await engine.assets()).total == 0
 
 
+async def test_each_of_many_unrelated_assets_is_drawn_beside_its_dag(home):
+    dags = [DAG(f"fills{number}") for number in range(60)]
+    for number, dag in enumerate(dags):
+        EmptyOperator(task_id="write", outlets=[Asset(f"table{number}")], dag=dag)
+    async with Engine(dags, home=home) as engine, api_client(engine) as api:
+        boxes = {node["label"]: node for node in (await api.get("/assets/graph")).json()["nodes"]}
+    for number in range(60):
+        dag, asset = boxes[f"fills{number}"], boxes[f"table{number}"]
+        assert dag["y"] == asset["y"] and 0 < asset["x"] - dag["x"] - dag["width"] < 100
+
+
 async def test_the_runs_that_failed_of_one_cause_are_cleared_together(home):
     outages = {"down", "full"}
     with DAG("sync") as dag:
