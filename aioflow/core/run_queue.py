@@ -7,7 +7,10 @@ from aioflow.model.limits.limit import Limit
 
 
 class RunQueue:
-    __slots__ = ("active", "catching_up", "in_lanes", "limit", "limits", "on_request", "overlap", "queued", "unasked")
+    __slots__ = (
+        "active", "borrowers", "catching_up", "in_lanes", "limit", "limits", "on_request", "overlap", "queued",
+        "unasked",
+    )  # fmt: skip
 
     def __init__(self) -> None:
         self.active = self.queued = self.in_lanes = 0
@@ -23,6 +26,8 @@ class RunQueue:
         """Whether its earlier runs are being brought under its limits. It starts no other meanwhile."""
         self.unasked = 0
         """How many runs that its schedule made wait in lanes."""
+        self.borrowers: set[int] = set()
+        """Queued child runs whose parents hold slots. A backlog may be waiting for those, so it holds back no run."""
 
     @property
     def unfinished(self) -> int:

@@ -23,6 +23,7 @@ from aioflow.model.runtime.run_facts import RunFacts
 from aioflow.model.schedules.timetable import iso
 from aioflow.model.support.names import triggered_run_id
 from aioflow.store.retry import read_with_retry
+from aioflow.store.schema import NEVER
 
 
 class ChildRuns(Part):
@@ -88,9 +89,14 @@ class ChildRuns(Part):
 
     def let_past_backlog(self, child: LiveRun) -> None:
         """The backlog that keeps a borrower queued may itself be waiting for the lender's slots."""
-        queue = self._catalog[child.dag_id].runs
+        live = self._catalog[child.dag_id]
+        queue = live.runs
         if child.state == "queued" and queue.room > 0 and not (queue.on_request or queue.catching_up):
             self._runs.start_queued(child)
+        if child.state == "queued" and child.key not in queue.borrowers:
+            queue.borrowers.add(child.key)
+            self._catalog.expect(live, NEVER)
+            self.commits.wake()
 
     def abandon(self, task: LiveTask) -> None:
         """Cancel the task's child. The parent notes that in this commit, since the child may have to be loaded."""

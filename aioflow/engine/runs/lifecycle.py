@@ -252,6 +252,8 @@ class Runs(Part):
         assert dag is not None
         transitions = self.transitions()
         live.runs.activate(run)
+        if live.runs.borrowers:
+            live.runs.borrowers.discard(run.key)
         if run.facts.unchecked and not self._check_late(run, live):
             return
         self._accept(run)
@@ -311,6 +313,7 @@ class Runs(Part):
         queued = run.state == "queued"
         if queued:
             self._leave_queue(run)
+            live.runs.borrowers.discard(run.key)
             transitions.record_run(run, "running")
         if run.plan.dag is not None:
             self._deploys.fit(run)

@@ -292,7 +292,8 @@ class RunLimits(Part):
 
     def _measure(self, room: Limit, live: LiveDag) -> bool:
         """True if the DAG has room for another run."""
-        room.size = live.runs.room if live.limit.pressure < lifecycle.BACKLOG and not live.runs.catching_up else 0
+        is_open = live.limit.pressure < lifecycle.BACKLOG or live.runs.borrowers
+        room.size = live.runs.room if is_open and not live.runs.catching_up else 0
         return room.used < room.size
 
     def _measure_all(self) -> None:

@@ -124,9 +124,10 @@ class RunLoader(Part):
         """A backlog holds back queued runs, and never those that are due."""
         if not _has_room(live):
             return False
-        if live.limit.pressure >= BACKLOG:
-            self._throttled.add(live)
-        return live.limit.pressure < BACKLOG
+        if live.limit.pressure < BACKLOG or live.runs.borrowers:
+            return True
+        self._throttled.add(live)
+        return False
 
     def _unthrottle(self, changes: Changes) -> None:
         if self._throttled:

@@ -1,7 +1,7 @@
 """What acts on many runs at once keeps a parent and its child runs consistent."""
 
 import asyncio
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from datetime import timedelta
 
 import pytest
@@ -359,3 +359,44 @@ async def test_a_child_does_not_queue_behind_a_backlog_that_waits_for_its_parent
             await engine.trigger("child")
         await clock.advance(HOUR)
         assert [each.state for each in (await engine.runs()).items] == ["success"] * 6
+
+
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize("obstacle", ["limit", "paused", "absent"])
+async def test_nor_does_a_child_that_could_not_start_when_it_was_called(home, clock, monkeypatch, obstacle, restart):
+    set_limits(monkeypatch, task_backlog=2, queued_page=1)
+
+    async def main():
+        await sleep(60)
+        await run_dag("child")
+
+    async def work():
+        pass
+
+    options = {"limits": [Limit("runs", slots=100)]} if obstacle == "limit" else {}
+    dags = [workflow(main, pool="one"), workflow(work, "child", options, pool="one")]
+    async with AsyncExitStack() as stack:
+
+        async def start(dags):
+            await stack.aclose()
+            return await stack.enter_async_context(Engine(dags, home=home, clock=clock))
+
+        engine = await start(dags)
+        await engine.set_pool("one", 1)
+        await engine.trigger("d")
+        await clock.advance(5)
+        for _ in range(6):
+            await engine.trigger("child")
+            await clock.advance(0)
+        if obstacle == "paused":
+            await engine.pause("child")
+        elif obstacle == "absent":
+            engine = await start(dags[:1])
+        await clock.advance(120)
+        if restart:
+            engine = await start(dags)
+        elif obstacle == "absent":
+            await deploy(engine, dags[1])
+        await engine.unpause("child")
+        await clock.advance(HOUR)
+        assert [each.state for each in (await engine.runs()).items] == ["success"] * 8
