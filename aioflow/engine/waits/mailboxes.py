@@ -115,12 +115,18 @@ class Mailboxes(Part):
         return min((queues[name][0].seq for name in names if name in queues), default=0)
 
     def take(self, task: LiveTask, names: Iterable[str]) -> Posted | None:
-        """The oldest unread message with one of these names. The caller records that it has it, in the same step."""
+        """The oldest unread message with one of these names. The caller records that it has it, in the same step.
+
+        A pause or an outage can keep a wait from timing out, and does not give it a message that came too late.
+        """
         run = task.run
         box = self._boxes.get(run)
         if box is None or not (heads := [box.queues[name][0] for name in names if name in box.queues]):
             return None
-        message = box.remove(min(heads).name, oldest=True)
+        message, deadline = min(heads), None if task.wait is None else task.wait.deadline
+        if deadline is not None and message.at > deadline:
+            return None
+        box.remove(message.name, oldest=True)
         self.transitions().set_facts(run, run.facts._replace(unread=run.facts.unread - 1))
         self.commits.execute(self.store.messages.take(task, message.seq, self.now()))
         self._await_landing(box)
@@ -153,9 +159,9 @@ class Mailboxes(Part):
             raise InvalidRequest(
                 f"Run {run.run_id!r} has had {MOST_MESSAGES:,} messages, which is the most. Go on in a new run."
             )
-        box, message = self._box(run), Posted(facts.messages + 1, name, payload)
+        box, message = self._box(run), Posted(facts.messages + 1, name, payload, self.now())
         # First, since encrypting it can fail.
-        self.commits.put(MESSAGES, self.store.messages.row(run.key, message, message_id, self.now()))
+        self.commits.put(MESSAGES, self.store.messages.row(run.key, message, message_id))
         self._await_landing(box, message_id)
         if is_next := box.has_all(run, name):
             box.add(message)

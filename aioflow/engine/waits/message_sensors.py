@@ -79,6 +79,8 @@ class MessageSensors(Part):
             # One that is due or running looks for itself.
             if wait is None or wait.kind != MESSAGE or wait.due or task.attempt or name not in json.loads(wait.data):
                 continue
+            if wait.deadline is not None and wait.deadline < self.now():
+                continue
             if self._take(task, [name]) is None:
                 line[task] = None
             elif task in (run.sleepers or ()):

@@ -21,6 +21,7 @@ class Posted(NamedTuple):
     name: str
     payload: str
     """As it is stored."""
+    at: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,9 +42,10 @@ class MessageInfo:
 
 class MessageQueries(Queries):
     @staticmethod
-    def row(run: int, message: Posted, message_id: str | None, at: float) -> Row:
+    def row(run: int, message: Posted, message_id: str | None) -> Row:
         digests = _digest(message.name), "" if message_id is None else _digest(message_id)
-        return run, message.seq, *digests, at, json.dumps([message.name, message_id]), message.payload, "", -1, 0.0
+        header = json.dumps([message.name, message_id])
+        return run, message.seq, *digests, message.at, header, message.payload, "", -1, 0.0
 
     @staticmethod
     def take(task: LiveTask, seq: int, at: float) -> Query:
@@ -59,15 +61,15 @@ class MessageQueries(Queries):
         return bool(await self.value(sql, _digest(message_id), run, urgent=True))
 
     async def unread(self, run: int, name: str, limit: int) -> list[Posted]:
-        sql = "SELECT seq, payload FROM messages WHERE task_id = '' AND run = ? AND name_digest = ? "
+        sql = "SELECT seq, payload, posted_at FROM messages WHERE task_id = '' AND run = ? AND name_digest = ? "
         sql += "ORDER BY run, name_digest, seq LIMIT ?"
         rows = await self.rows(sql, run, _digest(name), limit, urgent=True)
-        return [Posted(seq, name, self.codec.unseal(payload)) for seq, payload in rows]
+        return [Posted(seq, name, self.codec.unseal(payload), at) for seq, payload, at in rows]
 
     async def numbered(self, run: int, seq: int) -> Posted:
-        sql = "SELECT header, payload FROM messages WHERE run = ? AND seq = ?"
-        [(header, payload)] = await self.rows(sql, run, seq, urgent=True)
-        return Posted(seq, json.loads(self.codec.unseal(header))[0], self.codec.unseal(payload))
+        sql = "SELECT header, payload, posted_at FROM messages WHERE run = ? AND seq = ?"
+        [(header, payload, at)] = await self.rows(sql, run, seq, urgent=True)
+        return Posted(seq, json.loads(self.codec.unseal(header))[0], self.codec.unseal(payload), at)
 
     async def page(self, run: int, limit: int, offset: int) -> Page[MessageInfo]:
         """Their numbers have no gaps, so neither the offset nor the total costs a scan."""

@@ -14,6 +14,7 @@ from aioflow import (
     Notice,
     RunEnded,
     UnstorableValue,
+    receive,
     task,
     task_group,
 )
@@ -270,3 +271,33 @@ async def test_a_sensor_needs_names_and_a_task_of_its_own(home, clock):
         errors = {each.task_id: each.error for each in await run.tasks()}
         assert "Nothing could post" in errors["empty"]
         assert "await receive()" in errors["by_hand"]
+
+
+@pytest.mark.parametrize("halt", ["pause", "outage"])
+@pytest.mark.parametrize(("posted_after", "expected"), [(30, "in time"), (DAY, None)])
+async def test_a_halt_does_not_change_whether_a_message_came_in_time(home, clock, halt, posted_after, expected):
+    with DAG("d") as dag:
+        MessageSensor(task_id="sensor", names="a", timeout=60, soft_fail=True)
+
+        @task
+        async def call():
+            return (message := await receive("b", timeout=60)) and {"payload": message.payload}
+
+        call()
+
+    async with Engine([dag], home=home, clock=clock) as engine:
+        await engine.trigger(dag, run_id="r")
+        await clock.advance(20)
+        await engine.pause("d") if halt == "pause" else None
+    async with Engine([dag] if halt == "pause" else [], home=home, clock=clock) as engine:
+        await clock.advance(posted_after - 20)
+        for name in "ab":
+            await (await engine.get_run("d", "r")).post(name, "in time")
+        await clock.advance(DAY)
+    async with Engine([dag], home=home, clock=clock) as engine:
+        await engine.unpause("d")
+        run = await engine.get_run("d", "r")
+        await clock.advance(0)
+        assert (await run.info()).state == "success"
+        assert [(got := await run.xcom(name)) and got["payload"] for name in ("sensor", "call")] == [expected] * 2
+        assert [bool(each.taken_by) for each in (await run.messages()).items] == [bool(expected)] * 2
