@@ -22,6 +22,10 @@ from aioflow.model.host import Secrets, ambient
 __all__ = ["Changes", "Folder", "Loaded", "Problem", "load_path"]
 
 LOAD_TIMEOUT = 30.0
+# Files that have changed must hold still for this many seconds, since half of one may be a valid, shorter DAG.
+STILL_FOR = 1.0
+# So that a file which changes all the time does not keep the others from loading.
+MOST_WAITS = 10
 
 Reader = Callable[[list[Origin], Secrets | None, float], dict[str, DagFile]]
 """Runs each file in a process of its own, within a time limit. It leaves out the native ones that got through."""
@@ -82,6 +86,7 @@ class Folder:
         self._files: dict[str, DagFile] = {}
         self._dags: dict[str, DAG] = {}
         self._seen: set[str] = set()
+        self._contents: dict[str, bytes | None] = {}
         self._plugins: dict[str, str] = {}
         self._reread: dict[str, tuple[DagFile, DagFile | None]] = {}
         """For the next refresh: the old and the new result of each file that has come out differently."""
@@ -123,23 +128,35 @@ class Folder:
                 old.delegate.take_over(new.delegate)
         return news
 
-    def refresh(self, expired: Collection[str] = ()) -> Changes:
-        """Load the files that are new, `expired` or changed, or whose siblings or variables changed. This blocks."""
+    def refresh(self, expired: Collection[str] = (), patient: bool = False) -> Changes:
+        """Load the files that are new, `expired` or changed, or whose siblings or variables changed. This blocks.
+
+        If `patient`, it first waits for any writing to end.
+        """
         with self._lock:
             # By now the engine has let go of their DAGs.
             while self._replaced:
                 self._replaced.pop().close()
             latest_folders[:] = [self._layout.folder]
             touched: list[str] = []
+            outdated: set[str] = set()
+            waits = MOST_WAITS if patient else 0
             while True:
                 release = self.release()
                 unreadable: list[OSError] = []
                 began = time.monotonic()
-                contents, wanted, outdated = self._scan(release, unreadable)
+                contents, wanted, changed = self._scan(release, unreadable)
+                outdated |= changed
                 unchanged = (self._files.keys() & expired) - outdated
                 stale = [file for file in wanted if file in outdated or file in unchanged or file not in self._files]
                 gone = sorted(self._files.keys() - set(wanted))
                 self.scan_seconds = time.monotonic() - began
+                before, self._contents = self._contents, contents
+                if waits and (stale or gone) and contents != before:
+                    waits -= 1
+                    time.sleep(STILL_FOR)
+                    continue
+                outdated = set()
                 for file in gone:
                     self._keep(file, None)
                 touched += [*self._load(stale, contents, release, unchanged), *gone]

@@ -276,3 +276,15 @@ def test_bad_arguments_are_refused(dags):
         load(dags / "absent")
     with pytest.raises(InvalidRequest, match="airflow_version"):
         load(dags, airflow_version=7)
+
+
+@pytest.mark.parametrize("written", ["", "from aioflow import DAG, task\nwith DAG('d') as dag:\n    task(dict)()\n"])
+def test_a_file_that_is_being_saved_is_loaded_only_once_it_holds_still(dags, monkeypatch, written):
+    whole = "from aioflow import DAG, task\nwith DAG('d') as dag:\n    task(dict)()\n    task(list)()\n"
+    file, folder = write(dags / "d.py", whole), Folder(dags)
+    folder.refresh()
+    write(file, written)
+    saves = [whole, whole + "    task(set)()\n"]
+    monkeypatch.setattr("time.sleep", lambda _: saves and write(file, saves.pop(0)))
+    changes = folder.refresh(patient=True)
+    assert (changes.removed, [list(dag.task_dict) for dag in changes.updated]) == ([], [["dict", "list", "set"]])

@@ -63,7 +63,7 @@ class Reloader(Part):
     async def reload_now(self) -> list[str]:
         if self._source.path is None:
             raise InvalidRequest("The engine was given DAG objects, so there is nothing to reload. Give it a folder.")
-        return await self.reload()
+        return await self.reload(patient=False)
 
     def _wrap(self, node: Node, runner: Runner) -> Runner:
         origin = node.operator.dag.origin
@@ -164,13 +164,13 @@ class Reloader(Part):
                 log(logging.ERROR, "the DAG files cannot be read again", reason=summarise(error))
             self._trouble = summarise(error)
 
-    async def reload(self, expired: Collection[str] = ()) -> list[str]:
+    async def reload(self, expired: Collection[str] = (), patient: bool = True) -> list[str]:
         """Give the ids of the DAGs that were added, replaced or removed. The files `expired` load even if unchanged."""
         source = self._source
         async with self._turn:
             if self.background.stopping:
                 return []
-            changes = await source.refresh(self._secrets, expired)
+            changes = await source.refresh(self._secrets, expired, patient)
             await self._store_writes()
             self._runners.forget(changes.files)
             for dag_id in changes.removed:

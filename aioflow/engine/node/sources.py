@@ -66,7 +66,7 @@ class Source:
         if not self.path.exists():
             raise InvalidRequest(f"There is no file or folder {self.path}. Give DAG objects, a DAG file or a folder.")
         self._reader, self.folder = await _in_own_thread(secrets, partial(self._open, asyncio.get_running_loop()))
-        await self.refresh(secrets)
+        await self.refresh(secrets, patient=False)
         if self.errors and not self.start_paused:
             raise DagDefinitionError("\n".join(map(str, self.errors)))
         for dag in self.dags if not self.start_paused else ():
@@ -76,10 +76,10 @@ class Source:
         if self._reader is not None:
             await self._reader.aclose()
 
-    async def refresh(self, secrets: Secrets, expired: Collection[str] = ()) -> "Changes":
+    async def refresh(self, secrets: Secrets, expired: Collection[str] = (), patient: bool = True) -> "Changes":
         """Load the files that are new, `expired` or changed."""
         assert self.folder is not None
-        changes = await _in_own_thread(secrets, partial(self.folder.refresh, expired))
+        changes = await _in_own_thread(secrets, partial(self.folder.refresh, expired, patient))
         for error in changes.errors if self.start_paused else ():
             if error not in self.errors:
                 log(
