@@ -89,7 +89,7 @@ async def result(dag_id: str, run_id: str, home: Path | None) -> None:
     """Wait for a run's end, and print its result as JSON. If it fails, print the traceback and exit with 1."""
     async with common.existing(home) as engine:
         run = await names.find_run(engine, dag_id, run_id)
-        if (await run.info()).ended_at is None and not (await engine.health()).ok:
+        if (await run.info()).ended_at is None and not (await engine.health(ask_leader=False)).ok:
             click.echo("No engine is running on this home, so the run waits for `aioflow serve`.", err=True)
         try:
             output.print_json(await run.result())

@@ -36,7 +36,7 @@ async def trigger(dag_id: str, conf: str | None, wait: bool, home: Path | None, 
             click.echo(output.printable(run.run_id))
         if (await engine.get_dag(dag_id)).paused:
             click.echo(f"The DAG is paused, so the run waits. Let it go with `aioflow unpause {dag_id}`.", err=True)
-        if not (await engine.health()).ok:
+        if not (await engine.health(ask_leader=False)).ok:
             click.echo("No engine is running on this home, so the run waits for `aioflow serve`.", err=True)
         if wait:
             await _report_until_end(engine, run, before)

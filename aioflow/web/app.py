@@ -80,7 +80,7 @@ class Credentials(Body):
 @public.get("/health", include_in_schema=False)
 async def get_health(engine: TheEngine) -> Response:
     """Needs no token. The status is 503 unless the store answers and some process leads."""
-    health = await engine.health()
+    health = await engine.health(ask_leader=False)
     store, leader = ({"status": "healthy" if well else "unhealthy"} for well in (health.store_ok, health.ok))
     return reply({"metadatabase": store, "scheduler": leader, "triggerer": leader}, 200 if health.ok else 503)
 

@@ -48,6 +48,7 @@ _LIMITS = {
     "sign_in_code": ["web.sign_in.CODE_SECONDS"],
     "task_backlog": [f"engine.runs.{name}.BACKLOG" for name in ("lifecycle", "run_loader", "overflow")],
     "wakes_per_slice": ["engine.waits.parked.SLICE"],
+    "warnings_timeout": ["engine.api.maintenance.WARNINGS_TIMEOUT"],
     "watchdog_period": ["engine.execution.watchdog.PERIOD"],
     "worker_busy_limit": ["engine.node.leader.WORKER_BUSY_LIMIT"],
 }

@@ -85,7 +85,7 @@ class AttentionMethods(MaintenanceMethods):
         It reads about 1,000 runs of each kind. Failing DAGs get equal shares of that, so one cannot hide another.
         """
         since, stored = self._clock.now() - _seconds(period), self._store.attention
-        health = await self.health()
+        health = await self.health(ask_leader=False)
         problems = list(health.problems)
         delays: dict[str, list[list[Any]]] | None = await self._ask_leader(Delays.find) if health.ok else {}
         if delays is None:

@@ -1,6 +1,7 @@
 """The engine's methods for those who run it: health, held runs, pruning and backups."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -10,11 +11,14 @@ from pathlib import Path
 import anyio.to_thread
 
 from aioflow.engine.api.base import EngineBase
+from aioflow.engine.node.delays import Delays
+from aioflow.engine.node.session import Session
 from aioflow.engine.runs.audit import AuditTrail
 from aioflow.engine.runs.retention import RunDeleter
 from aioflow.engine.runs.run_commands import RunCommands
+from aioflow.engine.support.commands import DECLARED
 from aioflow.engine.support.config import retention, setting
-from aioflow.exceptions import InvalidRequest, StoreError
+from aioflow.exceptions import AirflowException, InvalidRequest, StoreError
 from aioflow.model.support.access import ACTOR
 from aioflow.secrets.masking import mask
 from aioflow.store.backup import back_up
@@ -26,6 +30,7 @@ from aioflow.store.sqlite import SqliteDatabase
 # Seconds after which a store or a leader that has not answered counts as down.
 STORE_TIMEOUT = 2.0
 LEADER_TIMEOUT = 5.0
+WARNINGS_TIMEOUT = 2.0
 _ADOPTED_AT_ONCE = 200
 _UNDOS_NAMED = 10
 
@@ -37,10 +42,9 @@ class Health:
     - `ok`: a trigger would be accepted and run. If not, `problems` says why.
     - `store_ok`: the store answers reads, and in the leader also commits.
     - `role`: `leader`, `follower`, `worker`, `client` or `stopped`.
-    - `warnings`: failing handlers in this process, held runs and failed undos. The leader adds runs whose DAG is
-      missing, runs that wait for a missing, paused or full DAG, stopped tasks that still run, work that has waited ten
-      minutes for a slot or a limit, deadlocks, broken schedules, and callbacks that ran out of time. It also names
-      tasks that no process can take.
+    - `warnings`: failing handlers in this process, held runs, failed undos, runs whose DAG is missing, runs that wait
+      for a missing, paused or full DAG, stopped tasks that still run, work that has waited ten minutes for a slot or a
+      limit, deadlocks, broken schedules, callbacks that ran out of time, and tasks that no process can take.
     """
 
     ok: bool
@@ -55,21 +59,24 @@ class Health:
 
 
 class MaintenanceMethods(EngineBase):
-    async def health(self) -> Health:
-        """It never raises, writes nothing, and answers within a few seconds whatever is down."""
+    async def health(self, *, ask_leader: bool = True) -> Health:
+        """It never raises, and answers within a few seconds whatever is down.
+
+        A process that does not lead asks the leader for its warnings, through the store. A frequent probe that reads
+        only `ok` can save that with `ask_leader=False`, and then writes nothing.
+        """
         session = self._session
         if session is None or session.failure is not None:
             why = "The engine is not running." if session is None else mask(str(session.failure))
             return Health(False, False, "stopped", (why,))
         leader, problems, held = session.leader, [], {}
-        waiting: list[str] = []
+        of_leader: list[str] = []
         undos: list[Row] = []
         try:
             async with asyncio.timeout(STORE_TIMEOUT):
                 held = await session.store.runs.held_counts()
                 undos = await session.store.runs.failed_undos(_UNDOS_NAMED + 1)
-                waiting = await leader.stuck_work.waiting_runs() if leader else []
-                waiting += await leader.named_schedules.orphans() if leader else []
+                of_leader = await leader.delays.warnings() if leader else []
                 # A process that may lead is about to, if nobody does.
                 led = session.config.lead or (not session.leads_briefly and await session.election.is_taken())
         except (StoreError, TimeoutError, RuntimeError) as error:
@@ -84,15 +91,14 @@ class MaintenanceMethods(EngineBase):
             problems.append("No engine leads this home, so no task runs.")
         elif session.follower.unanswered_for > LEADER_TIMEOUT:
             problems.append(f"The leader has answered no command for {session.follower.unanswered_for:.0f} s.")
+        if ask_leader and leader is None and not problems:
+            of_leader = await _warnings_of_leader(session)
         warnings = [
             f"The handler {name!r} is failing: {subscriber.error}"
             for name, subscriber in session.subscribers.by_name.items()
             if subscriber.error
         ]
-        for live in leader.catalog.dags.values() if leader else ():
-            if live.dag is None and (runs := live.runs.unfinished):
-                verb = "waits" if runs == 1 else "wait"
-                warnings.append(f"DAG {live.dag_id!r} is not loaded, and {runs} of its runs {verb} for it.")
+        warnings += of_leader
         for dag_id, runs in held.items():
             noun, verb, whose, whom = ("run", "is", "its", "it") if runs == 1 else ("runs", "are", "their", "them")
             many = f"{runs:,}{' or more' * (runs == COUNT_LIMIT)}"
@@ -106,15 +112,6 @@ class MaintenanceMethods(EngineBase):
             for dag_id, run_id, undo, _ in undos[:_UNDOS_NAMED]
         )
         warnings += ["More undos have failed, besides these."] if undos[_UNDOS_NAMED:] else []
-        if leader and (stuck := [attempt for attempt in leader.attempts.lingering.values() if attempt.released]):
-            first = f"{stuck[0].task.task_id!r} of DAG {stuck[0].run.dag_id!r}"
-            warnings.append(
-                f"1 task was told to stop and is still running, so it keeps its slots. It is {first}."
-                if len(stuck) == 1
-                else f"{len(stuck):,} tasks were told to stop and are still running, so they keep their slots. "
-                f"One is {first}."
-            )
-        warnings += map(mask, leader.stuck_work.warnings() + waiting) if leader else ()
         role = (
             "leader" if leader else "follower" if session.config.lead else "worker" if session.only_works else "client"
         )
@@ -170,3 +167,12 @@ class MaintenanceMethods(EngineBase):
             raise InvalidRequest("This store is on PostgreSQL. Back it up with pg_dump, and keep its secret key too.")
         key_file, target = self._running.secrets.vault.key_file, Path(folder).expanduser().absolute()
         await anyio.to_thread.run_sync(back_up, database.path, key_file if with_key else None, target)
+
+
+async def _warnings_of_leader(session: Session) -> list[str]:
+    # Otherwise questions would pile up behind a leader that has frozen.
+    if session.follower.unanswered_for < WARNINGS_TIMEOUT:
+        with suppress(TimeoutError, AirflowException):
+            async with asyncio.timeout(WARNINGS_TIMEOUT):
+                return list(await session.submit(DECLARED[Delays.warnings].name, {}))
+    return ["The leader does not answer, so its warnings are missing."]

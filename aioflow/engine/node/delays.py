@@ -1,4 +1,4 @@
-"""What only the leader knows of work that is held up, for `engine.attention()`."""
+"""What only the leader knows of work that is held up, for `engine.health()` and `engine.attention()`."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,19 +8,46 @@ from aioflow.engine.execution.stuck_work import LONG_WAIT, StuckWork
 from aioflow.engine.runs.catalog import Catalog
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.runs.schedule_states import Schedules
+from aioflow.engine.schedules.named_schedules import NamedSchedules
 from aioflow.engine.support.commands import query
+from aioflow.secrets.masking import mask
 from aioflow.store.queries.attention import Finding
 
 
 class Delays(Part):
     def __init__(
-        self, context: Context, catalog: Catalog, schedules: Schedules, attempts: Attempts, stuck_work: StuckWork
+        self,
+        context: Context,
+        catalog: Catalog,
+        schedules: Schedules,
+        named_schedules: NamedSchedules,
+        attempts: Attempts,
+        stuck_work: StuckWork,
     ) -> None:
         super().__init__(context)
         self._catalog = catalog
         self._schedules = schedules
+        self._named_schedules = named_schedules
         self._attempts = attempts
         self._stuck_work = stuck_work
+
+    @query("warnings")
+    async def warnings(self) -> list[str]:
+        waiting = await self._stuck_work.waiting_runs() + await self._named_schedules.orphans()
+        found = []
+        for live in self._catalog.dags.values():
+            if live.dag is None and (runs := live.runs.unfinished):
+                verb = "waits" if runs == 1 else "wait"
+                found.append(f"DAG {live.dag_id!r} is not loaded, and {runs} of its runs {verb} for it.")
+        if stuck := [attempt for attempt in self._attempts.lingering.values() if attempt.released]:
+            first = f"{stuck[0].task.task_id!r} of DAG {stuck[0].run.dag_id!r}"
+            found.append(
+                f"1 task was told to stop and is still running, so it keeps its slots. It is {first}."
+                if len(stuck) == 1
+                else f"{len(stuck):,} tasks were told to stop and are still running, so they keep their slots. "
+                f"One is {first}."
+            )
+        return list(map(mask, found + self._stuck_work.warnings() + waiting))
 
     @query("delays")
     async def find(self) -> dict[str, list[list[Any]]]:

@@ -116,7 +116,7 @@ class Leader:
         runs = self.runs = add(Runs(context, catalog, run_cache, deploys, alarms))
         schedules = self.schedules = add(Schedules(context, catalog))
         run_limits = self.run_limits = add(RunLimits(context, catalog, run_cache, runs, schedules, limits))
-        overlaps = add(Overlaps(context, run_cache, runs, limits, run_limits))
+        overlaps = self.overlaps = add(Overlaps(context, run_cache, runs, limits, run_limits))
         self.run_commands = add(RunCommands(context, catalog, run_cache, deploys, runs, schedules, overlaps))
 
         logs = add(TaskLogs(context))
@@ -158,11 +158,11 @@ class Leader:
         attempts.on_asset_updates = assets.record
 
         self.backfills = add(Backfills(context, catalog, run_cache, deploys, runs, schedules))
-        self.named_schedules = add(NamedSchedules(context, catalog, runs, self.run_commands, schedules))
+        self.named_schedules = add(NamedSchedules(context, catalog, runs, self.run_commands, schedules, overlaps))
         self.slas = add(Slas(context, runs, alarms, callbacks))
         deadlines = add(Deadlines(context, runs, alarms, callbacks, catalog, host))
         self.slas.late_runs = deadlines.late_runs = add(LateRuns(context, runs))
-        add(Delays(context, catalog, schedules, attempts, self.stuck_work))
+        self.delays = add(Delays(context, catalog, schedules, self.named_schedules, attempts, self.stuck_work))
         add(ActivityMeter(context, self.stuck_work))
         add(Notes(context))
         add(LimitUse(context, run_cache, limits, run_limits))
@@ -242,7 +242,7 @@ class FullLeader(Leader):
     def __init__(self, context: Context, source: Source, secrets: StoredSecrets, on_reply: Callable[[], None]) -> None:
         super().__init__(context, source, secrets, on_reply)
         self.add(Deployment(context, source, self.catalog, self.metadata, self.pools))
-        self.add(Scheduler(context, self.catalog, self.runs, self.schedules, self.assets, self.slas))
+        self.add(Scheduler(context, self.catalog, self.runs, self.schedules, self.assets, self.slas, self.overlaps))
         self.backfills.resumes_at_start = self.run_limits.recovers = True
         self.named_schedules.makes_runs = self.sharing.is_enabled = True
         self.stuck_work.other_warnings.append(self.sharing.warnings)

@@ -1,5 +1,6 @@
-"""What a trigger does to the runs of its key, where the DAG's limit says "skip", "replace" or "latest"."""
+"""What a trigger or a tick does to the runs of its key, where the DAG's limit says "skip", "replace" or "latest"."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from itertools import chain, islice
@@ -15,6 +16,7 @@ from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.runs.run_cache import RunCache
 from aioflow.engine.runs.run_limits import RunLimits
 from aioflow.engine.runs.run_loader import PAGE
+from aioflow.engine.support.log import log
 from aioflow.model.limits.keys import NoKey
 from aioflow.model.runtime.run_facts import REPLACED
 from aioflow.model.states import FINISHED
@@ -45,6 +47,33 @@ class Overlaps(Part):
         if unreadable := await self._load(live, keys):
             raise unreadable[0]
         return [self._apply(live, trigger, key, create) for trigger, key in zip(triggers, keys, strict=True)]
+
+    def lets_tick(self, live: LiveDag, tick: Trigger) -> bool:
+        """Whether a schedule's tick gets a run. This cannot wait for a read, so it goes by the lanes alone."""
+        if live.runs.overlap is None or (key := self._key_of(live, tick)) is None:
+            return True
+        mode, lanes = live.runs.overlap.overlap, self._lanes.lanes_of(live.dag_id, key)
+        waiting = sum(lane.waiting for lane in lanes)
+        is_full = bool(waiting or any(lane.holders for lane in lanes)) and key.used + waiting >= key.size
+        if mode == "replace":
+            if is_full:
+                self.background.spawn(self._make_way(live, tick, before=self._runs.next_key))
+        elif is_full if mode == "skip" else waiting:
+            log(logging.INFO, "a tick gets no run, since its key is busy", dag_id=live.dag_id, run_id=tick.run_id)
+            return False
+        return True
+
+    async def _make_way(self, live: LiveDag, tick: Trigger, before: int) -> None:
+        if (key := self._key_of(live, tick)) is not None:
+            await read_with_retry(self._load, live, [key])
+            self._replace(_staying(self._runs_before(live, key, before)), key)
+
+    def _runs_before(self, live: LiveDag, key: KeySlots, before: float) -> list[LiveRun]:
+        return [run for run in map(self._run_cache.runs.get, sorted(self._live(live, key))) if run and run.key < before]
+
+    def _replace(self, staying: list[LiveRun], key: KeySlots) -> None:
+        for run in staying[: max(len(staying) - key.size + 1, 0)]:
+            self._runs.cancel(run, REPLACED)
 
     async def _load(self, live: LiveDag, keys: list[KeySlots | None]) -> list[Exception]:
         # Until all are in memory at once, since other runs may come while these are read.
@@ -94,22 +123,20 @@ class Overlaps(Part):
         if key is None or live.dag is None or live.runs.overlap is None:
             return create(trigger)
         mode = live.runs.overlap.overlap
-        runs = [run for run in map(self._run_cache.runs.get, sorted(self._live(live, key))) if run and run.key < before]
+        runs = self._runs_before(live, key, before)
         if mode == "latest":
             if (run := next(filter(_is_updatable, runs), None)) is not None:
                 self._update(run, trigger)
                 return self._absorb(run, trigger)
             return self._make_updatable(create(trigger))
-        # One that has been cancelled keeps its slot until it has stopped, but will not do the trigger's work.
-        staying = [run for run in runs if not run.facts.reason and not run.finished]
+        staying = _staying(runs)
         if mode == "skip":
             # Another DAG's runs may hold the slots too, but the reply must be a run of this one.
             outside = sum(run.facts.delayed or (run.in_lane and not self._lanes.is_picked(run)) for run in runs)
             if staying and key.used + outside - (len(runs) - len(staying)) >= key.size:
                 return self._absorb(staying[-1], trigger)
         else:
-            for run in staying[: max(len(staying) - key.size + 1, 0)]:
-                self._runs.cancel(run, REPLACED)
+            self._replace(staying, key)
         made = create(trigger)
         if (run := self._run_cache.runs[made[0]]).facts.delayed:
             self._file(run)
@@ -156,6 +183,11 @@ class Overlaps(Part):
                 self._runs.start_within_limits(run)
         except NoKey as fault:
             self._runs.cancel(run, mask(str(fault)))
+
+
+def _staying(runs: list[LiveRun]) -> list[LiveRun]:
+    """One that has been cancelled keeps its slot until it has stopped, but will not do a trigger's work."""
+    return [run for run in runs if not run.facts.reason and not run.finished]
 
 
 def _trigger_of(run: LiveRun) -> Trigger:

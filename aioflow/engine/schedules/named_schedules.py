@@ -9,6 +9,8 @@ from typing import Any
 from aioflow.core.live_run import LiveRun
 from aioflow.engine.runs.catalog import Catalog, LiveDag
 from aioflow.engine.runs.lifecycle import Runs
+from aioflow.engine.runs.limits import Trigger
+from aioflow.engine.runs.overlaps import Overlaps
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.runs.run_commands import RunCommands
 from aioflow.engine.runs.schedule_states import DEFAULT_ACTIVE_RUNS, Schedules
@@ -61,12 +63,19 @@ def _last_dealt_with(row: NamedSchedule, bounds: Bounds, since: float) -> float:
 
 class NamedSchedules(Part):
     def __init__(
-        self, context: Context, catalog: Catalog, runs: Runs, run_commands: RunCommands, schedules: Schedules
+        self,
+        context: Context,
+        catalog: Catalog,
+        runs: Runs,
+        run_commands: RunCommands,
+        schedules: Schedules,
+        overlaps: Overlaps,
     ) -> None:
         super().__init__(context)
         self._schedules = schedules
         self._catalog = catalog
         self._runs = runs
+        self._overlaps = overlaps
         self._run_commands = run_commands
         self.makes_runs = False
         """Otherwise this leader only stores them."""
@@ -291,12 +300,18 @@ class NamedSchedules(Part):
                 if reason != known_error:
                     log(logging.ERROR, f"the schedule {row.name!r} makes no runs", dag_id=live.dag_id, reason=reason)
                 return row._replace(last_tick=last, next_at=now + LOOK_AGAIN, active=active)
+            run_id = scheduled_run_id(iso(tick), row.name)
+            if not spec.catchup and not self._overlaps.lets_tick(
+                live, Trigger(spec.conf, run_id, tick, spec.labels, None)
+            ):
+                last = tick
+                continue
             if len(active) >= _cap(dag):
                 self._full.add(row.name)
                 return row._replace(last_tick=last, next_at=now + LOOK_AGAIN, active=active)
             run = self._runs.create(
                 live,
-                scheduled_run_id(iso(tick), row.name),
+                run_id,
                 tick,
                 conf=spec.conf,
                 interval=(tick, tick),

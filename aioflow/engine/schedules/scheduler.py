@@ -7,6 +7,8 @@ from aioflow.core.live_run import LiveRun
 from aioflow.engine.assets.queues import AssetQueues
 from aioflow.engine.runs.catalog import Catalog
 from aioflow.engine.runs.lifecycle import Runs
+from aioflow.engine.runs.limits import Trigger
+from aioflow.engine.runs.overlaps import Overlaps
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.runs.schedule_states import Schedule, Schedules
 from aioflow.engine.schedules.lateness import Slas
@@ -25,7 +27,14 @@ _AUTOMATIC = ("scheduled", "asset_triggered")
 
 class Scheduler(Part):
     def __init__(
-        self, context: Context, catalog: Catalog, runs: Runs, schedules: Schedules, assets: AssetQueues, slas: Slas
+        self,
+        context: Context,
+        catalog: Catalog,
+        runs: Runs,
+        schedules: Schedules,
+        assets: AssetQueues,
+        slas: Slas,
+        overlaps: Overlaps,
     ) -> None:
         super().__init__(context)
         self._catalog = catalog
@@ -33,6 +42,7 @@ class Scheduler(Part):
         self._schedules = schedules
         self._assets = assets
         self._slas = slas
+        self._overlaps = overlaps
         self._due: dict[Schedule, None] = {}
         schedules.wake = self._wake
         runs.on_start.append(self._run_started)
@@ -67,6 +77,8 @@ class Scheduler(Part):
             return 0
         now, before, taken = self.now(), (cursor.last, cursor.coming), 0
         gated = live.dag.timetable.asset_gated
+        # With catchup, every interval is owed a run.
+        judged = live.runs.overlap is not None and live.dag.timetable.periodic and not schedule.bounds.catchup
         while live.dag.timetable.can_be_scheduled:
             try:
                 slot = cursor.next(live.dag.timetable, schedule.bounds, now)
@@ -82,6 +94,9 @@ class Scheduler(Part):
                 break
             if gated and not self._assets.is_met(schedule):
                 break
+            if judged and not self._overlaps.lets_tick(live, Trigger("{}", run_id, slot.start, {}, None)):
+                cursor.take(slot)
+                continue
             if not schedule.has_room and not self._is_late_now(schedule, slot, now):
                 schedule.waits_for_room = True
                 break

@@ -52,9 +52,10 @@ class Limit:
     waited gets the new one when its turn comes.
 
     One of a DAG's limits may have an `overlap`: "queue", "skip", "replace" or "latest". That acts on triggers from
-    outside. Runs that tasks, schedules, assets or backfills start always queue. The `run_id` of a trigger that made no
-    run then names the run that it got. While no engine has the DAG, each trigger makes a run. One that proves needless
-    is cancelled before it starts, and its `result()` is that of the run which does its work.
+    outside, and on the ticks of schedules without `catchup`. Under "latest", a tick makes no run if one already waits.
+    Other runs always queue. The `run_id` of a trigger that made no run then names the run that it got. While no engine
+    has the DAG, each trigger makes a run. One that proves needless is cancelled before it starts, and its `result()` is
+    that of the run which does its work.
     """
 
     name: str

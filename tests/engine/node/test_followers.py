@@ -43,6 +43,28 @@ async def caller(request, home):
             yield engine
 
 
+async def test_every_role_has_the_leaders_warnings(home, monkeypatch):
+    set_limits(monkeypatch, warnings_timeout=60)
+    async with Engine([typed()], home=home) as engine:
+        await engine.pause("one")
+        await engine.trigger("one")
+    async with Engine(home=home) as leader, Engine(home=home) as follower, Engine(home=home, lead=False) as client:
+        for engine in (leader, follower, client):
+            assert (await engine.health()).warnings == ("DAG 'one' is not loaded, and 1 of its runs waits for it.",)
+        assert (await follower.health(ask_leader=False)).warnings == ()
+
+
+async def test_health_says_so_if_the_leader_gives_no_warnings(home, monkeypatch):
+    set_limits(monkeypatch, warnings_timeout=0.01)
+
+    async def never(*_):
+        await asyncio.Event().wait()
+
+    around(monkeypatch, "serve_inbox", never)
+    async with Engine(home=home), Engine(home=home) as follower:
+        assert "its warnings are missing" in (await follower.health()).warnings[0]
+
+
 async def test_every_role_gives_the_same_results_and_errors(caller, home):
     run = await caller.trigger("one", conf={"n": 7}, run_id="a")
     assert (await run.wait(), await run.xcom("only")) == ("success", 7)

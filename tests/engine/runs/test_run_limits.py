@@ -10,9 +10,10 @@ from support.embedding import single
 from support.insides import count, limit_keys_in_memory, runs_in_memory
 from support.limited import BY_TENANT, Desk
 from support.model.insides import deploy
+from support.steps import workflow
 from support.waiting import until
 
-from aioflow import DAG, DagDefinitionError, Engine, Limit, RunConflict, task, teardown
+from aioflow import DAG, DagDefinitionError, Engine, Limit, RunConflict, sleep, task, teardown
 from aioflow.operators import EmptyOperator, TriggerDagRunOperator
 from aioflow.sensors import SignalSensor
 
@@ -562,3 +563,39 @@ async def test_only_the_next_runs_of_a_key_wait_in_memory_and_not_for_long(home,
         assert runs_in_memory(engine) == 1 + 1
         await desk.drain()
     assert desk.started == ["a1", "b1", "a2", "b2", "a4", "b3", "a5", "a6"]
+
+
+@pytest.mark.parametrize("cap", [None, 1])
+@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize(
+    ("overlap", "catchup", "expected"),
+    [
+        ("skip", False, {1: "success", 5: "running"}),
+        ("replace", False, {1: "failed", 2: "failed", 3: "failed", 4: "failed", 5: "running"}),
+        ("skip", True, {1: "success", 2: "running"}),
+    ],
+)
+async def test_overlap_applies_to_the_ticks_of_a_schedule_that_does_not_catch_up(
+    home, clock, overlap, catchup, expected, stored, cap
+):
+    async def slow():
+        await sleep(3.5 * 3600)
+
+    await clock.advance(3600 - clock.now() % 3600 + 1)
+    began, own = clock.now(), {} if stored else {"schedule": "0 * * * *", "catchup": catchup}
+    options = {"limits": [Limit("one", slots=1, overlap=overlap)], "start_date": datetime.fromtimestamp(began - 1, UTC)}
+    async with Engine(
+        [workflow(slow, "d", options | own | {"max_active_runs": cap})], home=home, clock=clock
+    ) as engine:
+        if stored:
+            await engine.set_schedule("hourly", "d", "0 * * * *", catchup=catchup)
+        await clock.advance(5 * 3600 + 100)
+        runs = [run for run in (await engine.runs()).items if not catchup or run.state != "queued"]
+        assert {round((run.run_after.timestamp() - began) / 3600): run.state for run in runs} == expected
+
+
+async def test_under_latest_a_slow_schedule_keeps_one_run_waiting(home, clock):
+    async with Engine([parked(Limit("one", slots=1, overlap="latest"))], home=home, clock=clock) as engine:
+        await engine.set_schedule("hourly", "work", timedelta(hours=1))
+        await clock.advance(5 * 3600)
+        assert sorted((await states(engine)).values()) == ["queued", "running"]
