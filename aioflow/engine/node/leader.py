@@ -179,7 +179,7 @@ class Leader:
         self._inbox = add(Inbox(context, dispatcher, on_reply))
         self._inbox.has_overlap = lambda dag_id: dag_id in catalog.dags and bool(catalog[dag_id].runs.overlap)
         self.sharing = add(
-            Sharing(context, source, dispatcher, catalog, run_cache, attempts, runners, suspects, limits)
+            Sharing(context, source, dispatcher, catalog, run_cache, runs, attempts, runners, suspects, limits)
         )
         self.explainer.no_process = self.sharing.obstacle
         add(Shutdown(context, attempts, callbacks))

@@ -12,6 +12,7 @@ from aioflow.engine.execution.suspects import Suspects
 from aioflow.engine.node.sources import Source
 from aioflow.engine.runs.catalog import Catalog
 from aioflow.engine.runs.dispatcher import Dispatcher
+from aioflow.engine.runs.lifecycle import Runs
 from aioflow.engine.runs.limits import Limits
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.runs.run_cache import RunCache
@@ -34,6 +35,7 @@ class Sharing(Part):
         dispatcher: Dispatcher,
         catalog: Catalog,
         run_cache: RunCache,
+        runs: Runs,
         attempts: Attempts,
         runners: Runners,
         suspects: Suspects,
@@ -43,6 +45,7 @@ class Sharing(Part):
         self._source = source
         self._dispatcher = dispatcher
         self._catalog = catalog
+        self._runs = runs
         self.is_enabled = False
         """A leader that only stands in for a moment leaves other processes' attempts as they are."""
         self._members: Members | None = None
@@ -56,13 +59,14 @@ class Sharing(Part):
         self._make_members: Callable[[Profile], Members] = make_members
 
     async def restore(self) -> None:
+        owned = await self.store.processes.assignments()
         if not self.is_enabled:
+            self._runs.with_attempts_elsewhere = {row.run for row in owned}
             return
         source = self._source
         self._profile = Profile.of(self.config, source.name, source.made_at)._replace(dags=len(source.dags))
         self.commits.put(META, (LEADER_PROFILE, self._profile.dump()))
         self.election.subscribe(REPORTS, self._notified)
-        owned = await self.store.processes.assignments()
         if owned or self.config.work is not None or await self._has_company():
             self._members = self._make_members(self._profile)
             self._members.expect(owned)

@@ -70,6 +70,8 @@ class Runs(Part):
         """Called once a run has ended and its attempts have stopped, so that another may take its place."""
         self.on_end: list[Callable[[LiveRun], None]] = []
         """Called as soon as a run has ended, even one that never left the queue."""
+        self.with_attempts_elsewhere: set[int] = set()
+        """For a leader that only stands in. Just the next one can stop those, and learn what they have done."""
         self._last_key = 0
         self._hub = context.hub
         self._claimed: dict[tuple[str, str], asyncio.Event] = {}
@@ -317,7 +319,9 @@ class Runs(Part):
             transitions.record_run(run, "running")
         if run.plan.dag is not None:
             self._deploys.fit(run)
-        elif teardowns_too or not (self._owes_teardown(run) or (run.undos and run.undos.owing)):
+        elif teardowns_too or not (
+            run.key in self.with_attempts_elsewhere or self._owes_teardown(run) or (run.undos and run.undos.owing)
+        ):
             self._fail_without_code(run, reason)
         if queued and not run.finished:
             live.runs.activate(run)

@@ -5,6 +5,7 @@ import json
 import signal
 import subprocess
 import sys
+import threading
 from collections import Counter
 
 import pytest
@@ -287,3 +288,32 @@ async def test_a_killed_leader_interrupts_only_its_own_attempts(each_store, comm
         assert await run.wait() == "success"
         assert len(lost) == 8
         assert await run.xcom("hold") == [1 + (n in lost) for n in range(20)]
+
+
+@pytest.mark.parametrize("ends", ["before the cancel", "under the next leader"])
+async def test_a_cancel_between_leaders_undoes_what_another_process_completes(engines, home, ends):
+    began, go, undone = threading.Event(), threading.Event(), []
+
+    async def refund(result):
+        undone.append(result)
+
+    @task(undo=refund)
+    def charge():
+        began.set()
+        go.wait(60)
+        return "paid"
+
+    with DAG("d") as dag:
+        charge()
+    leader = await engines.start("leader", [dag], work=False)
+    worker = await engines.worker("worker", [dag])
+    run = await worker.trigger(dag, run_id="r")
+    await until(began.is_set)
+    await engines.stop(leader)
+    if ends == "before the cancel":
+        go.set()
+    async with Engine(home=home, lead=False) as client:
+        await (await client.get_run("d", "r")).cancel()
+    await engines.start("next", [dag], work=False)
+    go.set()
+    assert (await run.wait(), undone) == ("failed", ["paid"])
