@@ -75,10 +75,10 @@ class RunLimits(Part):
         catalog.on_declare.append(self._declare)
 
     async def restore(self) -> None:
-        after = 0
+        after, stopping = 0, await self.store.processes.ended_runs() if self.recovers else {}
         while self.recovers and (rows := await self.store.limits.runs(after, RESTORED_AT_ONCE)):
             for after, dag_id, name, state, wake_at, run_type, schedule in rows:
-                if state not in ("queued", "running"):
+                if state not in ("queued", "running") and after not in stopping:
                     self.commits.execute(self.store.limits.drop_lane(after))
                     continue
                 live = self._catalog[dag_id]
@@ -86,7 +86,7 @@ class RunLimits(Part):
                 lane = self._lanes[dag_id].get(name) or self._add_lane(
                     live, name, [self._limits.named(RUNS, limit).stored(digest) for limit, digest in pairs]
                 )
-                if state == "running":
+                if state != "queued":
                     self._admission.hold(lane, after)
                 elif wake_at == IN_LANE:
                     self._admission.wait(lane, after)

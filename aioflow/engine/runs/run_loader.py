@@ -60,6 +60,8 @@ class RunLoader(Part):
                 live.next_wake = min(live.next_wake, max(count.first_wake_at, AT_ONCE))
                 if live.next_wake == AT_ONCE:
                     self.recovering.add(live)
+        for dag_id in (await self.store.processes.ended_runs()).values():
+            self._catalog[dag_id].runs.active += 1
 
     def start(self) -> None:
         self._started = True

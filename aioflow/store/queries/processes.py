@@ -64,6 +64,11 @@ class ProcessQueries(Queries):
     async def assignments(self) -> list[StoredAssignment]:
         return await self.select(StoredAssignment, ASSIGNMENTS, urgent=True)
 
+    async def ended_runs(self) -> dict[int, str]:
+        """The keys of runs that have ended while another process still runs their code, each with its DAG's id."""
+        sql = "SELECT key, dag_id FROM runs WHERE key IN (SELECT run FROM assignments) AND state IN (?, ?)"
+        return {row[0]: row[1] for row in await self.rows(sql, "success", "failed", urgent=True)}
+
     async def leases_and_batches(self, recipient: str) -> tuple[list[Lease], list[Batch]]:
         """From one snapshot, so that all that a process sent before it went is among the batches."""
         leases, parts = await self.database.read([(_LEASES, ()), (_BATCHES, (recipient,))], urgent=True)

@@ -70,6 +70,8 @@ class Adoption(Part):
         """Before the rules see the run, or they would take its running tasks to have died with the last leader."""
         rows = self._rows.pop(run.key, ())
         tasks = {(task.task_id, task.index): task for task in run.detached} if rows else {}
+        # A run that has ended keeps its place until its code has stopped.
+        run.counted |= bool(rows) and run.finished
         for row in rows:
             task = tasks.pop((row.task_id, row.map_index), None)
             if task is None:

@@ -317,3 +317,29 @@ async def test_a_cancel_between_leaders_undoes_what_another_process_completes(en
     await engines.start("next", [dag], work=False)
     go.set()
     assert (await run.wait(), undone) == ("failed", ["paid"])
+
+
+@pytest.mark.parametrize("options", [{"max_active_runs": 1}, {"limits": [Limit("one", slots=1)]}])
+async def test_a_cancelled_run_whose_code_still_runs_keeps_its_place_under_the_next_leader(engines, options):
+    calls, go = [], threading.Event()
+
+    def work(run_id):
+        calls.append(run_id)
+        go.wait(60)
+        calls.append(run_id)
+
+    async def echo():
+        pass
+
+    dags = [single(work, dag_options=options), single(echo, "other")]
+    leader = await engines.start("leader", dags, work=False)
+    worker = await engines.worker("worker", dags)
+    first, second = [await worker.trigger("one", run_id=name) for name in "ab"]
+    await until(lambda: calls)
+    await first.cancel()
+    await engines.stop(leader)
+    leader = await engines.start("next", dags, work=False)
+    await (await leader.trigger("other")).wait()
+    state = (await second.info()).state
+    go.set()
+    assert (state, await second.wait(), calls) == ("queued", "success", ["a", "a", "b", "b"])
