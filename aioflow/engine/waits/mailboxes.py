@@ -115,16 +115,12 @@ class Mailboxes(Part):
         return min((queues[name][0].seq for name in names if name in queues), default=0)
 
     def take(self, task: LiveTask, names: Iterable[str]) -> Posted | None:
-        """The oldest unread message with one of these names. The caller records that it has it, in the same step.
-
-        A pause or an outage can keep a wait from timing out, and does not give it a message that came too late.
-        """
+        """The oldest unread message with one of these names. The caller records that it has it, in the same step."""
         run = task.run
         box = self._boxes.get(run)
         if box is None or not (heads := [box.queues[name][0] for name in names if name in box.queues]):
             return None
-        message, deadline = min(heads), None if task.wait is None else task.wait.deadline
-        if deadline is not None and message.at > deadline:
+        if is_too_late(task, (message := min(heads)).at):
             return None
         box.remove(message.name, oldest=True)
         self.transitions().set_facts(run, run.facts._replace(unread=run.facts.unread - 1))
@@ -205,6 +201,12 @@ class Mailboxes(Part):
 
     def _forget(self, run: LiveRun) -> None:
         self._boxes.pop(run, None)
+
+
+def is_too_late(task: LiveTask, posted_at: float) -> bool:
+    """A pause or an outage only keeps a wait from timing out on time. A hold stops its clock."""
+    facts, deadline = task.run.facts, None if task.wait is None else task.wait.deadline
+    return deadline is not None and (min(posted_at, facts.held_since) if facts.held else posted_at) > deadline
 
 
 def _landed(box: _Mailbox, message_id: str | None) -> None:

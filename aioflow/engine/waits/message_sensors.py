@@ -8,7 +8,7 @@ from aioflow.engine.runs.deploys import Deploys
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.runs.run_cache import RunCache
 from aioflow.engine.support.commands import query
-from aioflow.engine.waits.mailboxes import Mailboxes
+from aioflow.engine.waits.mailboxes import Mailboxes, is_too_late
 from aioflow.engine.waits.parked import Waits
 from aioflow.model.runtime.waits import MESSAGE, Wait
 from aioflow.store.queries.messages import Posted
@@ -79,7 +79,7 @@ class MessageSensors(Part):
             # One that is due or running looks for itself.
             if wait is None or wait.kind != MESSAGE or wait.due or task.attempt or name not in json.loads(wait.data):
                 continue
-            if wait.deadline is not None and wait.deadline < self.now():
+            if is_too_late(task, self.now()):
                 continue
             if self._take(task, [name]) is None:
                 line[task] = None

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 from support.insides import around_commits, count, left_memory, stored_rows
+from support.model.insides import deploy
 
 from aioflow import (
     DAG,
@@ -301,3 +302,20 @@ async def test_a_halt_does_not_change_whether_a_message_came_in_time(home, clock
         assert (await run.info()).state == "success"
         assert [(got := await run.xcom(name)) and got["payload"] for name in ("sensor", "call")] == [expected] * 2
         assert [bool(each.taken_by) for each in (await run.messages()).items] == [bool(expected)] * 2
+
+
+async def test_a_held_run_does_not_count_its_time_against_a_message(home, clock):
+    def version(name):
+        with DAG("d") as dag:
+            task(dict, task_id=name)() >> MessageSensor(task_id="sensor", names="a", timeout=60)
+        return dag
+
+    async with Engine([version("old")], home=home, clock=clock) as engine:
+        run = await engine.trigger("d")
+        await clock.advance(10)
+        await deploy(engine, version("new"))
+        await clock.advance(DAY)
+        await run.post("a", 7)
+        await engine.adopt("d")
+        await clock.advance(0)
+        assert (await run.xcom("sensor"))["payload"] == 7
