@@ -50,6 +50,8 @@ class RunCache(Part):
         # Reads that do not know yet which runs they will find, and the runs that have left memory meanwhile.
         self._open_reads = 0
         self._departed = RecentSet()
+        # Runs that were loaded without their code and that other processes' attempts keep here, with what is due.
+        self._without_code: dict[LiveRun, list[CallbackRow]] = {}
 
     async def restore(self) -> None:
         """Recovery is no more than this: what the last leader had in memory is due at once."""
@@ -141,7 +143,9 @@ class RunCache(Part):
             return
         for run in [run for run in self.runs.values() if run.dag_id == live.dag_id and not run.finished]:
             if run.plan.dag is None and run.state == "running":
-                # It was loaded without its alarms and callbacks. It is about to leave, and comes back whole.
+                # It was loaded without its alarms and callbacks. Any other is about to leave, and comes back whole.
+                if run in self._without_code:
+                    self._set_going(run, self._without_code.pop(run), -inf)
                 continue
             with self.admission.keeping_places(run.instances()):
                 self._deploys.fit(run)
@@ -178,6 +182,8 @@ class RunCache(Part):
                 observe(run)
             del self.runs[run.key], self.by_id[run.dag_id, run.run_id]
             self.departures += 1
+            if self._without_code:
+                self._without_code.pop(run, None)
             if run.timer is not None:
                 run.timer.cancel()
             if run.sleepers:
@@ -241,8 +247,13 @@ class RunCache(Part):
                 transitions.save(task)
         for prepare in self.before_fit:
             prepare(run)
+        if live.dag is None and run.attempts:
+            self._without_code[run] = callbacks
+        self._set_going(run, callbacks, began)
+
+    def _set_going(self, run: LiveRun, callbacks: list[CallbackRow], began: float) -> None:
         self._deploys.fit(run)
-        if live.dag is not None:
+        if self._catalog[run.dag_id].dag is not None:
             if not run.facts.held:
                 # A key that fires makes the rows of its waiters say that they are needed at once.
                 # A run that left with tasks in the queue may have been woken before that.

@@ -12,9 +12,11 @@ import pytest
 from support.dag_files import write
 from support.embedding import single
 from support.insides import around, change_store, count, taken_on
+from support.model.insides import deploy as load
 from support.waiting import until
 
 from aioflow import DAG, Engine, Limit, Variable, task
+from aioflow.sensors import SignalSensor
 
 
 async def test_attempts_go_on_through_a_change_of_leader_and_keep_their_slots(engines_on_each_store):
@@ -343,3 +345,33 @@ async def test_a_cancelled_run_whose_code_still_runs_keeps_its_place_under_the_n
     state = (await second.info()).state
     go.set()
     assert (state, await second.wait(), calls) == ("queued", "success", ["a", "a", "b", "b"])
+
+
+async def test_a_run_goes_on_beside_an_adopted_attempt_once_its_code_is_there(engines):
+    starts, told, go = [], [], asyncio.Event()
+
+    with DAG("d") as dag:
+
+        @task(on_success_callback=lambda context: told.append(1))
+        async def long(ti):
+            starts.append(ti.try_number)
+            await go.wait()
+
+        @task
+        async def release():
+            go.set()
+
+        long()
+        SignalSensor(task_id="wait", name="s") >> release()
+    leader = await engines.start("leader", [dag], work=False)
+    worker = await engines.worker("worker", [dag])
+    run = await worker.trigger(dag)
+    await until(lambda: starts)
+    await until(worker.waits)
+    await engines.stop(leader)
+    leader = await engines.start("next", [])
+    await taken_on(leader, 1)
+    await load(leader, dag)
+    await leader.send("s")
+    await until(lambda: told)
+    assert (await run.wait(), starts) == ("success", [1])
