@@ -13,6 +13,7 @@ pytestmark = pytest.mark.timeout(600)
 def test_ssh_sftp_and_redis(deployment, sshd, redis, tmp_path, kind):
     source = f"""
         import os
+        from base64 import b64decode
 
         from airflow.providers.redis.hooks.redis import RedisHook
         from airflow.providers.redis.operators.redis_publish import RedisPublishOperator
@@ -42,7 +43,14 @@ def test_ssh_sftp_and_redis(deployment, sshd, redis, tmp_path, kind):
 
             kept = RedisKeySensor(task_id="kept", key="kept", redis_conn_id="redis_default")
             arrived >> get >> keep() >> kept >> RedisPublishOperator(task_id="tell", channel="c", message="done")
-            SSHOperator(task_id="show_key", command="cat {sshd.key_file}", **SSH)
+
+            # SSHOperator itself does not log output that has come before it first looks.
+            SSHOperator(
+                task_id="show_key",
+                command="cat {sshd.key_file}",
+                post_execute=lambda context, result: print(b64decode(result).decode()),
+                **SSH,
+            )
     """
     source += """
         with DAG("commands", schedule=None):

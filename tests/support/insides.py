@@ -163,6 +163,11 @@ async def stopped_code_returned(engine):
     await until(lambda: not _leader(engine).attempts.lingering)
 
 
+async def timeouts_count(engine):
+    """They do from when the engine hears of a start. From another host, that may be after the code has begun."""
+    await until(lambda: all(attempt.timer for attempt in _leader(engine).attempts.running))
+
+
 async def callbacks_done(engine):
     await _session(engine).submit("callbacks_done", {})
 

@@ -11,7 +11,7 @@ import trustme
 from distributed import LocalCluster
 from support.dag_files import alive, pids_in, write, write_dag
 from support.dask_cluster import DaskCluster
-from support.insides import callbacks_done, set_limits
+from support.insides import callbacks_done, set_limits, timeouts_count
 from support.single_run import logged
 from support.waiting import until
 
@@ -132,6 +132,7 @@ async def test_a_timeout_really_stops_the_work(home, clock, cluster, dags, tmp_p
     async with Engine(flow, home=home, clock=clock, queues={"far": cluster.address}) as engine:
         run = await engine.trigger("flow")
         pids = await pids_in(tmp_path / "pids")
+        await timeouts_count(engine)
         await clock.advance(60)
         assert await run.wait() == "failed"
         assert "execution_timeout" in await run.log("hang")
