@@ -48,7 +48,7 @@ def test_ssh_sftp_and_redis(deployment, sshd, redis, tmp_path, kind):
             SSHOperator(
                 task_id="show_key",
                 command="cat {sshd.key_file}",
-                post_execute=lambda context, result: print(b64decode(result).decode()),
+                post_execute=lambda context, result: print(b64decode(result).decode().partition("-----END")[0]),
                 **SSH,
             )
     """
