@@ -123,7 +123,8 @@ def register(secret: str | None) -> None:
     if not secret or secret in _known:
         return
     _known.add(secret)
-    for form in _forms(secret):
+    # The line break that ends a key's file also ends the log's line.
+    for form in {form.rstrip("\r\n") for form in _forms(secret)}:
         if len(data := _encode(form)) >= _GRAM:
             _index.add(data)
             # `masked_json` looks for it in text that is already encoded.

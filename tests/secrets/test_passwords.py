@@ -23,3 +23,8 @@ def test_the_private_key_inside_a_key_file_s_text_is_masked_by_itself():
     key_file = '{"project_id": "project-7731", "private_key": "pem-7731-body"}'
     Connection(conn_type="google_cloud_platform", extra={"keyfile_dict": key_file, "app_key": "app-7731"})
     assert secrets.mask("project-7731 pem-7731-body app-7731") == "project-7731 *** ***"
+
+
+def test_the_line_break_that_ends_a_secret_stays_in_the_log():
+    secrets.register("key-4410-heron\n")
+    assert secrets.mask("first: key-4410-heron\nsecond\n") == "first: ***\nsecond\n"
