@@ -49,6 +49,11 @@ def next_tick(spec: Spec, last_tick: float, now: float, bounds: Bounds = _ANY_TI
     return NEVER if slot is None else slot.run_after
 
 
+def _last_due(now: float, bounds: Bounds) -> float:
+    """Now, or the DAG's `end_date` if that has passed."""
+    return min(now, bounds.latest or NEVER)
+
+
 def _last_dealt_with(row: NamedSchedule, bounds: Bounds, since: float) -> float:
     """Its last tick, once those before `since` are left out."""
     if since <= row.last_tick:
@@ -130,7 +135,8 @@ class NamedSchedules(Part):
 
     async def ticks_due(self, dag: DAG, since: float, most: int) -> tuple[list[float], bool]:
         """Up to `most` of the ticks that are owed a run, from `since` on, and whether there may be more."""
-        now, bounds, until = self.now(), bounds_of(dag), self._until(self._catalog[dag.dag_id])
+        now, bounds = self.now(), bounds_of(dag)
+        until = _last_due(now, bounds)
 
         def ticks(row: NamedSchedule) -> Iterator[float]:
             # One that cannot be worked out makes no runs.
@@ -276,13 +282,12 @@ class NamedSchedules(Part):
         self._set_timer()
 
     def _until(self, live: LiveDag) -> float:
-        """Now, or the DAG's `end_date` if that has passed."""
-        return min(self.now(), (live.dag and bounds_of(live.dag).latest) or NEVER)
+        return _last_due(self.now(), _ANY_TIME if live.dag is None else bounds_of(live.dag))
 
     def _make_runs(self, live: LiveDag, row: NamedSchedule, active: list[int]) -> NamedSchedule:
         dag, bounds, spec, now = live.dag, self._bounds[live.dag_id], row.spec, self.now()
         assert dag is not None
-        last, until = row.last_tick, min(now, bounds.latest or NEVER)
+        last, until = row.last_tick, _last_due(now, bounds)
         self._full.discard(row.name)
         known_error = self._broken.pop(row.name, None)
         own = self._schedules.by_dag.get(live.dag_id)
