@@ -20,6 +20,7 @@ class SignalSensor(BaseSensor):
     - If it is waiting when the signal is sent, it gets that payload, whatever is sent next.
     - If it comes to wait later, it gets the latest payload.
     - A send that this task had before its run was made, or its loop's iteration began, does not count again.
+    - A send after its `timeout` does not count, even if a pause or an outage has kept it from timing out.
     - If it is cleared, it gets the send that it had.
 
     Each task counts for itself, with all its mapped instances, so two DAGs can both have one send.
@@ -48,7 +49,12 @@ class SignalSensor(BaseSensor):
         if payload is None:
             instance = {"dag_id": ti.dag_id, "run_id": ti.run_id, "task_id": ti.task.stored_id}
             payload = await ti.host.request(
-                "signal", name=self._name(), latch=self.latch, map_index=ti.map_index, **instance
+                "signal",
+                name=self._name(),
+                latch=self.latch,
+                map_index=ti.map_index,
+                until=self._waits_until,
+                **instance,
             )
         return _NOT_SENT if payload is None else PokeReturnValue(True, codec.decode(payload))
 

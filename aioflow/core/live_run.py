@@ -112,6 +112,10 @@ class LiveRun(RunResults):
     def partition(self) -> Partition | None:
         return self.facts.partition
 
+    def is_past(self, deadline: float | None, at: float) -> bool:
+        """A pause or an outage only keeps a wait from timing out on time. A hold stops its clock."""
+        return deadline is not None and (min(at, self.facts.held_since) if self.facts.held else at) > deadline
+
     @property
     def keys_held(self) -> str:
         """The keys of limits that stay taken until it ends."""

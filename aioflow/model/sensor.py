@@ -102,6 +102,7 @@ class BaseSensor(BaseOperator):
     jitter: float = 0
     deferrable = False
     _poke_interval: float | None = None
+    _waits_until: float | None = None
     _only_polls: ClassVar[bool] = False
 
     def __init__(
@@ -205,6 +206,8 @@ class BaseSensor(BaseOperator):
         deadline = began + ti.held_for + self.timeout if self.timeout < LONGEST else inf
         try_ends = try_deadline(ti)
         limit = deadline if try_ends is None else min(deadline, try_ends)
+        if limit != inf:
+            self._waits_until = limit
         answer = None if ti.wait is None else ti.wait.answer
         while True:
             asked_at = answer.asked_at if type(answer) is Answer else ti.host.now()

@@ -98,7 +98,7 @@ class HumanInput(Part):
             or not (task.state == TaskState.AWAITING_INPUT or task.attempt)
         ):
             raise await self._why_closed(instance, latest)
-        if deadline and now >= deadline:
+        if run.is_past(deadline or None, now):
             raise _timed_out(task_id, deadline)
         question = Question.decode(question_text)
         given = {

@@ -204,9 +204,7 @@ class Mailboxes(Part):
 
 
 def is_too_late(task: LiveTask, posted_at: float) -> bool:
-    """A pause or an outage only keeps a wait from timing out on time. A hold stops its clock."""
-    facts, deadline = task.run.facts, None if task.wait is None else task.wait.deadline
-    return deadline is not None and (min(posted_at, facts.held_since) if facts.held else posted_at) > deadline
+    return task.wait is not None and task.run.is_past(task.wait.deadline, posted_at)
 
 
 def _landed(box: _Mailbox, message_id: str | None) -> None:

@@ -227,11 +227,13 @@ class Waits(Part):
         self._firing.append(key)
         self._unlanded[key] += 1
         self.commits.wake()
-        owed = []
+        owed, now = [], self.now()
         for task in self._keyed.get(key, ()):
             if (wait := task.wait) is not None and wait.up_to_date:
-                wait.up_to_date, wait.answer = False, payload
-                owed.append(task)
+                wait.up_to_date = False
+                if not task.run.is_past(wait.deadline, now):
+                    wait.answer = payload
+                    owed.append(task)
         if owed:
             self._in_slices(self._resuming([(key, owed)]))
 

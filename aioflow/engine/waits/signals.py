@@ -55,8 +55,10 @@ class Signals(Part):
             self._record(name, payload)
 
     @query("signal")
-    async def look(self, name: str, latch: bool, dag_id: str, run_id: str, task_id: str, map_index: int) -> str | None:
-        """The payload of this instance's signal, if it has been sent."""
+    async def look(
+        self, name: str, latch: bool, dag_id: str, run_id: str, task_id: str, map_index: int, until: float | None = None
+    ) -> str | None:
+        """The payload of this instance's signal, if it was sent by `until`."""
         if (task := (await self._run_cache.find(dag_id, run_id)).find(task_id, map_index)) is None:
             return None
         attempt = task.attempt
@@ -64,6 +66,10 @@ class Signals(Part):
             # Its attempts start ahead of the commit that holds all that came before them.
             await self.commits.committed()
         claimed, send = await self.store.signals.look(task, name)
+        if send is not None and task.run.is_past(until, send.sent_at):
+            # As if the sensor had timed out on time, which leaves the send to whoever waits next.
+            self.commits.execute(self.store.signals.drop_claims(task))
+            return None
         used = not claimed and send is not None and not latch and await self._is_used(task, name, send)
         if not claimed and attempt is not None and task.attempt is attempt:
             stored_name, first = (self._names.stored(name), 1) if send is None else (send.stored_name, send.seq + used)

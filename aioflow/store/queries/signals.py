@@ -100,6 +100,10 @@ class SignalQueries(Queries):
         )
 
     @staticmethod
+    def drop_claims(task: LiveTask) -> Query:
+        return f"DELETE FROM signal_claims WHERE {_INSTANCE}", (task.run.key, task.task_id, task.index)
+
+    @staticmethod
     def drop_unanswered_claims(task: LiveTask) -> Query:
         answered = "SELECT 1 FROM signals WHERE signals.name = signal_claims.name AND seq >= signal_claims.first"
         sql = f"DELETE FROM signal_claims WHERE {_INSTANCE} AND NOT EXISTS ({answered})"

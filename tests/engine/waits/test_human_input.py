@@ -532,3 +532,15 @@ async def test_an_airflow_file_asks_from_worker_processes(home, tmp_path):
         log = await run.log("sign")
         assert (log.count("preparing"), log.count("told sign"), log.count("ada chose 'Approve'")) == (1, 1, 1)
         assert (await run.log("route")).count("told route") == 1
+
+
+@pytest.mark.parametrize("halt", ["pause", "outage"])
+async def test_a_halt_lets_no_late_answer_in(home, clock, halt):
+    dag = one_request(response_timeout=HOUR)
+    async with Engine([dag], home=home, clock=clock) as engine:
+        await started(engine, clock)
+        await engine.pause("d")
+    async with Engine([dag] if halt == "pause" else [], home=home, clock=clock) as engine:
+        await clock.advance(2 * HOUR)
+        with pytest.raises(RequestClosed, match="timed out"):
+            await engine.answer(*ASK, "red")

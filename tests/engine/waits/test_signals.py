@@ -3,13 +3,15 @@
 import asyncio
 import sqlite3
 import sys
-from contextlib import closing
+from contextlib import AsyncExitStack, closing
 
 import pytest
 from support.insides import count
+from support.model.insides import deploy
 from support.sensing import ended, state
 
 from aioflow import DAG, Engine, task, task_group
+from aioflow.operators import ApprovalOperator
 from aioflow.sensors import SignalSensor, WaitSensor
 from aioflow.store.schema import MIGRATIONS, pending_statements
 
@@ -286,3 +288,53 @@ async def test_what_schema_2_kept_counts_unless_the_sensor_has_had_it(home, cloc
         await first.clear()
         await engine.send("ok", 2)
         assert await outcomes(clock, runs[0]) == [2] and await state(first) == "success"
+
+
+@WAYS
+@pytest.mark.parametrize("halt", ["pause", "outage"])
+@pytest.mark.parametrize("in_time", [True, False])
+async def test_a_halt_does_not_change_whether_a_signal_came_in_time(home, clock, way, halt, in_time):
+    dag = approval(timeout=60, **way)
+    async with AsyncExitStack() as stack:
+
+        async def start(dags):
+            await stack.aclose()
+            return await stack.enter_async_context(Engine(dags, home=home, clock=clock, grace=0))
+
+        engine = await start([dag])
+        await engine.trigger("d", run_id="r")
+        await clock.advance(20)
+        if halt == "pause":
+            await engine.pause("d")
+        else:
+            engine = await start([])
+        await clock.advance(10 if in_time else DAY)
+        await engine.send("ok", 7)
+        await clock.advance(DAY)
+        if halt == "outage":
+            engine = await start([dag])
+        await engine.unpause("d")
+        await clock.advance(0)
+        assert (await (await engine.get_run("d", "r")).info()).state == ("success" if in_time else "failed")
+        # A send that the first run has not had is kept for the next.
+        assert await outcomes(clock, await engine.trigger("d")) == ["waits" if in_time else 7]
+
+
+async def test_a_held_run_does_not_count_its_time_against_a_signal_or_an_answer(home, clock):
+    def version(name):
+        with DAG("d") as dag:
+            task(dict, task_id=name)() >> [
+                SignalSensor(task_id="s", signal="ok", timeout=60),
+                ApprovalOperator(task_id="ask", subject="Well?", response_timeout=60),
+            ]
+        return dag
+
+    async with Engine([version("old")], home=home, clock=clock) as engine:
+        run = await engine.trigger("d", run_id="r")
+        await clock.advance(10)
+        await deploy(engine, version("new"))
+        await clock.advance(DAY)
+        await engine.send("ok", 7)
+        await engine.answer("d", "r", "ask", "Approve")
+        await engine.adopt("d")
+        assert await outcomes(clock, run) == [7]
