@@ -14,6 +14,7 @@ from contextlib import ExitStack
 from functools import partial
 from itertools import accumulate, pairwise
 from math import inf
+from operator import itemgetter
 
 import asyncpg
 import pytest
@@ -63,7 +64,7 @@ with DAG("tick", schedule=1, start_date=datetime.fromtimestamp(%d, UTC), default
     last(0)
 """
 
-# The server's own record of who led, who wrote, and any change to a task that had finished.
+# The server's own record of who led, who wrote, and any change to a task that had finished, but for its undo's notes.
 AUDIT = """
     CREATE TABLE public.terms (epoch BIGINT, who TEXT);
     CREATE TABLE public.writes (epoch BIGINT, who TEXT);
@@ -76,7 +77,8 @@ AUDIT = """
         'BEGIN INSERT INTO public.undone VALUES (OLD.run, OLD.task_id); RETURN NULL; END';
     CREATE TRIGGER audit AFTER UPDATE OF epoch ON lease FOR EACH ROW EXECUTE FUNCTION public.term();
     CREATE TRIGGER audit_undone AFTER UPDATE ON tasks FOR EACH ROW
-        WHEN (OLD.state = 'success' AND OLD IS DISTINCT FROM NEW) EXECUTE FUNCTION public.undid();
+        WHEN (OLD.state = 'success' AND to_jsonb(OLD) - 'extra' != to_jsonb(NEW) - 'extra')
+        EXECUTE FUNCTION public.undid();
 """ + "".join(
     f"CREATE TRIGGER audit AFTER INSERT OR UPDATE OR DELETE ON {table} EXECUTE FUNCTION public.wrote();"
     for table in ("runs", "tasks", "tries", "events", "logs", "schedules")
@@ -244,7 +246,15 @@ def note(what, ti):
     with open(Path(__file__).with_name("ledger"), "a") as ledger:
         ledger.write(f"{what} {ti.run_id} {ti.task_id} {ti.try_number} {os.getpid()} {time.time()}\\n")
 
-@task(limits=[Limit("shared", slots=%d)], retries=20, retry_delay=0)
+async def take_back(result, ti):
+    note("undone", ti)
+
+@task
+async def verdict(result, params):
+    assert not params["fails"]
+    return result
+
+@task(limits=[Limit("shared", slots=%d)], retries=20, retry_delay=0, undo=take_back)
 async def work(before, ti):
     note("start", ti)
     try:
@@ -255,7 +265,7 @@ async def work(before, ti):
     return [*before, [ti.try_number, os.getpid()]]
 
 with DAG("work") as dag:
-    work.override(task_id="second")(work.override(task_id="first")([]))
+    verdict(work.override(task_id="second")(work.override(task_id="first")([])))
 """
 SLOTS = 6
 
@@ -342,16 +352,22 @@ async def test_attempts_in_other_processes_end_right_whatever_fails(tmp_path, mo
         async with Engine(home=tmp_path / "client", database=world.postgres.url, lead=False, lease=LEASE) as client:
             await world.sql(AUDIT, many=True)
             await world.add_leader()
-            results = {}
+            results, failed = {}, []
             for fault in faults:
                 while len(world.workers) < 2:
                     await world.add_worker()
                 (tmp_path / "hold").touch()
-                runs = await asyncio.gather(*(client.trigger("work") for _ in range(3 * SLOTS)))
+                runs = await asyncio.gather(*(client.trigger("work", {"fails": n % 3 == 0}) for n in range(3 * SLOTS)))
                 await fault()
                 (tmp_path / "hold").unlink(missing_ok=True)
-                results |= {run.run_id: await run.result() for run in runs}
+                failed += [run.run_id for run in runs if await run.wait() == "failed"]
+                results |= {run.run_id: await run.xcom("second") for run in runs}
         await check_shared(world, results)
+        assert len(failed) == SLOTS * len(faults)
+        undone = sorted(
+            dict.fromkeys(name[:2] for what, name, *_ in world.ledger() if what == "undone"), key=itemgetter(0)
+        )
+        assert undone == [(run, f"{task}:undo") for run in sorted(failed) for task in ("second", "first")]
 
 
 async def check_shared(world, results):
