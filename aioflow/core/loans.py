@@ -4,14 +4,17 @@ A loan is a limit of its own, as large as what its lender holds. So borrowers ta
 """
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from typing import TypeVar
 
 from aioflow.core.admission import UNLIMITED, Admission, Limit, SlotRequests
 from aioflow.core.keyed_limits import KeySlots
 from aioflow.core.live_run import LiveRun
 from aioflow.core.records import Calls, LiveTask, Step
 
+H = TypeVar("H")
 Loan = dict[Hashable, Limit]
+Slots = Collection[tuple[Limit, int]]
 
 
 class Loans:
@@ -62,34 +65,13 @@ class Loans:
         return requests._replace(pool=pool, slots=tuple(slots))
 
     def deadlock(self) -> list[tuple[Calls, Limit]]:
-        """A ring of lenders, each with a limit that work below it needs, and that the next one holds for good."""
+        """A ring of lenders, each with a limit that work below it needs."""
         stuck = {
             calls: {request for task in self._asked[name] if task.ticket for request in task.slot_requests.slots}
             for calls, name in self._names.items()
             if name in self._asked
         }
-        # Those that can get their slots once the others have ended drop out, until none does.
-        while True:
-            held, holder = Counter[Limit](), dict[Limit, Calls]()
-            for calls in stuck:
-                for limit, slots in self._kept[calls]:
-                    held[limit] += slots
-                    holder.setdefault(limit, calls)
-            wants = {
-                calls: limit
-                for calls, requests in stuck.items()
-                for limit, slots in requests
-                if slots <= limit.size < held[limit] + slots
-            }
-            if len(wants) == len(stuck):
-                break
-            stuck = {calls: stuck[calls] for calls in wants}
-        path: dict[Calls, Limit] = {}
-        at = next(iter(wants), None)
-        while at is not None and at not in path:
-            path[at] = wants[at]
-            at = holder[wants[at]]
-        return [] if at is None else list(path.items())[list(path).index(at) :]
+        return ring(stuck, self._kept)
 
     def forget(self, run: LiveRun) -> None:
         """A child run is leaving memory."""
@@ -107,6 +89,32 @@ class Loans:
             self.queue_again(task)
         for step in calls.unfinished:
             self.queue_again(step)
+
+
+def ring(stuck: Mapping[H, Slots], kept: Mapping[H, Slots]) -> list[tuple[H, Limit]]:
+    """Holders that each want a limit which the next one holds for good, given what each wants and what it keeps."""
+    # Those that can get their slots once the others have ended drop out, until none does.
+    while True:
+        held, holder = Counter[Limit](), dict[Limit, H]()
+        for each in stuck:
+            for limit, slots in kept[each]:
+                held[limit] += slots
+                holder.setdefault(limit, each)
+        wants = {
+            each: limit
+            for each, requests in stuck.items()
+            for limit, slots in requests
+            if slots <= limit.size < held[limit] + slots
+        }
+        if len(wants) == len(stuck):
+            break
+        stuck = {each: stuck[each] for each in wants}
+    path: dict[H, Limit] = {}
+    at = next(iter(wants), None)
+    while at is not None and at not in path:
+        path[at] = wants[at]
+        at = holder[wants[at]]
+    return [] if at is None else list(path.items())[list(path).index(at) :]
 
 
 def kept_slots(admission: Admission, requests: SlotRequests) -> list[tuple[Limit, int]]:

@@ -122,6 +122,10 @@ class RunAdmission:
                 return False
         return not (lane.waiting or lane.picked or lane.room.lanes)
 
+    @staticmethod
+    def has_slots(lane: RunLane) -> bool:
+        return all(key.used < key.size and key.gate.used < key.gate.size for key in lane.keys)
+
     def wait(self, lane: RunLane, run: int, at_front: bool = False) -> None:
         lane.join(run, at_front)
         if not lane.placed:

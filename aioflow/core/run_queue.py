@@ -26,8 +26,8 @@ class RunQueue:
         """Whether its earlier runs are being brought under its limits. It starts no other meanwhile."""
         self.unasked = 0
         """How many runs that its schedule made wait in lanes."""
-        self.borrowers: set[int] = set()
-        """Queued child runs whose parents hold slots. A backlog may be waiting for those, so it holds back no run."""
+        self.borrowers: dict[int, None] = {}
+        """The `queued` runs whose parents hold slots. A backlog may be waiting for those, so they pass it."""
 
     @property
     def unfinished(self) -> int:
@@ -50,11 +50,14 @@ class RunQueue:
         elif state == "running":
             self.active = count
 
-    def enqueue(self) -> None:
+    def enqueue(self, run: LiveRun) -> None:
         self.queued += 1
+        if run.facts.lenders:
+            self.borrowers[run.key] = None
 
-    def dequeue(self) -> None:
+    def dequeue(self, run: LiveRun) -> None:
         self.queued -= 1
+        self.borrowers.pop(run.key, None)
 
     def activate(self, run: LiveRun) -> None:
         self.active += 1

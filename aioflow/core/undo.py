@@ -55,6 +55,15 @@ def note_success(transitions: Transitions, task: LiveTask, ti: TaskInstance) -> 
         undos.remember(transitions)
 
 
+def note_without_code(transitions: Transitions, task: LiveTask, xcom: dict[str, str]) -> None:
+    """Another process has done work that has an undo. Its key is worked out once the task has a place in the plan."""
+    if not (run := task.run).finished:
+        undos = run.undos = run.undos or Undos(run)
+        undos.owe(task, "", transitions.now, xcom)
+        undos.remember(transitions)
+        transitions.save(task)
+
+
 def note_stop(task: LiveTask) -> None:
     """Its code may yet run to its end, as a thread's does, and the work is then as real as any other."""
     run = task.run
@@ -100,14 +109,12 @@ class Undos:
         return self.current is not None or bool(self._due)
 
     def note(self, task: LiveTask, ti: TaskInstance, at: float, xcom: dict[str, str] | None) -> None:
-        try:
-            key = ti.idempotency_key
-        except Exception:
-            # The item that it ran on can no longer be read.
-            key = f"{self.run.dag_id} {self.run.run_id} {task.task_id} {task.index} {at}"
+        self.owe(task, _key_of(task, ti, at), at, xcom, ti.task.undo_name)
+
+    def owe(self, task: LiveTask, key: str, at: float, xcom: dict[str, str] | None, code: str = "") -> None:
         at = self._last_at = max(at, nextafter(self._last_at, inf))
         # Facts are JSON, with no room for binary data beside the text.
-        owed = Owed(at, key, whole((xcom or {}).get(RETURN_VALUE, "")), ti.task.undo_name)
+        owed = Owed(at, key, whole((xcom or {}).get(RETURN_VALUE, "")), code)
         earlier = [each for each in owed_by(task) if each.key != key]
         task.facts = task.facts._replace(owed=(*earlier, owed), undo_noted=True)
         self.owing[task] = None
@@ -115,7 +122,7 @@ class Undos:
     def code_ended(self, transitions: Transitions, task: LiveTask, ti: TaskInstance) -> None:
         """Of a task that is `in_doubt`. It keeps its state either way."""
         self.in_doubt.remove(task)
-        if ti.completed and not self.run.finished:
+        if ti.completed and ti.task.undo_with is not None and not self.run.finished:
             self.note(task, ti, transitions.now, ti.pushed)
             self.remember(transitions)
             transitions.save(task)
@@ -135,6 +142,11 @@ class Undos:
         self._last_at = 0.0
         for task in sorted(unnoted, key=lambda task: task.ended_at):
             self.note(task, instance_of(task), task.ended_at, task.xcom)
+            if live:
+                transitions.save(task)
+        for task in [task for task in tasks if task.facts.owed and not all(owed.key for owed in owed_by(task))]:
+            keyed = (o._replace(key=o.key or _key_of(task, instance_of(task), o.at)) for o in owed_by(task))
+            task.facts = task.facts._replace(owed=list({owed.key: owed for owed in keyed}.values()))
             if live:
                 transitions.save(task)
         shelved = chain(*run.plan.shelved.values()) if isinstance(run.plan, Unrolled) else ()
@@ -347,6 +359,14 @@ class Undos:
             # A loop may have added tasks since the last look.
             left += [n for n in run.plan.nodes.values() if not n.operator.is_teardown and not is_done(run, n)]
         return not left
+
+
+def _key_of(task: LiveTask, ti: TaskInstance, at: float) -> str:
+    try:
+        return ti.idempotency_key
+    except Exception:
+        # The item that it ran on can no longer be read.
+        return f"{task.run.dag_id} {task.run.run_id} {task.task_id} {task.index} {at}"
 
 
 def _is_undone(task: LiveTask) -> bool:

@@ -99,7 +99,7 @@ class DagInfo:
     held_runs: int = 0
     """How many of its runs a deploy has held. The count stops at 10,000."""
     last_started_at: datetime | None = None
-    """The latest start among its latest runs, running ones, newly made ones and its last backfill's."""
+    """When a run of it last started or started again, to within a second."""
 
 
 class LoadError(NamedTuple):

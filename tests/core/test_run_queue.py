@@ -27,10 +27,11 @@ def test_active_runs_use_up_the_room_and_each_gives_it_back_once(queue, rules):
     assert (queue.room, queue.is_open) == (1, True)
 
 
-def test_a_new_run_does_not_overtake_one_that_is_queued(queue):
-    queue.enqueue()
+def test_a_new_run_does_not_overtake_one_that_is_queued(queue, rules):
+    run = rules.trigger(dag_of("a"))
+    queue.enqueue(run)
     assert (queue.room, queue.is_open) == (2, False)
-    queue.dequeue()
+    queue.dequeue(run)
     assert queue.is_open
 
 

@@ -39,7 +39,7 @@ _LIMITS = {
     "loop_tasks": ["model.loop.MAX_LOOP_TASKS"],
     "partition_parts": ["engine.assets.partition_queues.PARTS"],
     "pruned_rows": ["store.pruning.ROWS"],
-    "queued_page": ["engine.runs.run_loader.PAGE"],
+    "queued_page": [f"engine.runs.{name}.PAGE" for name in ("run_cache", "run_loader", "run_limits")],
     "recent_generation": ["engine.support.recent_set.GENERATION"],
     "remask_pause": ["engine.node.dag_metadata.REMASK_PAUSE"],
     "rows_per_slice": ["store.rows.SLICE", "engine.runs.run_cache.SLICE"],

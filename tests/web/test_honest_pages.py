@@ -72,9 +72,8 @@ async def test_the_list_of_dags_goes_by_starts_and_by_every_running_run(api, eng
     assert (await api.get("dags?has_running_runs=false")).json()["total_entries"] == 2
     assert (await api.get("dags/orders")).json()["last_run_start_date"] == (await old.info()).started_at.isoformat()
     behind = await parked("behind")
-    assert (await api.get("dags/approval")).json()["last_run_start_date"] == (
-        await behind.info()
-    ).started_at.isoformat()
+    shown = datetime.fromisoformat((await api.get("dags/approval")).json()["last_run_start_date"])
+    assert abs(shown - (await behind.info()).started_at).total_seconds() <= 1
 
 
 async def test_a_broken_dag_has_its_error(home, tmp_path):

@@ -12,6 +12,8 @@ def name_limit(limit: Limit) -> str:
         return f"the limit {limit.name!r}" + (f" for the key {mask(limit.key)[:100]!r}" if limit.key else "")
     if limit.kind in CAPS:
         return f"a place under {CAPS[limit.kind]}"
+    if limit.kind == "runs":
+        return f"a place under max_active_runs of DAG {limit.name!r}"
     if limit.kind == "processes":
         return "a process that can take it"
     if limit.kind == "suspects":

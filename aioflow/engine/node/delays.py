@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from aioflow.engine.execution.attempts import Attempts
+from aioflow.engine.execution.attempts import Attempt, Attempts
 from aioflow.engine.execution.stuck_work import LONG_WAIT, StuckWork
+from aioflow.engine.node.deadlocks import DeadlockSearch
 from aioflow.engine.runs.catalog import Catalog
 from aioflow.engine.runs.part import Context, Part
+from aioflow.engine.runs.run_limits import RunLimits
 from aioflow.engine.runs.schedule_states import Schedules
 from aioflow.engine.schedules.named_schedules import NamedSchedules
 from aioflow.engine.support.commands import query
@@ -23,6 +25,7 @@ class Delays(Part):
         named_schedules: NamedSchedules,
         attempts: Attempts,
         stuck_work: StuckWork,
+        run_limits: RunLimits,
     ) -> None:
         super().__init__(context)
         self._catalog = catalog
@@ -30,16 +33,15 @@ class Delays(Part):
         self._named_schedules = named_schedules
         self._attempts = attempts
         self._stuck_work = stuck_work
+        self._run_limits = run_limits
 
     @query("warnings")
     async def warnings(self) -> list[str]:
         waiting = await self._stuck_work.waiting_runs() + await self._named_schedules.orphans()
-        found = []
-        for live in self._catalog.dags.values():
-            if live.dag is None and (runs := live.runs.unfinished):
-                verb = "waits" if runs == 1 else "wait"
-                found.append(f"DAG {live.dag_id!r} is not loaded, and {runs} of its runs {verb} for it.")
-        if stuck := [attempt for attempt in self._attempts.lingering.values() if attempt.released]:
+        found = await self._deadlocks()
+        for dag_id, runs in self._missing_dags().items():
+            found.append(f"DAG {dag_id!r} is not loaded, and {runs} of its runs wait{'s' * (runs == 1)} for it.")
+        if stuck := self._still_running():
             first = f"{stuck[0].task.task_id!r} of DAG {stuck[0].run.dag_id!r}"
             found.append(
                 f"1 task was told to stop and is still running, so it keeps its slots. It is {first}."
@@ -55,7 +57,19 @@ class Delays(Part):
         stuck = [*self._stuck(), *await self._waiting_for_limits()]
         for dag_id, run_id, cause in await self._stuck_work.stranded():
             stuck.append(Finding(f"A run {cause}", dag_id, run_id, None, 0, more=True))
+        stuck += (Finding(warning, "", None, None, 0) for warning in await self._deadlocks())
         return {"stuck": list(map(list, stuck)), "late": list(map(list, self._overdue()))}
+
+    async def _deadlocks(self) -> list[str]:
+        return await DeadlockSearch(self.store, self._catalog, self._run_limits).warnings()
+
+    def _missing_dags(self) -> dict[str, int]:
+        """How many runs wait for each."""
+        missing = (live for live in self._catalog.dags.values() if live.dag is None)
+        return {live.dag_id: live.runs.unfinished for live in missing if live.runs.unfinished}
+
+    def _still_running(self) -> list[Attempt]:
+        return [attempt for attempt in self._attempts.lingering.values() if attempt.released]
 
     def _overdue(self) -> Iterator[Finding]:
         for dag_id, schedule in self._schedules.by_dag.items():
@@ -73,13 +87,11 @@ class Delays(Part):
             if self.now() - (since := task.waiting[1]) >= LONG_WAIT:
                 cause = f"Tasks wait for {work.cause(self.admission.blocker(task))}."
                 yield Finding(cause, dag_id, task.run.run_id, task.task_id, since, self._catalog[dag_id].limit.backlog)
-        for dag_id, live in self._catalog.dags.items():
-            if live.dag is None and (runs := live.runs.unfinished):
-                yield Finding("Runs wait for a DAG that is not loaded.", dag_id, None, None, 0, runs)
-        for attempt in self._attempts.lingering.values():
-            if attempt.released:
-                cause = "Tasks were told to stop and are still running, so they keep their slots."
-                yield Finding(cause, attempt.run.dag_id, attempt.run.run_id, attempt.task.task_id, 0)
+        for dag_id, runs in self._missing_dags().items():
+            yield Finding("Runs wait for a DAG that is not loaded.", dag_id, None, None, 0, runs)
+        for attempt in self._still_running():
+            cause = "Tasks were told to stop and are still running, so they keep their slots."
+            yield Finding(cause, attempt.run.dag_id, attempt.run.run_id, attempt.task.task_id, 0)
         for warnings in work.other_warnings:
             yield from (Finding(warning, "", None, None, 0) for warning in warnings())
 

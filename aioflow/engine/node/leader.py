@@ -162,7 +162,9 @@ class Leader:
         self.slas = add(Slas(context, runs, alarms, callbacks))
         deadlines = add(Deadlines(context, runs, alarms, callbacks, catalog, host))
         self.slas.late_runs = deadlines.late_runs = add(LateRuns(context, runs))
-        self.delays = add(Delays(context, catalog, schedules, self.named_schedules, attempts, self.stuck_work))
+        self.delays = add(
+            Delays(context, catalog, schedules, self.named_schedules, attempts, self.stuck_work, run_limits)
+        )
         add(ActivityMeter(context, self.stuck_work))
         add(Notes(context))
         add(LimitUse(context, run_cache, limits, run_limits))

@@ -54,7 +54,7 @@ class Sharing(Part):
         def make_members(profile: Profile) -> "Members":
             from aioflow.engine.execution.peers.members import Members
 
-            return Members(context, profile, catalog, run_cache, attempts, runners, suspects, limits)
+            return Members(context, profile, catalog, run_cache, runs, attempts, runners, suspects, limits)
 
         self._make_members: Callable[[Profile], Members] = make_members
 

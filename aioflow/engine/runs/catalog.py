@@ -39,6 +39,7 @@ class LiveDag:
         self.runs = RunQueue()
         # When the first of its runs outside memory is needed.
         self.next_wake = NEVER
+        self.noted_start = 0.0
 
 
 class Catalog(Part):

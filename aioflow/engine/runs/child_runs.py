@@ -93,10 +93,11 @@ class ChildRuns(Part):
         queue = live.runs
         if child.state == "queued" and queue.room > 0 and not (queue.on_request or queue.catching_up):
             self._runs.start_queued(child)
-        if child.state == "queued" and child.key not in queue.borrowers:
-            queue.borrowers.add(child.key)
+        if child.in_lane:
+            self._run_limits.note_borrower(child)
+        elif child.state == "queued" and not child.facts.delayed and child.key not in queue.borrowers:
+            queue.borrowers[child.key] = None
             self._catalog.expect(live, NEVER)
-            self.commits.wake()
 
     def abandon(self, task: LiveTask) -> None:
         """Cancel the task's child. The parent notes that in this commit, since the child may have to be loaded."""

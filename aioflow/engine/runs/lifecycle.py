@@ -7,8 +7,10 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Protocol
 
+from aioflow.core.graphs import TaskShape
 from aioflow.core.live_run import LiveRun
 from aioflow.core.records import MAPPED
+from aioflow.core.undo import note_stop
 from aioflow.engine.runs.alarms import Alarms
 from aioflow.engine.runs.catalog import Catalog, LiveDag
 from aioflow.engine.runs.deploys import Deploys
@@ -26,9 +28,9 @@ from aioflow.model.values import codec
 from aioflow.secrets.masking import mask
 from aioflow.store.database import storable
 from aioflow.store.labels import index_keys
-from aioflow.store.queries.runs import ExistingRun
+from aioflow.store.queries.runs import LAST_START, ExistingRun
 from aioflow.store.records import in_words
-from aioflow.store.schema import ABSORBED_TRIGGERS, CALLBACKS, DELAYED_RUNS, RUN_LABELS
+from aioflow.store.schema import ABSORBED_TRIGGERS, CALLBACKS, DELAYED_RUNS, META, RUN_LABELS
 
 # The ids that the engine makes, which it does not look up first.
 RESERVED_ID = re.compile(r"manual__.*__\d+$|(scheduled|backfill|asset_triggered|dataset_triggered)__")
@@ -191,7 +193,7 @@ class Runs(Part):
     def start_queued(self, run: LiveRun) -> None:
         # Since the caller read its row, it may have left the DAG's queue for another wait.
         if not run.in_lane and not run.facts.delayed:
-            self._catalog[run.dag_id].runs.dequeue()
+            self._catalog[run.dag_id].runs.dequeue(run)
             self.start_within_limits(run)
 
     def start_admitted(self, run: LiveRun, live: LiveDag) -> None:
@@ -214,12 +216,12 @@ class Runs(Part):
         """A run that waits for its `run_after` is outside its DAG's queue and counts. Make it an ordinary one."""
         if run.facts.delayed:
             self.transitions().set_facts(run, run.facts._replace(delayed=False))
-            self._catalog[run.dag_id].runs.enqueue()
+            self._catalog[run.dag_id].runs.enqueue(run)
 
     def _leave_queue(self, run: LiveRun) -> None:
         self.end_delay(run)
         if not run.in_lane:
-            self._catalog[run.dag_id].runs.dequeue()
+            self._catalog[run.dag_id].runs.dequeue(run)
         self.limited.forget(run)
 
     def start_within_limits(self, run: LiveRun, announce: bool = False) -> None:
@@ -236,7 +238,7 @@ class Runs(Part):
         if announce:
             self.core.record_run(run, "queued")
         if fault:
-            live.runs.enqueue()
+            live.runs.enqueue(run)
             self._abort(run, fault, teardowns_too=not run.started_at)
         else:
             self._accept_queued(run)
@@ -254,8 +256,11 @@ class Runs(Part):
         assert dag is not None
         transitions = self.transitions()
         live.runs.activate(run)
-        if live.runs.borrowers:
-            live.runs.borrowers.discard(run.key)
+        now = transitions.now
+        # An index by start would cost every run a write. Those that are dated now are found by their dates instead.
+        if abs(now - live.noted_start) >= 1 or abs(now - run.logical_date) >= 1 or run.started_at:
+            live.noted_start = now
+            self.commits.put(META, (LAST_START + live.dag_id, repr(now)))
         if run.facts.unchecked and not self._check_late(run, live):
             return
         self._accept(run)
@@ -315,17 +320,29 @@ class Runs(Part):
         queued = run.state == "queued"
         if queued:
             self._leave_queue(run)
-            live.runs.borrowers.discard(run.key)
             transitions.record_run(run, "running")
         if run.plan.dag is not None:
             self._deploys.fit(run)
-        elif teardowns_too or not (
-            run.key in self.with_attempts_elsewhere or self._owes_teardown(run) or (run.undos and run.undos.owing)
-        ):
+        elif teardowns_too:
             self._fail_without_code(run, reason)
+        else:
+            self.wind_down(run)
         if queued and not run.finished:
             live.runs.activate(run)
             self.limited.occupy(run)
+
+    def wind_down(self, run: LiveRun) -> None:
+        """Stop an aborted run whose DAG is not loaded. It ends once it is known to owe no undo and no teardown."""
+        if run.plan.dag is not None or run.finished or not run.facts.reason:
+            return
+        shapes = self._deploys.graph_of(run).tasks
+        for task in [task for task in run.detached if task.attempt is not None]:
+            if not shapes.get(split_iteration(task.task_id)[0], TaskShape()).is_teardown:
+                self.core.shell.stop_attempt(task)
+                note_stop(task)
+        in_doubt = run.attempts or run.key in self.with_attempts_elsewhere
+        if not (in_doubt or self._owes_teardown(run) or (run.undos and run.undos.owing)):
+            self._fail_without_code(run, run.facts.reason)
 
     def _owes_teardown(self, run: LiveRun) -> bool:
         """Such a run ends only once its code is back, or what its setup made would never be removed."""
@@ -393,7 +410,7 @@ class Runs(Part):
         elif queue.is_open and live.limit.pressure < BACKLOG:
             self._start(run, live)
         else:
-            queue.enqueue()
+            queue.enqueue(run)
             self.core.record_run(run, "queued")
             if live.dag is not None:
                 self._accept_queued(run)

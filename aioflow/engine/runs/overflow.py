@@ -15,8 +15,8 @@ from aioflow.core.records import Changes, LiveTask, MappedTask
 from aioflow.engine.runs.catalog import Catalog, LiveDag
 from aioflow.engine.runs.lifecycle import BACKLOG
 from aioflow.engine.runs.part import Context, Part
-from aioflow.engine.runs.run_cache import RunCache
-from aioflow.engine.runs.run_loader import PAGE, RunLoader
+from aioflow.engine.runs.run_cache import PAGE, RunCache
+from aioflow.engine.runs.run_loader import RunLoader
 from aioflow.engine.support.clock import Timer
 from aioflow.store.database import Row
 from aioflow.store.retry import read_with_retry

@@ -15,7 +15,6 @@ from aioflow.engine.runs.limits import Limits, Trigger
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.runs.run_cache import RunCache
 from aioflow.engine.runs.run_limits import RunLimits
-from aioflow.engine.runs.run_loader import PAGE
 from aioflow.engine.support.log import log
 from aioflow.model.limits.keys import NoKey
 from aioflow.model.runtime.run_facts import REPLACED
@@ -87,12 +86,9 @@ class Overlaps(Part):
     async def _apply_late(self, live: LiveDag) -> None:
         """Only the DAG's code knows a key, so each of those triggers has made a run. They are judged in their order."""
         found = await read_with_retry(self.store.limits.maybe_unchecked, live.dag_id)
-        for first in range(0, len(found), PAGE):
-            page = found[first : first + PAGE]
-            await read_with_retry(self._run_cache.load, page)
+        async for page in self._run_cache.pages(found):
             with ExitStack() as held:
-                loaded = filter(None, map(self._run_cache.runs.get, page))
-                runs = [held.enter_context(self._run_cache.holding(run)) for run in loaded]
+                runs = [held.enter_context(self._run_cache.holding(run)) for run in page]
                 keys = [self._key_of(live, _trigger_of(run)) if _came_from_outside(run) else None for run in runs]
                 await read_with_retry(self._load, live, keys)
                 for run, key in zip(runs, keys, strict=True):

@@ -7,8 +7,7 @@ next alarm has a row of its own. So has that of a run which `overflow.py` has se
 from aioflow.engine.runs.alarms import Alarms
 from aioflow.engine.runs.lifecycle import Runs
 from aioflow.engine.runs.part import Context, Part
-from aioflow.engine.runs.run_cache import RunCache
-from aioflow.engine.runs.run_loader import PAGE
+from aioflow.engine.runs.run_cache import PAGE, RunCache
 from aioflow.engine.support.clock import Timer
 from aioflow.store.retry import read_with_retry
 from aioflow.store.schema import NEVER, QUEUED_ALARMS

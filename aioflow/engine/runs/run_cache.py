@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from math import inf
 
@@ -17,9 +17,11 @@ from aioflow.engine.support.recent_set import RecentSet
 from aioflow.exceptions import AirflowException, AirflowNotFoundException, StoreError
 from aioflow.model.states import FINISHED
 from aioflow.store.database import Row
+from aioflow.store.retry import read_with_retry
 from aioflow.store.rows import SLICE, CallbackRow, RunRow, StoredRun
 from aioflow.store.schema import AT_ONCE, DELAYED, DONE, IN_LANE, IN_MEMORY, LAST_LINE, NEVER, QUEUED_ALARMS
 
+PAGE = 128
 # A signal loads the runs of this many of its waiters itself. The run loader brings the rest.
 FIRST_WAITERS = 64
 
@@ -98,6 +100,12 @@ class RunCache(Part):
             found = await self.store.runs.whole(wanted)
             await self._deploys.read_graphs((stored.row.dag_id, stored.row.version) for stored in found)
             return await self._restore_all(found, began)
+
+    async def pages(self, keys: Sequence[int]) -> AsyncIterator[list[LiveRun]]:
+        """Load any number of runs, and give the readable ones. Each page is in memory until the caller next awaits."""
+        for first in range(0, len(keys), PAGE):
+            await read_with_retry(self.load, page := keys[first : first + PAGE])
+            yield [run for run in map(self.runs.get, page) if run is not None]
 
     async def load_waiters(self, key: str) -> bool:
         """Bring in the first runs that wait for a key, and say whether the store had no others.

@@ -14,13 +14,13 @@ from aioflow.core.keyed_limits import KeySlots
 from aioflow.core.live_run import LiveRun
 from aioflow.core.records import Changes
 from aioflow.core.run_lanes import RunAdmission, RunLane
-from aioflow.engine.runs import lifecycle, run_loader
+from aioflow.engine.runs import lifecycle
 from aioflow.engine.runs.catalog import Catalog, LiveDag
 from aioflow.engine.runs.commits import BURST
 from aioflow.engine.runs.limits import RUNS, Limits, Starts, Trigger
 from aioflow.engine.runs.next_runs import NextRuns
 from aioflow.engine.runs.part import Context, Part
-from aioflow.engine.runs.run_cache import RunCache
+from aioflow.engine.runs.run_cache import PAGE, RunCache
 from aioflow.engine.runs.schedule_states import Schedules
 from aioflow.exceptions import InvalidRequest
 from aioflow.model.limits.keys import NoKey
@@ -69,6 +69,8 @@ class RunLimits(Part):
         self._own: set[int] = set()
         self._catching_up: dict[LiveDag, asyncio.Event] = {}
         self._loaded: set[LiveDag] = set()
+        # By DAG and lane, the runs that wait there while their parents hold slots.
+        self._borrowers: dict[LiveDag, dict[RunLane, set[int]]] = {}
         self._loading = self._sorting = False
         runs.limited = self
         limits.on_room[RUNS] = self._admission.look_at
@@ -76,6 +78,8 @@ class RunLimits(Part):
 
     async def restore(self) -> None:
         after, stopping = 0, await self.store.processes.ended_runs() if self.recovers else {}
+        for dag_id in stopping.values():
+            self._catalog[dag_id].runs.active += 1
         while self.recovers and (rows := await self.store.limits.runs(after, RESTORED_AT_ONCE)):
             for after, dag_id, name, state, wake_at, run_type, schedule in rows:
                 if state not in ("queued", "running") and after not in stopping:
@@ -109,7 +113,15 @@ class RunLimits(Part):
         self._admission.wait(lane, run.key)
         if self.recovers:
             self._next_runs.offer(run, lane.waiting)
+        if run.facts.lenders:
+            self.note_borrower(run)
         return False
+
+    def note_borrower(self, run: LiveRun) -> None:
+        """No backlog holds up its lane for as long as it waits there."""
+        if (lane := self._lanes[run.dag_id].get(run.lane)) is not None:
+            self._borrowers.setdefault(self._catalog[run.dag_id], {}).setdefault(lane, set()).add(run.key)
+            self.commits.wake()
 
     def occupy(self, run: LiveRun) -> None:
         live = self._catalog[run.dag_id]
@@ -127,6 +139,7 @@ class RunLimits(Part):
         if not run.lane:
             return
         lane, waited, key = self._lanes[run.dag_id].get(run.lane), run.in_lane, run.key
+        self._drop_borrower(run, lane)
         self._set_lane(run, "")
         if lane is None or not (self.recovers or key in self._own):
             run.in_lane = False
@@ -146,6 +159,12 @@ class RunLimits(Part):
 
     def lanes_of(self, dag_id: str, key: KeySlots) -> list[RunLane]:
         return [*filter(None, [self._lanes[dag_id].get(key.label)]), *self._by_key.get((dag_id, key), ())]
+
+    def keys_of(self, dag_id: str, lane: str) -> list[KeySlots]:
+        return found.keys if (found := self._lanes[dag_id].get(lane)) else []
+
+    def holders(self, key: KeySlots) -> list[int]:
+        return [run for dag_id in list(self._lanes) for lane in self.lanes_of(dag_id, key) for run in lane.holders]
 
     def refuse_deadlock(self, parent: LiveRun, live: LiveDag, child: Trigger) -> None:
         """If parents that wait for their children took all of a key's slots, no child could start."""
@@ -233,6 +252,14 @@ class RunLimits(Part):
             queue.unasked += 1 if waits else -1
             self._schedules.wake(self._schedules[run.dag_id])
 
+    def _drop_borrower(self, run: LiveRun, lane: RunLane | None) -> None:
+        if self._borrowers and lane in (lanes := self._borrowers.get(live := self._catalog[run.dag_id], {})):
+            lanes[lane].discard(run.key)
+            if not lanes[lane]:
+                del lanes[lane]
+            if not lanes:
+                del self._borrowers[live]
+
     def _declare(self, live: LiveDag) -> None:
         if live.dag is None:
             self._loaded.discard(live)
@@ -276,11 +303,8 @@ class RunLimits(Part):
 
     async def _count_running(self, live: LiveDag) -> None:
         """Runs that began before a deploy gave their DAG a limit take its slots too, even more than it has."""
-        keys = await read_with_retry(self.store.runs.running_keys, live.dag_id)
-        for first in range(0, len(keys), run_loader.PAGE):
-            page = keys[first : first + run_loader.PAGE]
-            await read_with_retry(self._run_cache.load, page)
-            for run in filter(None, map(self._run_cache.runs.get, page)):
+        async for page in self._run_cache.pages(await read_with_retry(self.store.runs.running_keys, live.dag_id)):
+            for run in page:
                 if run.counted and live.runs.limits and not self.is_in_its_lane(run):
                     self.forget(run)
                     self.occupy(run)
@@ -292,8 +316,7 @@ class RunLimits(Part):
 
     def _measure(self, room: Limit, live: LiveDag) -> bool:
         """True if the DAG has room for another run."""
-        is_open = live.limit.pressure < lifecycle.BACKLOG or live.runs.borrowers
-        room.size = live.runs.room if is_open and not live.runs.catching_up else 0
+        room.size = live.runs.room if live.limit.pressure < lifecycle.BACKLOG and not live.runs.catching_up else 0
         return room.used < room.size
 
     def _measure_all(self) -> None:
@@ -301,10 +324,28 @@ class RunLimits(Part):
             self._measure(room, live)
             self._admission.look_at(room)
 
+    def _past_backlog(self) -> RunLane | None:
+        """A borrower's lane whose first run only a backlog holds back. A key's runs still start in their order."""
+        for live, lanes in self._borrowers.items():
+            held_back = live.limit.pressure >= lifecycle.BACKLOG and not live.runs.catching_up
+            for lane in lanes if held_back and self._rooms[live].used < live.runs.room else ():
+                if lane.waiting and self._admission.has_slots(lane):
+                    return lane
+        return None
+
+    def _has_work(self) -> bool:
+        return self._admission.has_work or self._past_backlog() is not None
+
+    def _pick(self) -> tuple[RunLane, int] | None:
+        if (picked := self._admission.pick()) is not None or (lane := self._past_backlog()) is None:
+            return picked
+        self._admission.hold(lane, key := lane.pop())
+        return lane, key
+
     def _look_again(self, changes: Changes) -> None:
         """Room may have come free since `_advance`, in the making of this very commit."""
         self._measure_all()
-        if self._admission.has_work and not self._loading and not self.background.stopping:
+        if self._has_work() and not self._loading and not self.background.stopping:
             self.commits.then(self.commits.wake)
 
     def _advance(self) -> None:
@@ -319,12 +360,12 @@ class RunLimits(Part):
         if self._outdated:
             self._loading = True
             self.background.spawn(self._requeue_outdated())
-        elif self._admission.has_work:
+        elif self._has_work():
             self._start_next()
 
     def _start_next(self) -> None:
         to_load: list[tuple[RunLane, int, Starts | None]] = []
-        for lane, key in islice(iter(self._admission.pick, None), BURST):
+        for lane, key in islice(iter(self._pick, None), BURST):
             starts = self._limits.run_admitted(lane.keys)
             # None may overtake one that has to be loaded.
             if to_load or (run := self._run_cache.runs.get(key)) is None:
@@ -342,6 +383,7 @@ class RunLimits(Part):
     def _start(self, run: LiveRun, lane: RunLane, live: LiveDag) -> None:
         """A deploy may have changed how keys are worked out, which only the run itself can show."""
         if lane.load_id == live.load_id or self.is_in_its_lane(run):
+            self._drop_borrower(run, lane)
             self._set_waiting(run, False)
             self._runs.start_admitted(run, live)
         else:
@@ -371,7 +413,7 @@ class RunLimits(Part):
 
     async def _requeue_outdated(self) -> None:
         keys: list[int] = []
-        while self._outdated and len(keys) < run_loader.PAGE:
+        while self._outdated and len(keys) < PAGE:
             lane = self._outdated[0]
             if lane.waiting and self._is_outdated(lane):
                 # As holders for the moment, so that they can be cancelled while they are read.
@@ -383,7 +425,7 @@ class RunLimits(Part):
         for run in filter(None, map(self._run_cache.runs.get, keys)):
             if run.in_lane:
                 self.forget(run)
-                self._catalog[run.dag_id].runs.enqueue()
+                self._catalog[run.dag_id].runs.enqueue(run)
         self._done_loading()
 
     def _done_loading(self) -> None:
@@ -393,7 +435,7 @@ class RunLimits(Part):
     async def _sort_queued(self, live: LiveDag) -> None:
         """Runs that were queued without their keys join their lanes, even while `max_active_runs` is full."""
         await self.commits.committed()
-        rows = await read_with_retry(self.store.runs.next_due, live.dag_id, ("queued",), run_loader.PAGE)
+        rows = await read_with_retry(self.store.runs.next_due, live.dag_id, ("queued",), PAGE)
         await read_with_retry(self._run_cache.load, [row.key for row in rows])
         for run in filter(None, (self._run_cache.runs.get(row.key) for row in rows)):
             if run.state == "queued" and live.dag is not None and live.runs.limits:

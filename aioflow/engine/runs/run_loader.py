@@ -5,6 +5,7 @@ Only under a leader that has this part do waiting runs leave memory.
 
 import logging
 from collections.abc import Callable
+from itertools import islice
 
 from aioflow.core.admission import keeps_slots
 from aioflow.core.live_run import LiveRun
@@ -12,14 +13,13 @@ from aioflow.core.records import Changes
 from aioflow.engine.runs.catalog import Catalog, LiveDag
 from aioflow.engine.runs.lifecycle import BACKLOG, Runs
 from aioflow.engine.runs.part import Context, Part
-from aioflow.engine.runs.run_cache import RunCache
+from aioflow.engine.runs.run_cache import PAGE, RunCache
 from aioflow.engine.support.clock import Timer
 from aioflow.engine.support.log import log
 from aioflow.model.dag import DAG
 from aioflow.store.retry import read_with_retry
 from aioflow.store.schema import AT_ONCE, IN_MEMORY, NEVER
 
-PAGE = 128
 # A run that is needed again sooner than this stays in memory.
 HORIZON = 30.0
 # Runs are loaded this long before they are due, so that their timers fire on time.
@@ -60,8 +60,6 @@ class RunLoader(Part):
                 live.next_wake = min(live.next_wake, max(count.first_wake_at, AT_ONCE))
                 if live.next_wake == AT_ONCE:
                     self.recovering.add(live)
-        for dag_id in (await self.store.processes.ended_runs()).values():
-            self._catalog[dag_id].runs.active += 1
 
     def start(self) -> None:
         self._started = True
@@ -77,8 +75,8 @@ class RunLoader(Part):
             self._holders[live] = await read_with_retry(self.store.runs.left_in_calls, dag.dag_id, MOST_HOLDERS)
 
     async def _load_holders(self, keys: list[int]) -> None:
-        for first in range(0, len(keys), PAGE):
-            await read_with_retry(self._run_cache.load, keys[first : first + PAGE])
+        async for _ in self._run_cache.pages(keys):
+            pass
         self.admission.awaits_holders -= 1
         self.commits.wake()
 
@@ -170,13 +168,18 @@ class RunLoader(Part):
         return len(keys)
 
     async def _start_queued(self, live: LiveDag) -> int:
-        rows = await self.store.runs.next_due(live.dag_id, ("queued",), min(PAGE, max(live.runs.room, 0)))
-        await self._run_cache.load(row.key for row in rows)
-        for row in rows:
-            run = self._run_cache.runs.get(row.key)
-            if run is not None and run.state == "queued" and live.runs.room > 0:
+        queue, most = live.runs, min(PAGE, max(live.runs.room, 0))
+        if live.limit.pressure < BACKLOG:
+            keys = [row.key for row in await self.store.runs.next_due(live.dag_id, ("queued",), most)]
+        else:
+            keys = list(islice(queue.borrowers, most))
+        await self._run_cache.load(keys)
+        for key in keys:
+            if (run := self._run_cache.runs.get(key)) is None:
+                queue.borrowers.pop(key, None)
+            elif run.state == "queued" and queue.room > 0:
                 self._runs.start_queued(run)
-        return len(rows)
+        return len(keys)
 
 
 def _has_room(live: LiveDag) -> bool:

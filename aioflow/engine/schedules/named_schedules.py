@@ -282,7 +282,8 @@ class NamedSchedules(Part):
         self._set_timer()
 
     def _until(self, live: LiveDag) -> float:
-        return _last_due(self.now(), _ANY_TIME if live.dag is None else bounds_of(live.dag))
+        bounds = self._bounds.get(live.dag_id) or (_ANY_TIME if live.dag is None else bounds_of(live.dag))
+        return _last_due(self.now(), bounds)
 
     def _make_runs(self, live: LiveDag, row: NamedSchedule, active: list[int]) -> NamedSchedule:
         dag, bounds, spec, now = live.dag, self._bounds[live.dag_id], row.spec, self.now()

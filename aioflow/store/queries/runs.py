@@ -1,5 +1,7 @@
 """Runs as the leader needs them: which are due, and all that brings one back into memory."""
 
+import re
+from ast import literal_eval
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -34,6 +36,9 @@ _WHOLE_RUN = (
     *(f"SELECT {', '.join(table.columns)} FROM {table.name} WHERE run IN" for table in (WAITS, CALLBACKS)),
 )
 # The first condition lets the database use the partial index `runs_live`.
+# With a DAG's id, the name in `meta` of when one of its runs last started.
+LAST_START = "started "
+_RUN_KEY = re.compile(r"""run (\S+) (['"].*['"])(?: /\S*)?$""")
 _LIVE = "dag_id = ? AND state = ? AND wake_at >= 0"
 # A renamed task's other rows are written anew from memory. A callback's stays, since the callback may be running.
 _RENAMED_IN_PLACE = [
@@ -215,6 +220,14 @@ class RunQueries(Queries):
         for_run = first.format("waits.key >= 'run ' || dags.dag_id || ' ' AND waits.key < 'run ' || dags.dag_id || '!'")
         sql = "SELECT dags.dag_id, runs.dag_id, run_id FROM dags CROSS JOIN runs "
         return await self.rows(f"{sql}WHERE runs.key = coalesce(({for_code}), ({for_run})) ORDER BY 1", urgent=True)
+
+    async def awaited_by(self, key: int) -> tuple[str, list[RunRow]]:
+        """A run's name for people, and the first of the runs that it waits for by id."""
+        sql = "SELECT dag_id, run_id, waits.key FROM runs JOIN waits ON run = runs.key "
+        waits = await self.rows(f"{sql}WHERE runs.key = ? AND waits.key LIKE 'run %' LIMIT 20", key)
+        names = [match.groups() for *_, awaited in waits if (match := _RUN_KEY.match(awaited))]
+        found = [await self.find(dag_id, literal_eval(run_id)) for dag_id, run_id in names]
+        return f"run {waits[0][1]!r} of DAG {waits[0][0]!r}" if waits else "", list(filter(None, found))
 
     async def waiting_dags(self, keys: Sequence[str]) -> set[str]:
         found: set[str] = set()

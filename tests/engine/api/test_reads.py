@@ -87,3 +87,16 @@ async def test_notes_leave_out_the_engines_bookkeeping(home):
         await run.clear()
         await run.wait()
         assert [(each.try_number, each.notes) for each in await run.tasks()] == [(2, {"note": "checked"})]
+
+
+async def test_a_dags_last_start_counts_an_old_run_that_ran_again(home, clock):
+    with DAG("d") as dag:
+        task(dict, task_id="only")()
+    async with Engine([dag], home=home, clock=clock) as engine:
+        runs = []
+        for _ in range(3):
+            runs.append(await engine.trigger(dag))
+            await clock.advance(3600)
+        await runs[0].clear()
+        await clock.advance(60)
+        assert (await engine.get_dag("d")).last_started_at == (await runs[0].info()).started_at

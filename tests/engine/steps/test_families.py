@@ -1,6 +1,7 @@
 """What acts on many runs at once keeps a parent and its child runs consistent."""
 
 import asyncio
+from collections import Counter
 from contextlib import AsyncExitStack, suppress
 from datetime import timedelta
 
@@ -333,11 +334,73 @@ async def test_health_names_runs_of_capped_dags_that_wait_for_each_other(home, c
         for dag_id, child in ("ab", "ba"):
             await engine.trigger(dag_id, {"child": child}, "r")
         await clock.advance(60)
+        [warning] = (await engine.health()).warnings
+        for holder, wanted in ("ab", "ba"):
+            assert (
+                f"'r' of DAG {holder!r}, whose child run waits for a place under max_active_runs of DAG {wanted!r}"
+                in warning
+            )
+
+
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize("slots", [1, 2])
+async def test_health_names_the_ring_of_a_deadlock_between_limits_of_dags(home, clock, slots, restart):
+    async def main(params):
+        await sleep(params.get("after", 0))
+        if below := params.get("below"):
+            await run_dag(below[0], {"below": below[1:]})
+
+    dags = [workflow(main, name, {"limits": [Limit(name, slots=slots)]}) for name in "ab"] + [workflow(main, "via")]
+    async with AsyncExitStack() as stack:
+        engine = await stack.enter_async_context(Engine(dags, home=home, clock=clock))
+        for number in range(slots):
+            await engine.trigger("a", {"below": ["via", "b"], "after": 5}, f"r{number}")
+            await engine.trigger("b", {"below": ["a"], "after": 5 if number else 100}, f"r{number}")
+        await clock.advance(60)
         assert (await engine.health()).warnings == ()
+        await clock.advance(60)
+        if restart:
+            await stack.aclose()
+            engine = await stack.enter_async_context(Engine(dags, home=home, clock=clock))
+        [warning] = (await engine.health()).warnings
+        assert warning.startswith("There is a deadlock")
+        for holder, wanted in ("ab", "ba"):
+            assert f"of DAG {holder!r}, whose child run waits for the limit {wanted!r}" in warning
+        await (await engine.get_run("a", "r0")).cancel()
+        await clock.advance(60)
+        assert (await engine.health()).warnings == ()
+        assert {each.state for each in (await engine.runs("b")).items} <= {"success", "failed"}
+
+
+@pytest.mark.parametrize("limited", [False, True])
+async def test_a_child_that_passes_a_backlog_takes_no_other_run_along(home, clock, monkeypatch, limited):
+    set_limits(monkeypatch, task_backlog=2)
+
+    async def main():
+        await sleep(60)
+        await run_dag("child", {"key": "own"})
+        await sleep(HOUR)
+
+    async def work():
+        pass
+
+    options = {"limits": [Limit("runs", key="{{ params.key }}", slots=100)] * limited, "max_active_runs": 4}
+    dags = [workflow(main, pool="one"), workflow(work, "child", options, pool="one")]
+    async with Engine(dags, home=home, clock=clock) as engine:
+        await engine.set_pool("one", 1)
+        await engine.trigger("d")
+        await clock.advance(5)
+        for number in range(8):
+            await engine.trigger("child", {"key": number})
+            await clock.advance(0)
+        await engine.pause("child")
+        await clock.advance(120)
+        await engine.unpause("child")
+        await clock.advance(60)
+        states = Counter(each.state for each in (await engine.runs("child")).items)
+        assert states == {"running": 2, "queued": 6, "success": 1}
         await clock.advance(HOUR)
-        first, second = (await engine.health()).warnings
-        assert "Run 'r' of DAG 'b' waits for DAG 'a', which has long had runs queued" in first
-        assert "Run 'r' of DAG 'a' waits for DAG 'b'" in second
+        assert {each.state for each in (await engine.runs()).items} == {"success"}
 
 
 async def test_a_child_does_not_queue_behind_a_backlog_that_waits_for_its_parents_slot(home, clock, monkeypatch):

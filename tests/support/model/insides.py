@@ -23,6 +23,9 @@ def shrink_limits(monkeypatch, rng):
     shrunk = [name for name in SMALL_LIMITS if rng.random() < 0.5]
     for name in shrunk:
         monkeypatch.setattr(f"aioflow.{name}", SMALL_LIMITS[name])
+    if "engine.runs.run_loader.PAGE" in shrunk:
+        for name in ("run_cache", "run_limits"):
+            monkeypatch.setattr(f"aioflow.engine.runs.{name}.PAGE", 1)
     if "engine.runs.run_loader.BACKLOG" in shrunk:
         for name in ("BACKLOG", "LINE_BYTES", "LARGE_RESULT"):
             monkeypatch.setattr(f"aioflow.engine.runs.overflow.{name}", 1)

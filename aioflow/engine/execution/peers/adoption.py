@@ -9,12 +9,13 @@ from math import inf
 from aioflow.core.admission import Limit, SlotRequests
 from aioflow.core.live_run import LiveRun
 from aioflow.core.plan import Node
-from aioflow.core.records import PARKED, LiveTask
+from aioflow.core.records import PARKED
 from aioflow.core.undo import note_stop
 from aioflow.engine.execution.attempts import Attempt, Attempts
 from aioflow.engine.execution.peers import protocol
 from aioflow.engine.execution.peers.assignments import Assignment, Assignments, Peer
 from aioflow.engine.execution.workers.remote import PackedError
+from aioflow.engine.runs.lifecycle import Runs
 from aioflow.engine.runs.limits import Limits
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.runs.run_cache import RunCache
@@ -23,10 +24,8 @@ from aioflow.model.dag import DAG
 from aioflow.model.operator import BaseOperator
 from aioflow.model.support.names import split_iteration
 from aioflow.store.queries.processes import StoredAssignment
-from aioflow.store.retry import read_with_retry
 from aioflow.store.schema import ASSIGNMENTS
 
-_RUNS_AT_ONCE = 128
 _STOPPED = "The task was stopped from outside."
 
 
@@ -35,6 +34,7 @@ class Adoption(Part):
         self,
         context: Context,
         run_cache: RunCache,
+        runs: Runs,
         attempts: Attempts,
         limits: Limits,
         assignments: Assignments,
@@ -42,6 +42,7 @@ class Adoption(Part):
     ) -> None:
         super().__init__(context)
         self._run_cache = run_cache
+        self._runs = runs
         self._attempts = attempts
         self._limits = limits
         self._assignments = assignments
@@ -58,9 +59,9 @@ class Adoption(Part):
 
     async def adopt(self) -> None:
         """Once this returns, every slot that another process holds is counted."""
-        keys = list(self._rows)
-        for first in range(0, len(keys), _RUNS_AT_ONCE):
-            await read_with_retry(self._run_cache.load, keys[first : first + _RUNS_AT_ONCE])
+        async for page in self._run_cache.pages(list(self._rows)):
+            for run in page:
+                self._runs.wind_down(run)
         self._run_cache.before_fit.remove(self._attach)
         while self._rows:
             for row in self._rows.popitem()[1]:
@@ -88,7 +89,7 @@ class Adoption(Part):
                 # It was cleared, marked or timed out, and its code may still run.
                 self.core.shell.stop_attempt(task)
                 declared = run.plan.dag and run.plan.dag.task_dict.get(split_iteration(task.task_id)[0])
-                if declared and declared.undo_with is not None:
+                if not declared or declared.undo_with is not None:
                     note_stop(task)
 
     def _take_operators(self, run: LiveRun, callbacks: object) -> None:
@@ -96,11 +97,10 @@ class Adoption(Part):
             if (attempt := self._arriving.pop()).ti is not None:
                 _take_operator(attempt)
 
-    def _is_placed(self, task: LiveTask) -> bool:
+    def _is_placed(self, attempt: Attempt) -> bool:
         """A held run, or one whose DAG is not loaded, may have no place for it."""
-        if task.attempt is not None:
-            _take_operator(task.attempt)
-        return task.node.operator is not self._unknown
+        _take_operator(attempt)
+        return attempt.task.node.operator is not self._unknown
 
     def _disown(self, row: StoredAssignment) -> None:
         """Its run is gone, or cannot be read."""

@@ -14,7 +14,7 @@ from aioflow.core.interrupts import engine_crashed
 from aioflow.core.keyed_limits import KeySlots
 from aioflow.core.live_run import LiveRun
 from aioflow.core.records import LiveTask
-from aioflow.core.undo import note_stop
+from aioflow.core.undo import note_stop, note_without_code
 from aioflow.engine.execution.attempts import Attempt, Attempts
 from aioflow.engine.execution.peers import protocol
 from aioflow.engine.execution.peers.profile import Profile
@@ -22,6 +22,7 @@ from aioflow.engine.execution.peers.protocol import Entry, Result, SentRun, job_
 from aioflow.engine.execution.runners import with_remote_trigger
 from aioflow.engine.execution.suspects import Suspects
 from aioflow.engine.execution.workers.remote import PackedError, unpack_outcome
+from aioflow.engine.runs.lifecycle import Runs
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.support.log import log
 from aioflow.model.runtime.attempt import Outcome
@@ -70,8 +71,8 @@ class Assignment:
         self.peer = peer
         self.attempt = attempt
         self.waiting: ExitStack | None = None
-        self.is_placed: Callable[[LiveTask], bool] | None = None
-        """Of an adopted attempt: whether the loaded code has its task."""
+        self.is_placed: Callable[[Attempt], bool] = lambda attempt: True
+        """Whether the loaded code has its task, which it may not if the attempt was adopted."""
         peer.owned[number] = attempt.assignment = self
         # Its code counts as a thread that has yet to end, so it keeps its slots until its owner says otherwise.
         attempt.remote, attempt.threads = True, 1
@@ -85,8 +86,9 @@ class Assignment:
 
 
 class Assignments(Part):
-    def __init__(self, context: Context, attempts: Attempts, suspects: Suspects) -> None:
+    def __init__(self, context: Context, runs: Runs, attempts: Attempts, suspects: Suspects) -> None:
         super().__init__(context)
+        self._runs = runs
         self._attempts = attempts
         self._suspects = suspects
         self.addressed: dict[Peer, None] = {}
@@ -166,9 +168,7 @@ class Assignments(Part):
         elif kind == protocol.PUSH:
             attempt.push(*details)
         elif kind == protocol.COMPLETED:
-            attempt.ti.completed, attempt.ti.pushed = True, details[0]
-            if attempt.task.node.undo:
-                note_stop(attempt.task)
+            self._completed(assignment, *details)
         elif kind == protocol.GONE and attempt.returned:
             self._gone(assignment)
         elif kind == protocol.GONE:
@@ -176,6 +176,14 @@ class Assignments(Part):
             self._end(assignment, protocol.RETURNED, False, "")
         else:
             self._end(assignment, kind, *details)
+
+    def _completed(self, assignment: Assignment, xcom: dict[str, str], succeeds: bool) -> None:
+        attempt = assignment.attempt
+        attempt.ti.completed, attempt.ti.pushed = True, xcom
+        if not assignment.is_placed(attempt):
+            note_without_code(self.core, attempt.task, xcom)
+        elif attempt.task.node.undo and not succeeds:
+            note_stop(attempt.task)
 
     @staticmethod
     def _set_idle(assignment: Assignment, is_idle: bool) -> None:
@@ -198,7 +206,7 @@ class Assignments(Part):
         elif kind == protocol.ENDED and task.node.undo:
             # Its owner may have stopped it unasked, at a timeout.
             note_stop(task)
-        is_placed = assignment.is_placed is None or assignment.is_placed(task)
+        is_placed = assignment.is_placed(attempt)
         if kind == protocol.ENDED and is_placed:
             try:
                 outcome = self._outcome(attempt, detail)
@@ -220,6 +228,7 @@ class Assignments(Part):
             # With no code to say what follows from it, only a plain success is kept. All else runs again.
             task.xcom, task.ended_at = detail, self.core.now
             self.core.record(task, "success")
+        self._runs.wind_down(attempt.run)
 
     def _start_again(self, task: LiveTask, kind: str, reason: str, is_check: bool) -> None:
         transitions = self.transitions()
@@ -243,6 +252,7 @@ class Assignments(Part):
     def _gone(self, assignment: Assignment) -> None:
         self._drop(assignment)
         assignment.attempt.thread_ended()
+        self._runs.wind_down(assignment.attempt.run)
 
     def _drop(self, assignment: Assignment) -> None:
         del assignment.peer.owned[assignment.id]

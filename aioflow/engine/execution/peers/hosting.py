@@ -261,9 +261,10 @@ class Hosting(Part):
             if attempt.waits:
                 self.report(protocol.IDLE, attempt.id, True)
 
-    def _tell_if_completed(self, attempt: HostedAttempt) -> None:
+    def _tell_if_completed(self, attempt: HostedAttempt, succeeds: bool = False) -> None:
+        """Even beside a success, since the leader may lack the code that says that the task has an undo."""
         if attempt.ti.completed and attempt.task.node.undo and attempt.ending is None:
-            self.report(protocol.COMPLETED, attempt.id, attempt.ti.pushed)
+            self.report(protocol.COMPLETED, attempt.id, attempt.ti.pushed, succeeds)
 
     def _tell_secret(self, secret: str) -> None:
         """The leader must know what to encrypt in the results that follow."""
@@ -321,8 +322,7 @@ class Hosting(Part):
             self.report(kind, attempt.id, still_runs, detail)
         else:
             outcome = attempt.settle(outcome, self.now())
-            if outcome.state != "success":
-                self._tell_if_completed(attempt)
+            self._tell_if_completed(attempt, outcome.state == "success")
             result = pack_result(outcome, attempt.ti, bool(attempt.task.node.callback_states))
             self.report(protocol.ENDED, attempt.id, still_runs, result)
         # Callbacks run in the leader.

@@ -19,6 +19,7 @@ from aioflow.engine.execution.peers.profile import Profile
 from aioflow.engine.execution.runners import Runners
 from aioflow.engine.execution.suspects import Suspects
 from aioflow.engine.runs.catalog import Catalog, LiveDag
+from aioflow.engine.runs.lifecycle import Runs
 from aioflow.engine.runs.limits import Limits
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.runs.run_cache import RunCache
@@ -51,6 +52,7 @@ class Members(Part):
         profile: Profile,
         catalog: Catalog,
         run_cache: RunCache,
+        runs: Runs,
         attempts: Attempts,
         runners: Runners,
         suspects: Suspects,
@@ -61,8 +63,8 @@ class Members(Part):
         self._catalog = catalog
         self._vault = self.store.codec.vault
         self._members: dict[str, _Member] = {}
-        self._assignments = Assignments(context, attempts, suspects)
-        self._adoption = Adoption(context, run_cache, attempts, limits, self._assignments, self._member)
+        self._assignments = Assignments(context, runs, attempts, suspects)
+        self._adoption = Adoption(context, run_cache, runs, attempts, limits, self._assignments, self._member)
         self.placement = Placement(context, attempts, runners, self._assignments, profile)
         self.news = asyncio.Event()
         self.adopted = asyncio.Event()

@@ -1,19 +1,18 @@
 """The list of DAGs, each with its latest runs."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from aioflow.store.conditions import Condition
 from aioflow.store.pages import Page, Where
-from aioflow.store.queries import scans
-from aioflow.store.queries.backfills import Job
 from aioflow.store.queries.listings.paging import Listing
-from aioflow.store.queries.runs import held_count
+from aioflow.store.queries.runs import LAST_START, held_count
 from aioflow.store.records import DagInfo, RunBrief, moment, moment_if
 
 _LATEST = "FROM runs WHERE runs.dag_id = {} ORDER BY logical_date DESC, key DESC LIMIT"
 _RUNNING = "runs.dag_id = dag_cards.dag_id AND state = 'running' AND wake_at >= 0"
+_NOTED_START = f"(SELECT value FROM meta WHERE name = '{LAST_START}' || dag_cards.dag_id)"
 _CARDS = "FROM dag_cards LEFT JOIN dag_states USING (dag_id)"
 
 
@@ -32,35 +31,19 @@ class DagSearch(NamedTuple):
 
 class DagListing(Listing):
     async def page(self, search: DagSearch, recent: int, descending: bool, limit: int, offset: int) -> Page[DagInfo]:
-        columns = (
-            f"dag_id, loaded, paused, card, {held_count('dag_cards.dag_id')}, {_last_start(_RUNNING, 'wake_at, key')}"
-        )
+        columns = f"dag_id, loaded, paused, card, {held_count('dag_cards.dag_id')}, {_NOTED_START}"
         order = "dag_id DESC" if descending else "dag_id"
         page = await self._page(columns, _CARDS, await self._where(search), order, limit, offset)
         names = [name for name, *_ in page.items]
         sql = f"SELECT run_id, state, logical_date, started_at {_LATEST.format('?')} ?"
         runs = await self.database.read([(sql, (name, recent)) for name in names]) if names else []
-        starts, found = await self._starts_of_old_dates(names), []
-        for (name, is_loaded, is_paused, card, held, running_since), latest in zip(page.items, runs, strict=True):
+        found = []
+        for (name, is_loaded, is_paused, card, held, noted), latest in zip(page.items, runs, strict=True):
             briefs = [RunBrief(run_id, state, moment(date)) for run_id, state, date, _ in latest]
-            last_start = max(running_since or 0, starts.get(name, 0), *(started for *_, started in latest))
+            last_start = max([float(noted or 0), *(started for *_, started in latest)])
             about = json.loads(card) | {"held_runs": held, "last_started_at": moment_if(last_start)}
             found.append(DagInfo(name, bool(is_loaded), bool(is_paused), briefs, **about))
         return page.holding(found)
-
-    async def _starts_of_old_dates(self, dag_ids: Collection[str]) -> dict[str, float]:
-        """Among the store's newest runs, and at the end of each DAG's last backfill. No index has runs by start."""
-        newest = f"SELECT dag_id, started_at FROM runs ORDER BY key DESC LIMIT {scans.SLICE // 5}"
-        starts = await self.pairs(f"SELECT dag_id, max(started_at) FROM ({newest}) AS newest GROUP BY dag_id")
-        newest = f"SELECT id, dag_id FROM backfills ORDER BY id DESC LIMIT {scans.SLICE}"
-        last = self.database.in_few.format(f"SELECT max(id) FROM ({newest}) AS newest GROUP BY dag_id")
-        stored = await self.pairs(f"SELECT dag_id, job FROM backfills WHERE id {last}")
-        jobs = [Job(**json.loads(self.codec.unseal(stored[name]))) for name in dag_ids if name in stored]
-        sql = "SELECT " + _last_start("dag_id = ? AND logical_date <= ?", "logical_date DESC")
-        ends = await self.database.read([(sql, (job.dag_id, float(job.final))) for job in jobs]) if jobs else []
-        for job, ((started,),) in zip(jobs, ends, strict=True):
-            starts[job.dag_id] = max(starts.get(job.dag_id, 0), started or 0)
-        return starts
 
     async def _where(self, search: DagSearch) -> Where:
         where = Where()
@@ -84,8 +67,3 @@ class DagListing(Listing):
         if search.running is not None:
             where.add(f"(SELECT 1 FROM runs WHERE {_RUNNING} LIMIT 1) IS {'NOT ' * search.running}NULL")
         return where
-
-
-def _last_start(chosen: str, order: str) -> str:
-    first = f"SELECT started_at FROM runs WHERE {chosen} ORDER BY {order} LIMIT 25"
-    return f"(SELECT max(started_at) FROM ({first}) AS sampled)"

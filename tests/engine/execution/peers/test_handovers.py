@@ -321,6 +321,62 @@ async def test_a_cancel_between_leaders_undoes_what_another_process_completes(en
     assert (await run.wait(), undone) == ("failed", ["paid"])
 
 
+@pytest.mark.parametrize("callback", [None, print], ids=["plain", "with a callback"])
+@pytest.mark.parametrize("order", ["lead end cancel load", "lead cancel end load", "lead cancel load end"])
+async def test_a_leader_without_the_code_forgets_no_undo(engines, order, callback):
+    began, go, keys, undone = threading.Event(), threading.Event(), [], []
+
+    async def refund(result, ti):
+        undone.append((result, ti.task.undoes))
+
+    def charge(ti):
+        keys.append(ti.idempotency_key)
+        began.set()
+        go.wait(60)
+        return "paid"
+
+    dag = single(charge, undo=refund, on_success_callback=callback)
+    leader = await engines.start("leader", [dag], work=False)
+    run = await (await engines.worker("worker", [dag])).trigger(dag)
+    await until(began.is_set)
+    await engines.stop(leader)
+
+    async def has_ended():
+        return not await count(leader, "assignments")
+
+    for act in order.split():
+        if act == "lead":
+            leader = await engines.start("next", [])
+            await taken_on(leader, 1)
+        elif act == "end":
+            go.set()
+            await until(has_ended)
+        else:
+            await (run.cancel() if act == "cancel" else load(leader, dag))
+    assert (await run.wait(), undone) == ("failed", [("paid", keys[0])])
+
+
+@pytest.mark.parametrize("cancelled", ["between leaders", "under the next"])
+async def test_a_leader_without_the_code_ends_a_cancelled_run_that_owes_nothing(engines, home, cancelled):
+    began = asyncio.Event()
+
+    async def charge():
+        began.set()
+        await asyncio.Event().wait()
+
+    dag = single(charge, undo=print)
+    leader = await engines.start("leader", [dag], work=False)
+    run = await (await engines.worker("worker", [dag])).trigger(dag, run_id="r")
+    await began.wait()
+    await engines.stop(leader)
+    if cancelled == "between leaders":
+        async with Engine(home=home, lead=False) as client:
+            await (await client.get_run("one", "r")).cancel()
+    await engines.start("next", [])
+    await run.cancel()
+    assert await run.wait() == "failed"
+
+
 @pytest.mark.parametrize("options", [{"max_active_runs": 1}, {"limits": [Limit("one", slots=1)]}])
 async def test_a_cancelled_run_whose_code_still_runs_keeps_its_place_under_the_next_leader(engines, options):
     calls, go = [], threading.Event()
