@@ -1,6 +1,7 @@
 """`Limit`, which bounds tasks or runs by key, and `RetryAfter`, with which a task backs off."""
 
 import re
+import time
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from datetime import timedelta
@@ -8,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from aioflow.exceptions import AirflowException, DagDefinitionError
 from aioflow.model import arguments as check
-from aioflow.model.host import is_async
+from aioflow.model.host import current_host, is_async
 from aioflow.model.support.backoff import seconds_to_wait
 from aioflow.model.support.names import check_id
 
@@ -104,7 +105,8 @@ class RetryAfter(AirflowException):
             try:
                 delay = float(delay)
             except ValueError:
-                delay = delay if (seconds := seconds_to_wait(str(delay))) is None else seconds
+                now = time.time if (host := current_host()) is None else host.now
+                delay = delay if (seconds := seconds_to_wait(str(delay), now)) is None else seconds
         # One that is worked out from a server's clock may be negative.
         if isinstance(delay, timedelta):
             delay = delay.total_seconds()

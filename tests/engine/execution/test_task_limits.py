@@ -4,6 +4,7 @@ import asyncio
 import random
 import time
 from contextlib import suppress
+from email.utils import formatdate
 
 import pytest
 from pydantic import BaseModel
@@ -510,3 +511,19 @@ async def test_one_keys_backlog_waits_in_the_store_in_order_and_holds_back_no_ne
     async with Engine([dag], home=home, clock=clock) as engine:
         await clock.advance(1200 * restart)
     assert sorted(desk.started, key=lambda name: name[0]) == [*names, "c00"]
+
+
+async def test_a_date_to_retry_after_is_read_by_the_engines_clock(home, clock):
+    starts = []
+
+    async def call():
+        starts.append(clock.now())
+        if len(starts) == 1:
+            raise RetryAfter(formatdate(starts[0] + 600, usegmt=True))
+
+    with DAG("d") as dag:
+        task(call)()
+    async with Engine([dag], home=home, clock=clock) as engine:
+        await engine.trigger(dag)
+        await clock.advance(3600)
+    assert [at - starts[0] for at in starts] == [0, 600]
