@@ -269,7 +269,7 @@ class DurableCalls(Part):
 def _give_code(journal: Journal, step: Step, node: StepNode) -> None:
     if journal.identity is None:
         journal.identity = journal.ti.identity
-    step.node, node.step_id = node, step.task_id
+    step.node, node.step_id, node.name = node, step.task_id, step.name
     node.caller, node.number, node.digest = journal.identity, step.number, step.digest
     if node.callback_states:
         step.facts = step.facts._replace(callbacks=node.declared.callbacks_name)

@@ -105,6 +105,9 @@ class Journal:
     def first_unmade(self) -> Step | None:
         return self._owed[0] if self._owed else None
 
+    def has_recorded(self, digest: str) -> bool:
+        return bool(self._recorded.get(digest))
+
     def node_for(self, decorated: Any) -> Any:
         if decorated is not self._last_called:
             node = self._part.nodes.of(decorated, self.ti.task.dag)

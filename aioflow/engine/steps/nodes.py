@@ -47,7 +47,7 @@ class StepNodes:
 class StepNode(Node):
     """One call's arguments. All else is shared, as the attributes of a subclass for each `@task`."""
 
-    __slots__ = ("_args", "_fields", "_kwargs", "caller", "digest", "number", "step_id")
+    __slots__ = ("_args", "_fields", "_kwargs", "caller", "digest", "name", "number", "step_id")
     declared: ClassVar[BaseOperator]
     settings: ClassVar[dict[str, Any]]
     """Its operator's attributes. Of the template fields, it has only those that hold anything."""
@@ -56,6 +56,8 @@ class StepNode(Node):
     step_id: str
     caller: tuple[Any, ...]
     """The identity of the task that made the call."""
+    name: str
+    """As it was recorded, which a rename does not change."""
     number: int
     digest: str
 
@@ -71,7 +73,7 @@ class StepNode(Node):
         operator = object.__new__(type(self.declared))
         operator.__dict__ = attributes = self.settings.copy()
         attributes["task_id"], attributes["op_args"], attributes["op_kwargs"] = self.step_id, self._args, self._kwargs
-        attributes["step_identity"] = (*self.caller, self.task_id, self.number, self.digest)
+        attributes["step_identity"] = (*self.caller, self.name, self.number, self.digest)
         if self._fields is not None:
             attributes["template_fields"] = self._fields
         return operator

@@ -34,6 +34,9 @@ class Journal(Protocol):
     def call(self, kind: str, name: str, digest: str, details: Any) -> Coroutine[Any, Any, Any]:
         """A replay is matched to the record by the `digest`, which is of the kind, the name and the arguments."""
 
+    def has_recorded(self, digest: str) -> bool:
+        """Whether the record has such a call that this attempt has yet to make."""
+
     def interrupt(self, park: BaseException) -> None:
         """Raise this in every call that waits."""
 
@@ -66,7 +69,7 @@ def call_step(ti: "TaskInstance", decorated: Any, args: Sequence[Any], kwargs: d
     values = (*args, *map(kwargs.get, names)) if names else args
     if _NUMBERS.issuperset(map(type, values)):
         # These cannot change, are written alike in every process, and need no rendering.
-        digest = blake2b(f"{journal.callee} {names} {values}".encode(), digest_size=8).hexdigest()
+        digest_as = _digest_of_numbers
         node = kind(args, kwargs)
     else:
         untrusted = ti.untrusted_reads > 0
@@ -75,10 +78,22 @@ def call_step(ti: "TaskInstance", decorated: Any, args: Sequence[Any], kwargs: d
             if type(each) is Argument and TAG in each._text:
                 values = list(map(exact, values))
                 break
-        digest = digest_of(STEP, journal.callee, names, values)
+        digest_as = _digest_of_values
         by_name = dict(zip(names, kept[len(args) :], strict=True))
         node = kind(kept[: len(args)], by_name, kind.declared.template_fields)
+    digest = digest_as(journal.callee, names, values)
+    if (was := kind.declared.was) is not None:
+        former = digest_as(was + journal.callee.removeprefix(name), names, values)
+        digest = former if journal.has_recorded(former) else digest
     return to_await(decorated.function, journal.call(STEP, name, digest, node))
+
+
+def _digest_of_numbers(callee: str, names: Any, values: Any) -> str:
+    return blake2b(f"{callee} {names} {values}".encode(), digest_size=8).hexdigest()
+
+
+def _digest_of_values(callee: str, names: Any, values: Any) -> str:
+    return digest_of(STEP, callee, names, values)
 
 
 def _encode(name: str, value: Any) -> str:

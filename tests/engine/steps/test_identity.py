@@ -138,3 +138,33 @@ async def test_the_state_of_a_service_may_change_between_replays(home, clock):
 
 async def test_an_argument_may_be_stored_as_another_type(home, clock):
     assert await reordered(home, clock, task(echo), [range(1), range(2)]) == [[0], [0, 1]]
+
+
+@pytest.mark.parametrize("argument", [7, "text"])
+async def test_a_renamed_step_keeps_its_results_and_its_idempotency_key(home, clock, argument):
+    keys = []
+
+    def version(**naming):
+        @task(**naming, retries=1, retry_delay=HOUR)
+        async def reserve(what, idempotency_key):
+            keys.append(idempotency_key)
+            assert len(keys) != 2
+            return len(keys)
+
+        async def main():
+            results = [await reserve(argument) for _ in range(3)]
+            await sleep(5 * HOUR)
+            return results
+
+        return workflow(main)
+
+    async with Engine([version()], home=home, clock=clock) as engine:
+        await started(engine, clock)
+    for hours in (2, 5):
+        async with Engine([version(task_id="hold", was="reserve")], home=home, clock=clock) as engine:
+            await clock.advance(hours * HOUR)
+            run = await engine.get_run("d", "r")
+            if hours == 5:
+                assert (await run.info()).state == "success"
+                assert await run.result() == [1, 3, 4]
+    assert keys[1] == keys[2] and len(set(keys)) == 3
