@@ -4,6 +4,9 @@ import glob
 import os
 import stat
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from math import inf
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -33,11 +36,15 @@ class LocalFiles:
     """Listings are at least this far apart for each file, which keeps them under a hundredth of the time."""
 
     def __init__(self, folder: str, pattern: str) -> None:
-        self.folder = absolute(folder)
+        self.spelling, self.folder = folder, absolute(folder)
         self._pattern = pattern
 
     def path(self, name: str) -> str:
         return os.path.join(self.folder, name)
+
+    @staticmethod
+    def written_at(version: str) -> float:
+        return int(version.split()[1]) / 1e9
 
     def every(self) -> Versions:
         # `glob` would take a folder that it cannot read for an empty one.
@@ -61,7 +68,7 @@ class RemoteFiles:
     seconds_per_file = 0.01
 
     def __init__(self, folder: str, pattern: str, conn_id: str | None, options: Mapping[str, Any]) -> None:
-        self.folder = folder
+        self.spelling = self.folder = folder
         self._pattern = pattern
         self._conn_id = conn_id
         self._options = options
@@ -87,6 +94,19 @@ class RemoteFiles:
                 stamps = (str(about[stamp]) for stamp in _STAMPS if about.get(stamp))
                 versions[name] = f"{about['size']} {next(stamps, '')} {about.get('ETag', '')}"
         return versions
+
+    @staticmethod
+    def written_at(version: str) -> float:
+        stamp = version.partition(" ")[2].rpartition(" ")[0]
+        if len(stamp.partition(".")[0]) == 14:
+            # FTP's form has no separators.
+            stamp = f"{stamp[:8]}T{stamp[8:]}"
+        with suppress(ValueError):
+            return float(stamp)
+        with suppress(ValueError):
+            moment = datetime.fromisoformat(stamp)
+            return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+        return inf
 
     def _is_hidden(self, name: str) -> bool:
         """As in a local folder, wildcards pass over the names under which many tools upload."""

@@ -85,6 +85,28 @@ class NewFiles(FileTimetable):
     def scan(self, host: Host, wake: Callable[[], None]) -> FileScan:
         return _Scan(self, host, wake)
 
+    async def listing(self, host: Host) -> list[tuple[Arrival, float]]:
+        def read() -> list[tuple[Arrival, float]]:
+            source = _source_of(self)
+            return [
+                (Arrival(_names(source, name), version, source.path(name)), source.written_at(version))
+                for name, version in source.every().items()
+            ]
+
+        found: list[tuple[Arrival, float]] = await host.to_thread(read)
+        return found
+
+
+def _source_of(schedule: NewFiles) -> LocalFiles | RemoteFiles:
+    parts = split_pattern(schedule.pattern)
+    return RemoteFiles(*parts, schedule.conn_id, schedule.options) if schedule.is_url else LocalFiles(*parts)
+
+
+def _names(source: LocalFiles | RemoteFiles, name: str) -> tuple[str, ...]:
+    """The pattern's spelling outlasts a move of the program, and the full path a pattern that is respelt."""
+    spelt, full = source.spelling + name, source.path(name)
+    return (full,) if spelt == full else (spelt, full)
+
 
 def _seconds(name: str, given: Any, least: float) -> float:
     seconds = given.total_seconds() if isinstance(given, timedelta) else given
@@ -105,17 +127,13 @@ class _Scan:
         self._schedule = schedule
         self._host = host
         self._wake = wake
-        self._prefix, pattern = split_pattern(schedule.pattern)
+        pattern = split_pattern(schedule.pattern)[1]
         self._hints: Hints | None = None
-        self._source: LocalFiles | RemoteFiles
-        if schedule.is_url:
-            self._source = RemoteFiles(self._prefix, pattern, schedule.conn_id, schedule.options)
-        else:
-            self._source = LocalFiles(self._prefix, pattern)
-            if "/" not in pattern and pattern != "**":
-                self._patterns = Patterns([pattern])
-                check = FolderCheck(self._source.folder, 0, None, False)
-                self._hints = Hints(check, host.service(Notifications), self._hinted)
+        self._source = _source_of(schedule)
+        if not schedule.is_url and "/" not in pattern and pattern != "**":
+            self._patterns = Patterns([pattern])
+            check = FolderCheck(self._source.folder, 0, None, False)
+            self._hints = Hints(check, host.service(Notifications), self._hinted)
         self._given: Versions = {}
         self._settling: dict[str, _Settling] = {}
         """In the order in which they are due."""
@@ -150,19 +168,14 @@ class _Scan:
             self._hints.notifications.drain()
         some = [self._unjudged.pop() for _ in range(min(len(self._unjudged), _SLICE))]
         return [
-            Arrival(self._names(name), version, self._source.path(name))
+            Arrival(_names(self._source, name), version, self._source.path(name))
             for name, version in some
             if self._has_arrived(name, version)
         ]
 
     def present(self) -> Iterable[str]:
         names = list(chain(self._given, self._settling, (name for name, _ in self._unjudged)))
-        return chain.from_iterable(map(self._names, names))
-
-    def _names(self, name: str) -> tuple[str, ...]:
-        """The pattern's spelling outlasts a move of the program, and the full path a pattern that is respelt."""
-        spelt, full = self._prefix + name, self._source.path(name)
-        return (full,) if spelt == full else (spelt, full)
+        return chain.from_iterable(_names(self._source, name) for name in names)
 
     def close(self) -> None:
         if self._hints is not None:

@@ -47,7 +47,7 @@ async def unpause(dag_id: str, since: str | None, dry_run: bool, home: Path | No
         output.print_json(found)
         return
     if found.runs is None:
-        due = "Its code is not loaded, so the runs that are due cannot be counted"
+        due = "The runs that are due cannot be counted without its code and its files"
     else:
         due = f"{'Over ' if found.more else ''}{found.runs:,} {'run is' if found.runs == 1 else 'runs are'} due"
     dates = f", with logical dates from {found.first} to {found.last}" if found.first else ""
@@ -114,7 +114,7 @@ def _report(touched: list[TaskInfo], verb: str, dry_run: bool, as_json: bool) ->
 @click.option("--stop-teardowns", is_flag=True, help="Stop those too. What they would clean up is then left.")
 @common.on_home
 async def cancel(dag_id: str, run_id: str, reason: str, stop_teardowns: bool, home: Path | None) -> None:
-    """Stop a run's tasks and end it as failed. Its teardowns still run."""
+    """Stop a run's tasks and end it as failed. Its undos and teardowns still run."""
     async with common.existing(home) as engine:
         run = await names.find_run(engine, dag_id, run_id)
         before = await run.info()
@@ -125,7 +125,7 @@ async def cancel(dag_id: str, run_id: str, reason: str, stop_teardowns: bool, ho
     elif after == "failed":
         click.echo("The run is cancelled.")
     else:
-        click.echo("The run is cancelled, and ends once any teardowns have run. --stop-teardowns stops them.")
+        click.echo("The run is cancelled, and ends once any undos and teardowns have run. --stop-teardowns stops both.")
 
 
 @click.command("cancel-runs")

@@ -11,7 +11,7 @@ import fsspec
 import pytest
 from support.waiting import until
 
-from aioflow import DAG, DagDefinitionError, Engine, Param, task
+from aioflow import DAG, DagDefinitionError, Engine, InvalidRequest, Param, task
 from aioflow.sensors import NewFiles
 
 pytestmark = pytest.mark.anyio
@@ -211,3 +211,25 @@ async def test_a_kill_in_the_middle_of_many_files_loses_and_repeats_none(home, i
 
         await until(all_are_made)
         assert sorted(run.conf["path"] for run in (await engine.runs(limit=2000)).items) == paths
+
+
+@pytest.mark.parametrize("scheme", ["", "file://"])
+async def test_unpausing_counts_the_files_and_leaves_out_those_before_the_cut_over(home, clock, inbox, scheme):
+    def put(name, year):
+        (inbox / name).write_text("1")
+        os.utime(inbox / name, (datetime(year, 1, 1, tzinfo=UTC).timestamp(),) * 2)
+
+    dag, loaded = importing(NewFiles(f"{scheme}{inbox}/*"), is_paused_upon_creation=True)
+    put("old", 2020)
+    put("new", 2024)
+    async with Engine([dag], home=home, clock=clock) as engine:
+        assert (await engine.unpause("import", dry_run=True)).runs == 2
+    async with Engine(home=home, clock=clock) as engine:
+        with pytest.raises(InvalidRequest, match="not loaded"):
+            await engine.unpause("import", since="2022-01-01")
+    async with Engine([dag], home=home, clock=clock) as engine:
+        assert (await engine.unpause("import", since="2022-01-01")).runs == 1
+        put("old but late", 2020)
+        await clock.advance(60)
+        assert (await engine.unpause("import")).runs == 0
+    assert sorted(loaded) == ["new", "old but late"]

@@ -28,7 +28,7 @@ class Unpaused:
     """How many runs are due, and their first and last logical dates. `more` says that counting stopped at 100,000."""
 
     runs: int | None
-    """How many runs are due. None if the DAG's code is not loaded."""
+    """How many runs are due. None if the DAG's code is not loaded, or its files cannot be listed."""
     more: bool
     """Whether counting stopped early."""
     first: datetime | None
@@ -159,7 +159,7 @@ class ScheduleMethods(EngineBase):
 
         Updates of assets and ticks of stored schedules that have come before `since` start no run either. Until the
         next run of the DAG's own schedule is made, another `since` replaces the first, so a mistyped date can be
-        corrected.
+        corrected. Under `NewFiles`, the files that are there and were written before `since` count as done for good.
         """
         cut_over = None
         if since is not None:

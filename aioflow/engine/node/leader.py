@@ -171,7 +171,7 @@ class Leader:
         add(AssetLinks(context, catalog))
         add(RunDeleter(context, run_cache, deadlines.averaged))
         self.stuck_work.other_warnings.append(assets.warnings)
-        unpause = add(Unpause(context, catalog, schedules, assets, self.named_schedules))
+        unpause = add(Unpause(context, catalog, schedules, assets, self.named_schedules, host))
         self.explainer = add(Explainer(context, catalog, run_cache, attempts, pools, schedules, assets, run_limits))
 
         self.reloader = add(Reloader(context, source, secrets, catalog, runners, host))

@@ -36,6 +36,10 @@ class FileScan(Protocol):
 class FileTimetable(NullTimetable):
     """Equal ones share a scan across a reload."""
 
+    async def listing(self, host: "Host") -> list[tuple[Arrival, float]]:
+        """Every file that is there now, with when it was last written. That is infinite if its source does not say."""
+        raise NotImplementedError
+
     def scan(self, host: "Host", wake: Callable[[], None]) -> FileScan:
         """`wake` says that `next_look` has come forward."""
         raise NotImplementedError
