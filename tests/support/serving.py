@@ -66,7 +66,8 @@ async def browser_page(planted=None):
     or if the page asks another server for anything."""
     from playwright.async_api import async_playwright, expect
 
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    # The shell starts and draws for a fraction of what the whole browser needs.
+    chromium = shutil.which("chromium-headless-shell") or shutil.which("chromium") or shutil.which("chromium-browser")
     if chromium is None:
         missing("chromium is not on PATH")
     expect.set_options(timeout=60_000)
