@@ -25,11 +25,8 @@ class Execution:
     run: LiveRun
     task: LiveTask
     ti: TaskInstance
-    future: "asyncio.Task[None] | None" = None
-    began = 0.0
-    """On the monotonic clock."""
     remote = interrupted = False
-    sleeping = logged = 0
+    sleeping = 0
     deadline = float("inf")
     awaited_runs = 0
     _lending: ExitStack
@@ -42,7 +39,10 @@ class Execution:
         self.quiet = False
         """A repeated check: its log is kept only if it ends the wait."""
         self.released = self.returned = False
-        self.threads = 0
+        self.future: asyncio.Task[None] | None = None
+        self.began = 0.0
+        """On the monotonic clock."""
+        self.threads = self.logged = 0
         self.timer: Any = None
         self.killing: asyncio.Task[None] | None = None
         self.meter: Any = None

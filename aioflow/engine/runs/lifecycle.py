@@ -3,8 +3,9 @@
 import asyncio
 import re
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
+from itertools import filterfalse, repeat
 from typing import Protocol
 
 from aioflow.core.graphs import TaskShape
@@ -76,7 +77,7 @@ class Runs(Part):
         """For a leader that only stands in. Just the next one can stop those, and learn what they have done."""
         self._last_key = 0
         self._hub = context.hub
-        self._claimed: dict[tuple[str, str], asyncio.Event] = {}
+        self._claimed: dict[tuple[str, str], asyncio.Event | None] = {}
         # Absorbed triggers that a read of the store may not show yet.
         self._absorbed: dict[tuple[str, str], ExistingRun] = {}
         # The DAGs that have any, even if a deploy has since taken away their `overlap`.
@@ -141,33 +142,31 @@ class Runs(Part):
     @asynccontextmanager
     async def claiming(self, dag_id: str, run_ids: Sequence[str]) -> AsyncIterator[dict[str, ExistingRun]]:
         """Give the runs that have these ids. Nobody else can take the free ones meanwhile."""
-        names = dict.fromkeys((dag_id, run_id) for run_id in run_ids)
-        while other := next((self._claimed[name] for name in names if name in self._claimed), None):
-            await other.wait()
-        released = asyncio.Event()
-        self._claimed.update(dict.fromkeys(names, released))
-
-        def in_memory() -> dict[str, ExistingRun]:
-            return {
-                run.run_id: ExistingRun(run.key, run.run_id, run.conf, run.logical_date)
-                for run in map(self._run_cache.by_id.get, names)
-                if run
-            }
-
+        names = set(zip(repeat(dag_id), run_ids))
+        while taken := self._claimed.keys() & names:
+            # Made only when two meet, which is seldom.
+            name = taken.pop()
+            released = self._claimed[name] = self._claimed[name] or asyncio.Event()
+            await released.wait()
+        self._claimed.update(dict.fromkeys(names))
         try:
-            found = in_memory()
-            if unknown := [run_id for run_id in run_ids if run_id not in found]:
-                found |= {row.run_id: row for row in await self.store.runs.with_ids(dag_id, unknown)}
+            found = self._in_memory(names)
+            if unknown := list(filterfalse(found.__contains__, run_ids)):
+                for row in await self.store.runs.with_ids(dag_id, unknown):
+                    found[row.run_id] = row
             absorbed = {}
             if run_ids and dag_id in self._have_absorbed:
                 absorbed = await self.store.limits.absorbed(dag_id, run_ids)
-            if self._absorbed:
-                absorbed |= {name[1]: self._absorbed[name] for name in names if name in self._absorbed}
-            yield found | in_memory() | absorbed
+            for name in self._absorbed.keys() & names:
+                absorbed[name[1]] = self._absorbed[name]
+            yield found | self._in_memory(names) | absorbed
         finally:
-            for name in names:
-                del self._claimed[name]
-            released.set()
+            for awaited in filter(None, map(self._claimed.pop, names)):
+                awaited.set()
+
+    def _in_memory(self, names: Iterable[tuple[str, str]]) -> dict[str, ExistingRun]:
+        runs = filter(None, map(self._run_cache.by_id.get, names))
+        return {run.run_id: ExistingRun(run.key, run.run_id, run.conf, run.logical_date) for run in runs}
 
     def remember_trigger(self, run: LiveRun, run_id: str, conf: str, logical_date: float) -> None:
         """From now on `claiming` gives this run for that id, as if it had that `conf` and date."""

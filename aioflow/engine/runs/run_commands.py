@@ -1,7 +1,8 @@
 """Starting and cancelling runs, and pausing their DAG."""
 
-from collections.abc import AsyncIterator, Awaitable, Iterable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator, Mapping
+from contextlib import asynccontextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 from aioflow.engine.runs.catalog import OFFERED, Catalog, LiveDag
@@ -22,9 +23,11 @@ from aioflow.model.schedules.schedule import check_manual_date, manual_partition
 from aioflow.model.schedules.timetable import iso
 from aioflow.model.values import codec
 from aioflow.secrets.masking import mask
+from aioflow.store.queries.runs import ExistingRun
 
 CANCELLED = "The run was cancelled."
 MARKED_FAILED = "The run was marked as failed by hand."
+_NO_CLAIM = nullcontext()
 
 
 class RunCommands(Part):
@@ -93,69 +96,46 @@ class RunCommands(Part):
         With `queues`, the DAG's `overlap` does not apply. `schedule` is the named schedule of a child's parent.
         """
         live = await self._catalog.known(dag_id)
-        if live.dag is None and not vouched and self._catalog.complete:
-            version = await self.store.dags.version(dag_id)
-            if live.dag is None and not version.startswith(OFFERED):
-                raise AirflowNotFoundException(
-                    f"DAG {dag_id!r} is no longer loaded. Restore it, or see whether its file fails `aioflow check`."
-                )
-        structure = await self.store.dags.structure(dag_id) if live.dag is None else None
-        stored_params = ParamsDict.from_description(structure["params"]) if structure else None
-        run_ids = [run_id for _, run_id in entries if run_id is not None]
-        for run_id in run_ids:
-            check_name("run id", run_id)
-            if run_id in (".", "..", "~"):
-                raise InvalidRequest(f"The run id {run_id!r} has another meaning in a web address. Choose another.")
-        async with self._claiming_date(live, logical_date) as taken, self._runs.claiming(dag_id, run_ids) as existing:
-            if new := sum(run_id not in existing for _, run_id in entries):
+        stored_params = await self._stored_params(live, vouched) if live.dag is None else None
+        run_ids = _given_ids(entries)
+        dated = logical_date is not None and self._one_per_date(live, logical_date)
+        claiming_date = self._claiming_date(dag_id, logical_date or 0) if dated else _NO_CLAIM
+        async with claiming_date as taken, self._runs.claiming(dag_id, run_ids) as existing:
+            fresh = []
+            for conf, run_id in entries:
+                if run_id not in existing:
+                    fresh.append(Trigger(conf, run_id, logical_date, labels or {}, run_after))
+            if fresh:
                 self._check_date(live, logical_date)
-            taken = taken or self._just_made(dag_id, logical_date)
-            if new and self._one_per_date(live, logical_date) and partition_key is None and (taken or new > 1):
-                raise RunConflict(
-                    f"DAG {dag_id!r} {f'already has the run {taken!r}' if taken else 'can have only one run'} for the "
-                    f"logical date {iso(logical_date or 0)}. Clear a run to repeat it, or give another date or none."
-                )
+            if fresh and partition_key is None and self._one_per_date(live, logical_date):
+                self._check_date_is_free(dag_id, logical_date or 0, taken, len(fresh))
             partition = None if partition_key is None else await self._partition(live, partition_key, existing)
             for conf, run_id in entries:
                 if run_id in existing:
-                    stored, date = existing[run_id].conf, existing[run_id].logical_date
-                    if logical_date is not None and abs(date - logical_date) > 1e-6:
-                        raise RunConflict(
-                            f"DAG {dag_id!r} already has a run {run_id!r}, with the logical date {iso(date)}. "
-                            "Give that date to get the run, or another run_id to start a new one."
-                        )
-                    if stored != conf and codec.decode(stored) != codec.decode(conf):
-                        raise RunConflict(
-                            f"DAG {dag_id!r} already has a run {run_id!r}, with another conf. "
-                            "Give the same conf to get that run, or another run_id to start a new one."
-                        )
-                elif run_id is not None and RESERVED_ID.match(run_id):
-                    raise InvalidRequest(
-                        f"The run id {run_id!r} has the form of those that the engine makes. Choose another."
-                    )
-                elif stored_params is not None:
-                    stored_params.check(codec.decode(conf), dag_id)
-                elif live.dag is not None and live.plan.has_params:
-                    check_conf(live.dag, codec.decode(conf))
+                    _check_repeat(dag_id, run_id, existing[run_id], conf, logical_date)
+                else:
+                    _check_new(live, run_id, conf, stored_params)
             for row in existing.values():
                 if (run := self._run_cache.runs.get(row.key)) is not None:
                     self.commits.confirm_with_commit(run)
             if dry_run:
                 return []
-
-            def create(asked: Trigger) -> list[Any]:
-                return self._create(
-                    live, asked.conf, asked.run_id, logical_date, partition, labels, run_after, schedule
-                )
-
-            fresh = [
-                Trigger(conf, run_id, logical_date, labels or {}, run_after)
-                for conf, run_id in entries
-                if run_id not in existing
-            ]
+            create = partial(self._create_asked, live, partition, schedule)
             overlaps = live.runs.overlap is not None and not queues and partition is None
-            made = iter(await self._overlaps.trigger(live, fresh, create) if overlaps else map(create, fresh))
-            return [list(existing[run_id][:2]) if run_id in existing else next(made) for _, run_id in entries]
+            made = await self._overlaps.trigger(live, fresh, create) if overlaps else map(create, fresh)
+            return _replies(entries, existing, iter(made))
+
+    async def _stored_params(self, live: LiveDag, vouched: bool) -> ParamsDict | None:
+        """For a DAG whose code is not here."""
+        if not vouched and self._catalog.complete:
+            version = await self.store.dags.version(live.dag_id)
+            if live.dag is None and not version.startswith(OFFERED):
+                raise AirflowNotFoundException(
+                    f"DAG {live.dag_id!r} is no longer loaded. Restore it, or see whether its file fails "
+                    "`aioflow check`."
+                )
+        structure = await self.store.dags.structure(live.dag_id) if live.dag is None else None
+        return ParamsDict.from_description(structure["params"]) if structure else None
 
     async def run_on(self, dag_id: str, logical_date: float) -> str | None:
         """The id of a run that has this logical date."""
@@ -167,19 +147,21 @@ class RunCommands(Part):
         return checked and live.dag_id not in self.may_repeat_dates
 
     @asynccontextmanager
-    async def _claiming_date(self, live: LiveDag, logical_date: float | None) -> AsyncIterator[str | None]:
+    async def _claiming_date(self, dag_id: str, logical_date: float) -> AsyncIterator[str | None]:
         """Give the id of the run that has the date. No other trigger can take a free date meanwhile."""
-        if logical_date is None or not self._one_per_date(live, logical_date):
-            yield None
-            return
         # No run can have an id with a line break in it.
-        async with self._runs.claiming(live.dag_id, [f"\n{iso(logical_date)}"]):
-            yield await self.run_on(live.dag_id, logical_date)
+        async with self._runs.claiming(dag_id, [f"\n{iso(logical_date)}"]):
+            yield await self.run_on(dag_id, logical_date)
 
-    def _just_made(self, dag_id: str, logical_date: float | None) -> str | None:
-        """The schedule and backfills claim no date, so one of them may have taken it while the store was read."""
-        run_ids = () if logical_date is None else (f"{kind}__{iso(logical_date)}" for kind in ("scheduled", "backfill"))
-        return next((run_id for run_id in run_ids if (dag_id, run_id) in self._run_cache.by_id), None)
+    def _check_date_is_free(self, dag_id: str, logical_date: float, taken: str | None, wanted: int) -> None:
+        # The schedule and backfills claim no date, so one of them may have taken it while the store was read.
+        theirs = (f"{kind}__{iso(logical_date)}" for kind in ("scheduled", "backfill"))
+        taken = taken or next((run_id for run_id in theirs if (dag_id, run_id) in self._run_cache.by_id), None)
+        if taken or wanted > 1:
+            raise RunConflict(
+                f"DAG {dag_id!r} {f'already has the run {taken!r}' if taken else 'can have only one run'} for the "
+                f"logical date {iso(logical_date)}. Clear a run to repeat it, or give another date or none."
+            )
 
     def _check_date(self, live: LiveDag, logical_date: float | None) -> None:
         dag = live.dag
@@ -196,6 +178,10 @@ class RunCommands(Part):
                 )
         # Without the DAG's code, the key meets the schedule when the run starts.
         return Partition(checked_key(key), untrusted=True) if live.dag is None else manual_partition(live.dag, key)
+
+    def _create_asked(self, live: LiveDag, partition: Partition | None, schedule: str, asked: Trigger) -> list[Any]:
+        conf, run_id, logical_date, labels, run_after = asked
+        return self._create(live, conf, run_id, logical_date, partition, labels, run_after, schedule)
 
     def _create(
         self,
@@ -253,6 +239,41 @@ class RunCommands(Part):
     async def set_paused(self, dag_id: str, paused: bool) -> None:
         await self._catalog.known(dag_id)
         self._catalog.pause(dag_id, paused)
+
+
+def _given_ids(entries: list[list[Any]]) -> list[str]:
+    run_ids = [run_id for _, run_id in entries if run_id is not None]
+    for run_id in run_ids:
+        check_name("run id", run_id)
+        if run_id in (".", "..", "~"):
+            raise InvalidRequest(f"The run id {run_id!r} has another meaning in a web address. Choose another.")
+    return run_ids
+
+
+def _check_repeat(dag_id: str, run_id: str, first: ExistingRun, conf: str, logical_date: float | None) -> None:
+    if logical_date is not None and abs(first.logical_date - logical_date) > 1e-6:
+        raise RunConflict(
+            f"DAG {dag_id!r} already has a run {run_id!r}, with the logical date {iso(first.logical_date)}. "
+            "Give that date to get the run, or another run_id to start a new one."
+        )
+    if first.conf != conf and codec.decode(first.conf) != codec.decode(conf):
+        raise RunConflict(
+            f"DAG {dag_id!r} already has a run {run_id!r}, with another conf. "
+            "Give the same conf to get that run, or another run_id to start a new one."
+        )
+
+
+def _check_new(live: LiveDag, run_id: str | None, conf: str, stored_params: ParamsDict | None) -> None:
+    if run_id is not None and RESERVED_ID.match(run_id):
+        raise InvalidRequest(f"The run id {run_id!r} has the form of those that the engine makes. Choose another.")
+    if stored_params is not None:
+        stored_params.check(codec.decode(conf), live.dag_id)
+    elif live.dag is not None and live.plan.has_params:
+        check_conf(live.dag, codec.decode(conf))
+
+
+def _replies(entries: list[list[Any]], existing: Mapping[str, ExistingRun], made: Iterator[Any]) -> list[list[Any]]:
+    return [list(existing[run_id][:2]) if run_id in existing else next(made) for _, run_id in entries]
 
 
 async def _only(replies: Awaitable[list[Any]]) -> Any:

@@ -8,6 +8,8 @@ from contextlib import AbstractContextManager, nullcontext
 from heapq import heapify, heappop, heappush
 from typing import Any, Protocol
 
+from aioflow.engine.support import collector
+
 _SLICE = 500
 _SPENT = (None,)
 _UNMARKED = nullcontext()
@@ -67,6 +69,7 @@ class Timers:
         self._loop = asyncio.get_running_loop()
         self._context = contextvars.Context()
         self._heap: list[Timer] = []
+        collector.hide(self._heap)
         self._order = self._dead = 0
         self._alarm: Cancellable | None = None
         self._alarm_at = float("inf")
@@ -103,6 +106,7 @@ class Timers:
             self._alarm.cancel()
         self._alarm_at = float("-inf")
         self._heap.clear()
+        collector.reveal(self._heap)
 
     def _arm(self, when: float) -> None:
         if self._alarm is not None:

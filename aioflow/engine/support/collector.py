@@ -26,15 +26,15 @@ def _function(name: str) -> Callable[[Any], object]:
 _untrack, _track = _function("PyObject_GC_UnTrack"), _function("PyObject_GC_Track")
 
 
-def hide(task: object, *parts: object) -> None:
-    """Each is None, or an instance of one of our own classes."""
-    for each in task, *parts:
+def hide(owner: object, *parts: object) -> None:
+    """Each is None, a list, a set or an instance of one of our own classes. A pass also visits a container's items."""
+    for each in owner, *parts:
         if gc.is_tracked(each):
             _untrack(each)
 
 
-def reveal(task: object, *parts: object) -> None:
-    """It does nothing unless the task is hidden."""
-    for each in () if gc.is_tracked(task) else (task, *parts):
+def reveal(owner: object, *parts: object) -> None:
+    """It does nothing unless the owner is hidden."""
+    for each in () if gc.is_tracked(owner) else (owner, *parts):
         if type(each).__flags__ & _CAN_BE_TRACKED and not gc.is_tracked(each):
             _track(each)

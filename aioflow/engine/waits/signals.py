@@ -118,6 +118,8 @@ class Signals(Part):
         run, (sensor, iteration) = task.run, split_iteration(task.task_id)
         loop = task.node.operator.loop_group
         gate = iteration_id(loop.gate_task_id, iteration - 1) if loop is not None and iteration > 1 else ""
+        if run.key <= send.last_run and not gate and send.seq != _MIGRATED:
+            return False
         # It may be a former sensor of its DAG under a new name, whether or not the code says so.
         ids = [sensor, *self._sensors.get(run.dag_id, set()).difference(task.node.operator.dag.task_dict)]
         uses = await self.store.signals.uses(send, run, ids, gate)

@@ -51,8 +51,6 @@ class TaskInstance:
 
     # One is made for every attempt, so what is seldom read has its default on the class.
     _state: str = "running"
-    wait: Wait | None = None
-    """The wait that this call of `execute` resumes from, if the try has parked."""
     free_tries = 0
     """Earlier tries that used no retry: cleared or interrupted ones."""
     first_started_at = 0.0
@@ -63,18 +61,8 @@ class TaskInstance:
     keyed_by_item = True
     generation = 0
     """How often its work has been undone."""
-    preparing = False
-    """Its arguments are being filled in, and its own code has not begun."""
-    shown: dict[str, Any] | None = None
-    """What people see of the try in `TaskInfo.notes`. The engine acts on none of it."""
-    completed = False
-    """Its code has run to its end. If it had been told to stop, it is no success, but there is work to undo."""
     stoppers: tuple[Callable[[], Any], ...] = ()
     """What runs after the operator's `on_kill`."""
-    handle: Any = None
-    """The runner's own record of the attempt."""
-    context_values: dict[str, Any] | None = None
-    """What the context has worked out or been given. It lives here so that `ti` and its context form no cycle."""
     written_keys: frozenset[str] = frozenset()
     """The keys of the context that it has been given. Callbacks get these, and work the others out anew."""
     on_push: Callable[[str, str], None] | None = None
@@ -114,6 +102,18 @@ class TaskInstance:
         self.try_number: int = try_number
         self.started_at = started_at
         self.pushed: dict[str, str] = {}
+        self.handle: Any = None
+        """The runner's own record of the attempt."""
+        self.wait: Wait | None = None
+        """The wait that this call of `execute` resumes from, if the try has parked."""
+        self.preparing = False
+        """Its arguments are being filled in, and its own code has not begun."""
+        self.completed = False
+        """Its code has run to its end. If it had been told to stop, it is no success, but there is work to undo."""
+        self.shown: dict[str, Any] | None = None
+        """What people see of the try in `TaskInfo.notes`. The engine acts on none of it."""
+        self.context_values: dict[str, Any] | None = None
+        """What the context has worked out or been given. It lives here so that `ti` and its context form no cycle."""
         self.effects: Effects = NO_EFFECTS
         self.stopping: BaseException | None = None
         """Why the engine is stopping this attempt."""

@@ -5,6 +5,7 @@ A small value can spell out to gigabytes by holding one part many times, as YAML
 
 from datetime import date, datetime
 from decimal import Decimal
+from gc import get_referents
 from itertools import chain
 from operator import length_hint
 from typing import Any
@@ -24,6 +25,7 @@ _JSON = _NO_DICTS | {dict}
 _SIZED = _TEXTS + _CONTAINERS
 _ONLY_TEXT, _ONLY_DICTS = frozenset({str}), frozenset({dict})
 _flatten = chain.from_iterable
+_is_dict = dict.__instancecheck__
 
 LARGE, SMALL, SMALL_JSON = range(3)
 
@@ -34,6 +36,7 @@ def survey(value: Any, depth: int = 0) -> int:
     It takes a whole level at a time, so that the work for each item is done in C. Objects count as small.
     """
     level, room, verdict = [value], PIECE, SMALL_JSON
+    dicts: list[Any] = []
     for _ in range(depth, MAX_DEPTH):
         kinds = set(map(type, level))
         if not kinds <= _JSON:
@@ -42,21 +45,21 @@ def survey(value: Any, depth: int = 0) -> int:
         if room < 0:
             return LARGE
         if kinds <= SCALARS:
-            return verdict
-        dicts, lists = level, []
-        if kinds != _ONLY_DICTS:
-            lists = [each for each in level if type(each) not in SCALARS and isinstance(each, _LISTS)]
-            dicts = [] if kinds <= _NO_DICTS else [each for each in level if isinstance(each, dict)]
-        keys = set().union(*dicts)
-        if TAG in keys or not _ONLY_TEXT.issuperset(map(type, keys)):
-            verdict = SMALL
-            lists += dicts
-        elif keys:
-            # Only when some key is long is it worth finding out how often.
-            longest = max(map(len, keys))
-            room -= longest * sum(map(len, dicts)) if longest < 64 else sum(map(len, _flatten(dicts)))
-        level = [*_flatten(map(dict.values, dicts)), *_flatten(lists)]
-    return SMALL
+            break
+        if not kinds <= _NO_DICTS:
+            dicts += level if kinds == _ONLY_DICTS else filter(_is_dict, level)
+        # The items of all its lists and the values of all its dicts, with any keys that are not plain text.
+        level = get_referents(*level)
+    else:
+        return SMALL
+    if not dicts or not (keys := set().union(*dicts)):
+        return verdict
+    if TAG in keys or not _ONLY_TEXT.issuperset(map(type, keys)):
+        verdict = SMALL
+    elif (longest := max(map(len, keys))) < 64:
+        # Only when some key is long is it worth finding out how often.
+        return LARGE if longest * sum(map(len, dicts)) > room else verdict
+    return LARGE if sum(map(length_hint, _flatten(dicts))) > room else verdict
 
 
 def least_size(value: Any, enough: int, levels: int, known: dict[int, int]) -> int:

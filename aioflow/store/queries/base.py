@@ -1,6 +1,7 @@
 """What the query modules share."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from aioflow.store.database import Database, Row, Table, marks
@@ -36,8 +37,10 @@ class Queries:
         self, kind: type[R], table: Table, clauses: str = "", *parameters: Any, urgent: bool = False
     ) -> list[R]:
         """The columns that `kind` names, decrypted."""
-        columns = ", ".join(f"{table.name}.{name}" for name in kind._fields)
-        rows = await self.rows(f"SELECT {columns} FROM {table.name} {clauses}", *parameters, urgent=urgent)
+        [rows] = await self.database.read([(f"{_selection(kind, table)} {clauses}", parameters)], urgent)
+        return self._records(kind, table, rows) if rows else []
+
+    def _records(self, kind: type[R], table: Table, rows: list[Row]) -> list[R]:
         if sealed := table.sealed.keys() & kind._fields:
             unseal = self.codec.unseal
             rows = [
@@ -59,6 +62,11 @@ class Queries:
         sql = f"SELECT count(*) FROM (SELECT 1 FROM {table.name} {where.sql} ORDER BY {order} LIMIT {most}) AS counted"
         total = await self.value(sql, *where.values)
         return Page(found, total, total == most)
+
+
+@cache
+def _selection(kind: type[NamedTuple], table: Table) -> str:
+    return f"SELECT {', '.join(f'{table.name}.{name}' for name in kind._fields)} FROM {table.name}"
 
 
 def distinct(table: str, column: str) -> str:
