@@ -23,7 +23,7 @@ from aioflow.exceptions import UnstorableValue
 from aioflow.model.runtime.pending import Pending, WouldBlock, force
 from aioflow.model.values import json_text, large_text, stored_objects
 from aioflow.model.values.large_text import LargeText, base64_of
-from aioflow.model.values.value_size import LARGE, MAX_DEPTH, PIECE, SCALARS, SMALL_JSON, TAG, least_size, survey
+from aioflow.model.values.value_size import LARGE, MAX_DEPTH, PIECE, SCALARS, SMALL, SMALL_JSON, TAG, least_size, survey
 
 MAX_BYTES = 256 * 2**20
 # For a `conf`, a signal or an answer.
@@ -91,7 +91,7 @@ def encode(
                 chunks = (_write(value[at : at + CHUNK], style, False) for at in range(0, len(value), CHUNK))
                 text = "\n".join([f"#{len(value)}", *chunks])
             else:
-                text = _write(value, style, binary)
+                text = _write(value, style, binary, size == SMALL)
     except UnstorableValue:
         raise
     except ValueError as error:
@@ -101,9 +101,9 @@ def encode(
     return text
 
 
-def _write(value: Any, style: int, binary: bool) -> str:
+def _write(value: Any, style: int, binary: bool, is_small: bool = False) -> str:
     writer = large_text.Writer()
-    return writer.text(_tag(value, 0, style, writer if binary else None))
+    return writer.text(_tag(value, 0, style, writer if binary else None), is_small)
 
 
 def join_items(texts: Mapping[str, str]) -> str:
@@ -288,7 +288,7 @@ def _tag(value: Any, depth: int, style: int, writer: large_text.Writer | None) -
             return value
         return [item if type(item) in SCALARS else _tag(item, depth + 1, style, writer) for item in value]
     depth += 1
-    if kind is dict or isinstance(value, Mapping):
+    if kind is dict or (kind not in _PARTS and isinstance(value, Mapping)):
         if style & _TEXT_KEYS:
             value = {_airflow_key(key, style): item for key, item in value.items()}
         if TAG not in value and _TEXT.issuperset(map(type, value)):
@@ -302,18 +302,21 @@ def _tag(value: Any, depth: int, style: int, writer: large_text.Writer | None) -
         return {TAG: "dict", "value": pairs}
     if style & _PLAIN_JSON and isinstance(value, tuple):
         return _tag(list(value), depth, style, writer)
-    if style & _NOTED and (noted := stored_objects.with_note(value)):
+    if kind in _PARTS:
+        name, content = _PARTS[kind](value)
+    elif style & _NOTED and (noted := stored_objects.with_note(value)):
         return {TAG: _NOTE, "value": _tag(noted, depth, style & _HURRIED, None)}
-    if style & _HURRIED and stored_objects.is_frame(value):
+    elif style & _HURRIED and stored_objects.is_frame(value):
         raise TooLargeToHurry
-    if style & (_CLASSES | _NOTED) and isinstance(value, Enum) and not isinstance(value, tuple(_PARTS)):
+    elif style & (_CLASSES | _NOTED) and isinstance(value, Enum) and not isinstance(value, tuple(_PARTS)):
         name, content = stored_objects.enum_parts(value)
     else:
         name, content = (style & _CLASSES and stored_objects.with_class(value)) or _take_apart(value)
     if type(content) is bytes and name in _BINARY:
         content = writer.add_binary(content) if writer and len(content) >= _LEAST_BINARY else base64_of(content)
         return {TAG: name, "value": content}
-    content = _tag(content, depth, style & ~_PLAIN_JSON if name else style, writer)
+    if type(content) is not str:
+        content = _tag(content, depth, style & ~_PLAIN_JSON if name else style, writer)
     return {TAG: name, "value": content} if name else content
 
 

@@ -114,9 +114,9 @@ class Writer:
         self.binary |= binary_of(text)
         return {TAG: "stored", "value": self._append(text)}
 
-    def text(self, data: Any) -> str:
+    def text(self, data: Any, is_small: bool = False) -> str:
         """`data` has only JSON's own types."""
-        head = json_text.dumps(self._shrink(data))
+        head = json_text.dumps(data if is_small else self._shrink(data))
         if not self._body and not self.binary:
             return head
         sizes = "".join(f",{name}={len(data)}" for name, data in self.binary.items())

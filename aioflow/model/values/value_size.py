@@ -3,23 +3,26 @@
 A small value can spell out to gigabytes by holding one part many times, as YAML's aliases do.
 """
 
-from datetime import date, datetime
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from gc import get_referents
-from itertools import chain
+from itertools import chain, compress
 from operator import length_hint
 from typing import Any
+from uuid import UUID
 
 MAX_DEPTH = 100
 TAG = "__aioflow__"
 SCALARS = frozenset({int, float, str, bool, type(None)})
 # About how many characters one call into C may write or read. No other thread runs meanwhile.
 PIECE = 2**18
+# About how many characters a tag adds. Making one also takes as long as writing many does.
+_TAGGED = 64
 
 _TEXTS = (str, bytes, bytearray)
 _LISTS = (list, tuple, set, frozenset)
 _CONTAINERS = (dict, *_LISTS)
-_SHORT = frozenset({int, float, bool, type(None), date, datetime, Decimal})
+_SHORT = frozenset({int, float, bool, type(None), date, datetime, time, timedelta, Decimal, UUID})
 _NO_DICTS = SCALARS | {list}
 _JSON = _NO_DICTS | {dict}
 _SIZED = _TEXTS + _CONTAINERS
@@ -27,20 +30,25 @@ _ONLY_TEXT, _ONLY_DICTS = frozenset({str}), frozenset({dict})
 _flatten = chain.from_iterable
 _is_dict = dict.__instancecheck__
 
-LARGE, SMALL, SMALL_JSON = range(3)
+LARGE, WITH_OBJECTS, SMALL, SMALL_JSON = range(4)
+"""A value `WITH_OBJECTS` is small but for what is inside those. One that is `SMALL` needs tags."""
 
 
 def survey(value: Any, depth: int = 0) -> int:
     """Whether a value is small enough for one piece and, if so, whether JSON holds it with no tags.
 
-    It takes a whole level at a time, so that the work for each item is done in C. Objects count as small.
+    It takes a whole level at a time, so that the work for each item is done in C.
     """
     level, room, verdict = [value], PIECE, SMALL_JSON
     dicts: list[Any] = []
     for _ in range(depth, MAX_DEPTH):
         kinds = set(map(type, level))
         if not kinds <= _JSON:
-            verdict, level = SMALL, [each for each in level if isinstance(each, _SIZED)]
+            sized = {kind for kind in kinds if issubclass(kind, _SIZED)}
+            verdict = min(verdict, SMALL if kinds - sized <= _SHORT else WITH_OBJECTS)
+            types = list(map(type, level))
+            room -= _TAGGED * (len(types) - sum(map(_JSON.__contains__, types)))
+            level = list(compress(level, map(sized.__contains__, types)))
         room -= sum(map(length_hint, level), 8 * len(level))
         if room < 0:
             return LARGE
@@ -51,11 +59,11 @@ def survey(value: Any, depth: int = 0) -> int:
         # The items of all its lists and the values of all its dicts, with any keys that are not plain text.
         level = get_referents(*level)
     else:
-        return SMALL
+        return WITH_OBJECTS
     if not dicts or not (keys := set().union(*dicts)):
         return verdict
     if TAG in keys or not _ONLY_TEXT.issuperset(map(type, keys)):
-        verdict = SMALL
+        verdict = min(verdict, SMALL)
     elif (longest := max(map(len, keys))) < 64:
         # Only when some key is long is it worth finding out how often.
         return LARGE if longest * sum(map(len, dicts)) > room else verdict

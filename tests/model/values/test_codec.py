@@ -117,7 +117,11 @@ def test_a_mapping_finds_the_items_of_a_large_value(name):
     assert (items.length, items[0], items[items.length - 1]) == (len(expected), expected[0], expected[-1])
 
 
-@pytest.mark.parametrize("value", [LARGE["text"], LARGE["list in a dict"], Box(ROWS)], ids=["text", "dict", "object"])
+@pytest.mark.parametrize(
+    "value",
+    [LARGE["text"], LARGE["list in a dict"], Box(ROWS), [[date(2026, 1, 1)] * 100] * 100],
+    ids=["text", "dict", "object", "many tags"],
+)
 def test_a_large_value_is_not_encoded_in_a_hurry(value):
     with pytest.raises(codec.TooLargeToHurry):
         codec.encode(value, hurried=True)
