@@ -8,9 +8,11 @@ from typing import Any
 from aioflow.core.plan import sends_email
 from aioflow.exceptions import RemoteError
 from aioflow.model.dag_run import moment
+from aioflow.model.host import on_loop
 from aioflow.model.operator import BaseOperator
 from aioflow.model.runtime.attempt import run_callbacks
 from aioflow.model.runtime.context import CONTEXT_KEYS
+from aioflow.model.runtime.pending import WouldBlock
 from aioflow.model.runtime.task_instance import TaskInstance
 
 
@@ -32,12 +34,17 @@ def follow_try(
     if task is not None and task is not declared:
         ti.task = task
         return
+    ti.preparing = True
     try:
         ti.task = declared.prepare(ti)
         vars(ti.task).update(attributes or {})
-    except Exception:
+    except Exception as error:
         # The task may have failed for this very reason. Its callback then sees the fields unrendered.
         ti.task = declared
+        if isinstance(error, WouldBlock) and on_loop():
+            raise
+    finally:
+        ti.preparing = False
 
 
 async def call_for_state(ti: TaskInstance, kind: str, error: str, reason: str | None) -> None:

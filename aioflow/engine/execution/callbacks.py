@@ -26,6 +26,7 @@ from aioflow.engine.support.stopping import leave_behind
 from aioflow.loading.dag_file import is_isolated
 from aioflow.model.host import running
 from aioflow.model.operator import BaseOperator
+from aioflow.model.runtime.pending import without_blocking
 from aioflow.model.runtime.task_instance import TaskInstance
 from aioflow.model.support.names import is_undo
 from aioflow.model.support.tracebacks import format_error
@@ -265,12 +266,13 @@ class Callbacks(Part):
             remains = remains or Remains(None, None)
             if exception is not None and (remains.error is None or (source and source.stopping)):
                 remains = remains._replace(error=PackedError.of(exception))
-        elif remains is not None:
-            follow_try(ti, exception, **(remains.traces.decoded() if remains.traces else {}))
-        elif source is not None:
-            follow_try(ti, exception, source.task, context=added_to_context(source))
         else:
-            follow_try(ti, exception)
+            left: dict[str, Any] = {}
+            if remains is not None and remains.traces:
+                left = remains.traces.decoded()
+            elif remains is None and source is not None:
+                left = {"task": source.task, "context": added_to_context(source)}
+            await without_blocking(ti.host, partial(follow_try, ti, exception, **left))
         await self._runners.with_code(ti, function, *args, after=remains)
 
 

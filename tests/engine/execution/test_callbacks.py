@@ -128,3 +128,40 @@ async def test_callbacks_that_hang_make_room_for_later_ones(home, clock, monkeyp
     finally:
         over.set()
     assert caplog.text.count("outlasted callback_timeout") == 4
+
+
+class Rows:
+    """Notes the thread in which it is rebuilt."""
+
+    rebuilt_in = []
+
+    def serialize(self):
+        return "row " * 100_000
+
+    @classmethod
+    def deserialize(cls, data, version):
+        cls.rebuilt_in.append(threading.current_thread())
+        return cls()
+
+
+async def test_a_runs_callback_sees_a_large_argument_that_was_not_decoded_on_the_loop(home):
+    seen = []
+
+    @task
+    async def give():
+        return Rows()
+
+    @task
+    async def take(rows):
+        pass
+
+    async def note(context):
+        seen.extend(context["task"].op_args)
+
+    with DAG("large", on_success_callback=note) as dag:
+        take(give())
+    async with Engine([dag], home=home) as engine:
+        await engine.trigger("large")
+        await until(lambda: seen)
+    assert [type(each) for each in seen] == [Rows]
+    assert len(Rows.rebuilt_in) == 2 and threading.current_thread() not in Rows.rebuilt_in
