@@ -124,7 +124,7 @@ class DurableCalls(Part):
 
     def carry_on(self, journal: Journal, step: Step, details: Any) -> None:
         """A replay has come to a call that is under way."""
-        if step.kind == RECEIVE:
+        if step.kind in (RECEIVE, SLEEP):
             self.receives.join(step)
         if step.kind != STEP or step.attempt is not None or step.ticket:
             return
@@ -151,12 +151,7 @@ class DurableCalls(Part):
     def _look(self, task: LiveTask, wait: Wait) -> bool:
         """These calls have no code to run again, so they end here."""
         assert type(task) is Step
-        if wait.kind == RECEIVE:
-            self.receives.look(task, wait)
-        elif wait.kind == RUN_DAG:
-            self._children.look(task, wait)
-        elif wait.due is not None and wait.due <= self.now():
-            self.transitions().finish(task, "success")
+        (self._children if wait.kind == RUN_DAG else self.receives).look(task, wait)
         return False
 
     def value_of(self, journal: Journal, step: Step) -> Any:

@@ -20,7 +20,7 @@ from aioflow.engine.runs.run_loader import HORIZON
 from aioflow.engine.steps.idleness import loops_over_a_set, only_waits
 from aioflow.engine.support.clock import Timer, resolve
 from aioflow.exceptions import AirflowFailException
-from aioflow.model.runtime.waits import RECEIVE
+from aioflow.model.runtime.waits import RECEIVE, SLEEP
 from aioflow.model.states import FINISHED
 from aioflow.model.support.names import step_id
 
@@ -42,6 +42,7 @@ LOCK_PATIENCE = 5.0
 PATIENCE = 600.0
 _REPLAYED_PER_TURN = 500
 _FIRST_LOOK = 0.001
+_OFFERED = RECEIVE, SLEEP
 
 
 class Journal:
@@ -59,7 +60,7 @@ class Journal:
         self._waiters: dict[Step, asyncio.Future[None]] = {}
         self._branches: dict[asyncio.Task[Any], None] = {}
         self._offers: dict[Step, None] = {}
-        """Receives for which there may be a message, or whose time is up."""
+        """Receives for which there may be a message, and those and sleeps whose time is up."""
         self._receiving: Step | None = None
         """The one whose turn it is to look."""
         self._held: dict[Step, tuple[Any, int]] = {}
@@ -145,7 +146,7 @@ class Journal:
             self._go_on()
             # An answer that is there at once takes a turn too, or a loop of such calls would hold up the engine.
             await (asyncio.sleep(0) if future.done() else future)
-            while kind == RECEIVE and not 0 < step.order <= self.delivered and not await self._receive(step):
+            while kind in _OFFERED and not 0 < step.order <= self.delivered and not await self._receive(step):
                 self._waiters[step] = future = self._loop.create_future()
                 self._go_on()
                 await future
@@ -235,7 +236,7 @@ class Journal:
         self._go_on()
 
     def wanted(self, step: Step) -> None:
-        if step.kind == RECEIVE and step in self._waiters:
+        if step.kind in _OFFERED and step in self._waiters:
             self._offers[step] = None
             self._go_on()
 
@@ -263,7 +264,10 @@ class Journal:
             self._watch_for_stall()
         elif self._held:
             self._begin_held()
-        elif self._offers and self._receiving is None:
+        elif self._receiving is not None and self._receiving.state not in FINISHED:
+            # Its code is about to go on, so the task is not at rest.
+            self._holding = False
+        elif self._offers:
             self._holding = False
             del self._offers[step := next(iter(self._offers))]
             self._receiving = step

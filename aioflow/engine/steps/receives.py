@@ -1,6 +1,10 @@
-"""Offers each message to the `receive` that has waited longest. Its caller takes it, once it is in memory."""
+"""Offers each message to the `receive` that has waited longest. Its caller takes it, once it is in memory.
+
+A `sleep` that is due meanwhile waits for the caller too. So a race goes by when things happened, however late.
+"""
 
 import json
+from math import inf
 
 from aioflow.core.live_run import LiveRun
 from aioflow.core.records import Step
@@ -29,31 +33,41 @@ class Receives(Part):
 
     def join(self, step: Step) -> None:
         """It has begun, or its caller has come to it again."""
-        _join(self._lines_of(step.run), self._names, step)
         assert step.wait is not None
-        if step.wanted or step.run.facts.unread or self._is_overdue(step.wait):
+        if is_receive := step.kind == RECEIVE:
+            _join(self._lines_of(step.run), self._names, step)
+        if step.wanted or (is_receive and step.run.facts.unread) or self._is_overdue(step.wait):
             self.transitions().steps.want(step)
 
     def look(self, step: Step, wait: Wait) -> None:
-        if self._is_overdue(wait):
-            if step.timer is not None:
-                step.timer.cancel()
-                step.timer = None
-            self.transitions().steps.want(step)
+        if not self._is_overdue(wait):
+            return
+        if step.kind != RECEIVE and not (step.run.facts.unread and self._lines_of(step.run)):
+            self.transitions().finish(step, "success")
+            return
+        if step.timer is not None:
+            step.timer.cancel()
+            step.timer = None
+        self.transitions().steps.want(step)
 
     async def prepare(self, steps: list[Step]) -> None:
         await self._mailboxes.prepare(steps[0].run, [name for step in steps for name in self._names.get(step, ())])
 
     def has_older(self, rivals: list[Step], step: Step) -> bool:
-        """Of receives that race, the one whose message was posted first goes first."""
-        own, *others = (self._mailboxes.next_seq(each.run, self._names.get(each, ())) for each in (step, *rivals))
-        return any(0 < seq < own for seq in others)
+        """Of calls that race, the one whose message or time came first goes first."""
+        own, *others = map(self._came_at, (step, *rivals))
+        return own is not None and any(other < own for other in others if other is not None)
+
+    def _came_at(self, step: Step) -> tuple[float, float] | None:
+        if (message := self._mailboxes.peek(step, self._names.get(step, ()))) is not None:
+            return message.at, message.seq
+        return (step.wait.wake_at or 0, inf) if step.wait is not None and self._is_overdue(step.wait) else None
 
     def settle(self, step: Step) -> bool:
         """End it if there is a message for it, or its time is up."""
         assert step.wait is not None
         step.wanted = False
-        message = self._mailboxes.take(step, self._names[step])
+        message = self._mailboxes.take(step, self._names.get(step, ()))
         if message is not None:
             step.xcom = {_NAME: codec.encode(message.name), RETURN_VALUE: message.payload}
         elif not self._is_overdue(step.wait):
@@ -73,7 +87,7 @@ class Receives(Part):
             self._offer(step.run, name)
 
     def _is_overdue(self, wait: Wait) -> bool:
-        return wait.deadline is not None and wait.deadline <= self.now()
+        return wait.wake_at is not None and wait.wake_at <= self.now()
 
     def _offer(self, run: LiveRun, name: str) -> None:
         if run.calls and run.facts.unread:

@@ -109,19 +109,18 @@ class Mailboxes(Part):
                 while unknown := next((name for name in names if not box.knows_next(run, name)), None):
                     await self._fill(run, unknown, PAGE)
 
-    def next_seq(self, run: LiveRun, names: Iterable[str]) -> int:
-        """Of the message that `take` would give, or 0."""
-        queues = self._box(run).queues
-        return min((queues[name][0].seq for name in names if name in queues), default=0)
-
-    def take(self, task: LiveTask, names: Iterable[str]) -> Posted | None:
-        """The oldest unread message with one of these names. The caller records that it has it, in the same step."""
-        run = task.run
-        box = self._boxes.get(run)
+    def peek(self, task: LiveTask, names: Iterable[str]) -> Posted | None:
+        """The oldest unread message with one of these names, if it came in time."""
+        box = self._boxes.get(task.run)
         if box is None or not (heads := [box.queues[name][0] for name in names if name in box.queues]):
             return None
-        if is_too_late(task, (message := min(heads)).at):
+        return None if is_too_late(task, (message := min(heads)).at) else message
+
+    def take(self, task: LiveTask, names: Iterable[str]) -> Posted | None:
+        """What `peek` gives. The caller records that it has it, in the same step."""
+        if (message := self.peek(task, names)) is None:
             return None
+        run, box = task.run, self._boxes[task.run]
         box.remove(message.name, oldest=True)
         self.transitions().set_facts(run, run.facts._replace(unread=run.facts.unread - 1))
         self.commits.execute(self.store.messages.take(task, message.seq, self.now()))

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 from support.insides import around_commits, count, left_memory, stored_rows
 from support.model.insides import deploy
+from support.steps import workflow
 
 from aioflow import (
     DAG,
@@ -16,6 +17,7 @@ from aioflow import (
     RunEnded,
     UnstorableValue,
     receive,
+    sleep,
     task,
     task_group,
 )
@@ -319,3 +321,30 @@ async def test_a_held_run_does_not_count_its_time_against_a_message(home, clock)
         await engine.adopt("d")
         await clock.advance(0)
         assert (await run.xcom("sensor"))["payload"] == 7
+
+
+@pytest.mark.parametrize("halt", ["pause", "outage"])
+@pytest.mark.parametrize("timer", [lambda: sleep(60), lambda: receive("b", timeout=60)], ids=["sleep", "timeout"])
+@pytest.mark.parametrize("turn", [1, -1])
+@pytest.mark.parametrize(("posted_after", "winner"), [(30, "message"), (DAY, "timer")])
+async def test_a_halt_does_not_change_who_wins_a_race(home, clock, halt, timer, turn, posted_after, winner):
+    async def main():
+        calls = [("timer", timer()), ("message", receive("a"))][::turn]
+        racers = [asyncio.create_task(call, name=name) for name, call in calls]
+        [first], _ = await asyncio.wait(racers, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(racers)
+        await sleep(DAY)
+        return first.get_name()
+
+    async with Engine([dag := workflow(main)], home=home, clock=clock) as engine:
+        await engine.trigger(dag, run_id="r")
+        await clock.advance(20)
+        await engine.pause("d") if halt == "pause" else None
+    async with Engine([dag] if halt == "pause" else [], home=home, clock=clock) as engine:
+        await clock.advance(posted_after - 20)
+        await (await engine.get_run("d", "r")).post("a")
+        await clock.advance(DAY)
+    async with Engine([dag], home=home, clock=clock) as engine:
+        await engine.unpause("d")
+        await clock.advance(2 * DAY)
+        assert await (await engine.get_run("d", "r")).xcom("main") == winner
