@@ -125,7 +125,7 @@ async def cancel(dag_id: str, run_id: str, reason: str, stop_teardowns: bool, ho
     elif after == "failed":
         click.echo("The run is cancelled.")
     else:
-        click.echo("The run is cancelled, and ends once any undos and teardowns have run. --stop-teardowns stops both.")
+        click.echo("The run is cancelled, and ends once any undos and teardowns have run. --stop-teardowns stops them.")
 
 
 @click.command("cancel-runs")

@@ -233,3 +233,11 @@ async def test_unpausing_counts_the_files_and_leaves_out_those_before_the_cut_ov
         await clock.advance(60)
         assert (await engine.unpause("import")).runs == 0
     assert sorted(loaded) == ["new", "old but late"]
+
+
+async def test_a_cut_over_is_refused_while_the_files_cannot_be_listed(home, clock, inbox):
+    dag, _ = importing(NewFiles(inbox / "unmounted/*"), is_paused_upon_creation=True)
+    async with Engine([dag], home=home, clock=clock) as engine:
+        with pytest.raises(InvalidRequest, match="cannot be listed"):
+            await engine.unpause("import", since="now")
+        assert (await engine.unpause("import")).runs is None

@@ -86,8 +86,6 @@ class Unpause(Part):
         try:
             async with asyncio.timeout(COUNTING_PATIENCE if since is None else None):
                 listing = await timetable.listing(self._host)
-        except FileNotFoundError:
-            return 0, []
         except Exception as error:
             if since is None:
                 return None, []
