@@ -9,6 +9,7 @@ pytest_plugins = [
     "support.servers",
     "support.deployment",
     "support.http_server",
+    "support.fixtures.browser",
     "support.fixtures.databases",
     "support.fixtures.front_ends",
     "support.fixtures.pace",
@@ -17,7 +18,7 @@ pytest_plugins = [
 ]
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def anyio_backend(request):
     return "asyncio", {"use_uvloop": request.config.getoption("loop") == "uvloop"}
 

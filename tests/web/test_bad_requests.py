@@ -4,7 +4,7 @@ import re
 
 import pytest
 from playwright.async_api import expect
-from support.serving import TOKEN, api_client, browser_page, listening
+from support.serving import TOKEN, api_client, listening
 
 from aioflow import DAG, Engine, Param
 from aioflow.exceptions import InvalidRequest
@@ -79,7 +79,7 @@ async def test_a_request_keeps_its_ids_when_a_secret_is_part_of_them(home, cli):
     assert detail["subject"] == listed["subject"] == "Open ***?"
 
 
-async def test_a_box_that_is_left_alone_keeps_its_default_of_none(home):
+async def test_a_box_that_is_left_alone_keeps_its_default_of_none(home, browser_page):
     with DAG("flags", params={"rush": Param(None, type=["null", "boolean"]), "gift": Param(type="boolean")}) as dag:
         EmptyOperator(task_id="nothing")
     async with Engine([dag], home=home) as engine, listening(create_app(engine, token=TOKEN)) as url:

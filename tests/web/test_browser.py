@@ -6,7 +6,7 @@ from fastapi import FastAPI
 from fastapi.responses import RedirectResponse
 from playwright.async_api import expect
 from support.insides import config_of, set_limits
-from support.serving import TOKEN, browser_page, listening, serve_process
+from support.serving import TOKEN, listening, serve_process
 
 from aioflow import DAG, Engine, task
 from aioflow.web import create_app
@@ -31,7 +31,7 @@ def link(scope, name):
     return scope.get_by_role("link", name=name, exact=True)
 
 
-async def test_a_newcomer_opens_the_link_unpauses_triggers_watches_and_reads_the_log(home, tmp_path):
+async def test_a_newcomer_opens_the_link_unpauses_triggers_watches_and_reads_the_log(home, tmp_path, browser_page):
     folder, gate = tmp_path / "dags", tmp_path / "gate"
     folder.mkdir()
     (folder / "scores.py").write_text(FIRST_DAG.replace("GATE", str(gate)))
@@ -60,7 +60,7 @@ async def test_a_newcomer_opens_the_link_unpauses_triggers_watches_and_reads_the
             await expect(page.locator(".source")).to_contain_text('task_id="report"')
 
 
-async def test_a_failure_is_found_and_repaired_with_the_keyboard_alone(engine, finished):
+async def test_a_failure_is_found_and_repaired_with_the_keyboard_alone(engine, finished, browser_page):
     run = await finished("one", broken=True)
     async with listening(create_app(engine, token=TOKEN)) as url, browser_page() as page:
 
@@ -102,7 +102,7 @@ async def test_a_failure_is_found_and_repaired_with_the_keyboard_alone(engine, f
         await expect(panel).to_have_count(0)
 
 
-async def test_every_view_works_under_a_prefix_and_the_hosts_login(engine, parked):
+async def test_every_view_works_under_a_prefix_and_the_hosts_login(engine, parked, browser_page):
     host = FastAPI()
     host.mount("/ops/flows", create_app(engine, authenticate=lambda request: request.cookies.get("user") == "ada"))
     host.get("/login")(lambda: RedirectResponse("/ops/flows", headers={"set-cookie": "user=ada"}))
@@ -177,7 +177,7 @@ async def test_every_view_works_under_a_prefix_and_the_hosts_login(engine, parke
         assert (await engine.runs("daily")).total == 0
 
 
-async def test_log_url_opens_the_panel_and_users_text_stays_text(home):
+async def test_log_url_opens_the_panel_and_users_text_stays_text(home, browser_page):
     doc = f"**bold** {MARKUP} [bad](javascript:window.ran=1) [good](https://example.test) ![x](https://example.test/x)"
     with DAG("text", doc_md=doc, description=MARKUP, tags=[MARKUP]) as dag:
 
@@ -212,7 +212,7 @@ async def test_log_url_opens_the_panel_and_users_text_stays_text(home):
             await expect(page.get_by_role("alert")).to_have_count(0)
 
 
-async def test_a_page_rests_by_what_it_read_and_hardly_by_how_long_it_waited(engine):
+async def test_a_page_rests_by_what_it_read_and_hardly_by_how_long_it_waited(engine, browser_page):
     # Each figure is the rest that one more reading adds, once what is waived has been used up.
     rests = """async () => {
         const pace = await import("./static/pace.js?alone");
@@ -231,7 +231,9 @@ async def test_a_page_rests_by_what_it_read_and_hardly_by_how_long_it_waited(eng
     assert small <= behind_a_busy_engine < 200 < mapped < 400 < huge <= 5000
 
 
-async def test_a_task_that_has_not_started_opens_and_no_fault_in_drawing_stops_the_page(engine, parked, monkeypatch):
+async def test_a_task_that_has_not_started_opens_and_no_fault_in_drawing_stops_the_page(
+    engine, parked, monkeypatch, browser_page
+):
     set_limits(monkeypatch, longest_poll=0.2)
     run = await parked("one")
     unstarted = (await run.tasks())[-1]

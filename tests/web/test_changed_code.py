@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from playwright.async_api import expect
 from support.insides import set_limits
-from support.serving import TOKEN, api_client, browser_page, listening
+from support.serving import TOKEN, api_client, listening
 
 from aioflow import Engine
 from aioflow.store.read_only import ReadOnlyStore
@@ -128,7 +128,7 @@ async def test_held_runs_are_listed_with_the_reason_and_adopted(renamed, cli, fa
     assert await (await renamed.get_run("shop", "parked")).log("charge", try_number=2) == ""
 
 
-async def test_the_pages_show_former_tasks_and_adopt_held_runs(renamed):
+async def test_the_pages_show_former_tasks_and_adopt_held_runs(renamed, browser_page):
     async with listening(create_app(renamed, token=TOKEN)) as url, browser_page() as page:
         await page.goto(f"{url}/?token={TOKEN}#/dags")
         await page.get_by_role("link", name="1 held").click()

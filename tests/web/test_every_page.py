@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack
 import pytest
 from fastapi import FastAPI
 from support.console import STATES, axe_source, engine_in_every_state, settle, tour, visit
-from support.serving import TOKEN, browser_page, listening
+from support.serving import TOKEN, listening
 
 from aioflow import Engine, TaskState
 from aioflow.web import create_app
@@ -48,7 +48,7 @@ def test_the_tour_has_every_state_that_lasts():
 
 
 @pytest.mark.parametrize("store, role, prefix", [("sqlite", "leader", ""), ("postgres", "follower", "/ops/flows")])
-async def test_random_clicks_break_nothing(tmp_path, request, store, role, prefix):
+async def test_random_clicks_break_nothing(tmp_path, request, store, role, prefix, browser_page):
     where = {"database": request.getfixturevalue("database")} if store == "postgres" else {}
     chance, host = random.Random(f"{SEED} {store}"), FastAPI()
     async with AsyncExitStack() as stack:
@@ -80,7 +80,7 @@ async def test_random_clicks_break_nothing(tmp_path, request, store, role, prefi
 
 
 @pytest.mark.parametrize("width, scheme", [(1366, "light"), (390, "dark")])
-async def test_every_page_is_accessible_and_fits_the_screen(home, width, scheme):
+async def test_every_page_is_accessible_and_fits_the_screen(home, width, scheme, browser_page):
     axe, faults = axe_source(), {}
     async with (
         engine_in_every_state(home) as engine,

@@ -8,7 +8,7 @@ from fastapi.responses import HTMLResponse, RedirectResponse
 from playwright.async_api import expect
 from support.console import hurry, visit
 from support.insides import set_limits
-from support.serving import TOKEN, api_client, browser_page, listening
+from support.serving import TOKEN, api_client, listening
 
 from aioflow import DAG, Engine, Param, TaskGroup, task
 from aioflow.operators import EmptyOperator, HITLOperator
@@ -18,7 +18,7 @@ from aioflow.web import create_app
 BROKEN_LATER = "from aioflow import DAG\nDAG('shop')\n"
 
 
-async def test_earlier_tries_count_and_the_wait_for_a_clear_does_not(home, clock):
+async def test_earlier_tries_count_and_the_wait_for_a_clear_does_not(home, clock, browser_page):
     @task(retries=2, retry_delay=timedelta(minutes=10))
     async def flaky(ti):
         assert ti.try_number >= 3
@@ -101,7 +101,7 @@ def wide(more):
     return dag
 
 
-async def test_old_runs_groups_and_tasks_are_found_and_shown_as_they_were(home):
+async def test_old_runs_groups_and_tasks_are_found_and_shown_as_they_were(home, browser_page):
     async with Engine([wide(0)], home=home) as engine:
         await (await engine.trigger("wide", {"shut": True}, "old", "2020-01-01")).wait()
         for run in await engine.trigger_many("wide", [None] * 26):
@@ -129,7 +129,7 @@ async def test_old_runs_groups_and_tasks_are_found_and_shown_as_they_were(home):
         await expect(page.locator(".panel tbody tr")).to_have_count(3)
 
 
-async def test_forms_send_what_they_show_and_mark_what_is_wrong(home):
+async def test_forms_send_what_they_show_and_mark_what_is_wrong(home, browser_page):
     register("pw-9034-tern")
     params = {
         "batch": Param(2**63 + 1, type="integer", minimum=1, title="Batch number"),
@@ -182,7 +182,7 @@ async def test_forms_send_what_they_show_and_mark_what_is_wrong(home):
         assert (await engine.unpause("daily", dry_run=True)).runs == (await engine.runs("daily")).total == 0
 
 
-async def test_an_ended_session_and_a_hung_server_do_not_say_live(engine, monkeypatch):
+async def test_an_ended_session_and_a_hung_server_do_not_say_live(engine, monkeypatch, browser_page):
     set_limits(monkeypatch, longest_poll=0.1)
     verdict, answers = True, asyncio.Event()
     answers.set()
@@ -213,7 +213,7 @@ async def test_an_ended_session_and_a_hung_server_do_not_say_live(engine, monkey
         await expect(page.get_by_role("button", name="Edit colour")).to_be_visible()
 
 
-async def test_a_live_log_holds_still_while_it_is_read(home):
+async def test_a_live_log_holds_still_while_it_is_read(home, browser_page):
     lines = asyncio.Queue()
 
     @task

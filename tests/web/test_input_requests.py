@@ -12,7 +12,7 @@ from playwright.async_api import expect
 from support.dag_files import write
 from support.insides import config_of
 from support.sensing import ended
-from support.serving import TOKEN, api_client, browser_page, listening
+from support.serving import TOKEN, api_client, listening
 
 from aioflow import DAG, Engine, Param
 from aioflow.cli.main import main
@@ -136,7 +136,7 @@ async def test_a_single_run_prints_the_command_that_answers_it(tmp_path):
     assert process.returncode == 0
 
 
-async def test_a_link_opens_the_form_filled_in_and_markup_stays_text(engine, run, links):
+async def test_a_link_opens_the_form_filled_in_and_markup_stays_text(engine, run, links, browser_page):
     async with listening(create_app(engine, token=TOKEN)) as url, browser_page() as page:
         await page.goto(f"{url}/?token={TOKEN}")
         await page.get_by_role("link", name="Requests", exact=True).click()

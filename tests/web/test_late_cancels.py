@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 from playwright.async_api import expect
-from support.serving import TOKEN, browser_page, listening
+from support.serving import TOKEN, listening
 
 from aioflow import DAG, Engine, task, teardown
 from aioflow.web import create_app
@@ -38,7 +38,7 @@ async def test_a_mark_shows_beside_the_real_try(api, cli, finished):
     assert tried["state"] == "failed" and "the shop is shut" in tried["error"]
 
 
-async def test_a_dialog_that_is_confirmed_too_late_changes_nothing(engine, parked):
+async def test_a_dialog_that_is_confirmed_too_late_changes_nothing(engine, parked, browser_page):
     async with listening(create_app(engine, token=TOKEN)) as url, browser_page() as page:
         await page.goto(f"{url}/?token={TOKEN}")
         for run_id, address, opener in ("a", "dags/approval/runs/a", "Cancel run"), ("b", "waits", "Cancel"):
@@ -83,14 +83,14 @@ async def cluster(home):
 async def test_the_command_says_which_cancel_stops_the_teardowns(cluster, cli):
     _, run = cluster
     for reason in "First.", "Second.":
-        assert "--stop-teardowns stops them" in await cli("cancel", "cluster", "one", "--reason", reason)
+        assert "--stop-teardowns stops both" in await cli("cancel", "cluster", "one", "--reason", reason)
         assert (await run.info()).state == "running"
     assert "The run is cancelled." in await cli("cancel", "cluster", "one", "--stop-teardowns")
     assert (await run.info()).reason == "First."
     assert await run.wait() == "failed"
 
 
-async def test_the_page_says_which_cancel_stops_the_teardowns(cluster):
+async def test_the_page_says_which_cancel_stops_the_teardowns(cluster, browser_page):
     engine, run = cluster
     async with listening(create_app(engine, token=TOKEN)) as url, browser_page() as page:
         await page.goto(f"{url}/?token={TOKEN}")

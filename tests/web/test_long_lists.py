@@ -3,7 +3,7 @@
 import pytest
 from playwright.async_api import expect
 from support.insides import set_limits
-from support.serving import TOKEN, browser_page, listening
+from support.serving import TOKEN, listening
 
 from aioflow import DAG, Engine
 from aioflow.operators import EmptyOperator
@@ -56,7 +56,7 @@ async def test_the_command_line_and_the_api_say_where_counting_stopped(api, cli)
         assert (last["total_entries"], "total_entries_limit" in last) == (RUNS, False)
 
 
-async def test_the_pages_show_a_count_that_stopped_and_go_on(engine):
+async def test_the_pages_show_a_count_that_stopped_and_go_on(engine, browser_page):
     async with listening(create_app(engine, token=TOKEN)) as url, browser_page() as page:
         await page.goto(f"{url}/?token={TOKEN}")
         await page.goto(f"{url}/#/dags/many")

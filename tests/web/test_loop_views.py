@@ -2,7 +2,7 @@
 
 import pytest
 from playwright.async_api import expect
-from support.serving import TOKEN, api_client, browser_page, listening
+from support.serving import TOKEN, api_client, listening
 
 from aioflow import DAG, Engine, task, task_group
 from aioflow.web import create_app
@@ -60,7 +60,7 @@ async def test_the_command_line_lists_iterations_and_reads_each(engine, cli):
     assert "round 3" in await cli("logs", "rounds", "it", "g.split")
 
 
-async def test_the_pages_lead_from_a_task_to_each_iteration(engine):
+async def test_the_pages_lead_from_a_task_to_each_iteration(engine, browser_page):
     async with listening(create_app(engine, token=TOKEN)) as url, browser_page() as page:
         await page.goto(f"{url}/?token={TOKEN}")
         await page.goto(f"{url}/#/dags/rounds")

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 import pytest
 from fastapi import FastAPI
 from playwright.async_api import expect
-from support.serving import TOKEN, browser_page, listening
+from support.serving import TOKEN, listening
 
 from aioflow import DAG, Asset, Engine, Limit, RetryAfter, task
 from aioflow.operators import EmptyOperator
@@ -53,7 +53,7 @@ async def engine(home, outages):
 
 
 @pytest.fixture
-def opened(engine, home):
+def opened(engine, home, browser_page):
     @asynccontextmanager
     async def opened(address, token=TOKEN):
         async with Engine(home=home, lead=False) as client:

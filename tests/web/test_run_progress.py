@@ -1,14 +1,14 @@
 """The pages show a run's labels, steps, child runs, messages, updates and undos."""
 
 from playwright.async_api import expect
-from support.serving import TOKEN, browser_page, listening
+from support.serving import TOKEN, listening
 
 from aioflow import DAG, Engine, publish, receive, run_dag, task
 from aioflow.operators import EmptyOperator
 from aioflow.web import create_app
 
 
-async def test_a_run_is_followed_answered_and_repaired_step_by_step(home):
+async def test_a_run_is_followed_answered_and_repaired_step_by_step(home, browser_page):
     @task
     async def refund(payment):
         pass

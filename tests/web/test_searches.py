@@ -6,7 +6,7 @@ import re
 import pytest
 from playwright.async_api import expect
 from support.insides import database_of, set_limits
-from support.serving import TOKEN, api_client, browser_page, listening
+from support.serving import TOKEN, api_client, listening
 from support.waiting import until
 
 from aioflow import DAG, Engine, receive, task
@@ -145,7 +145,7 @@ async def test_what_an_operator_types_is_found_ahead_of_its_slice(api, engine):
     assert await listed(api, "dags/shop/dagRuns", search="shop") == []
 
 
-async def test_a_page_says_that_it_is_still_looking_until_it_has_searched_everything(engine, monkeypatch):
+async def test_a_page_says_that_it_is_still_looking_until_it_has_searched_everything(engine, monkeypatch, browser_page):
     set_limits(monkeypatch, scan_slice=3)
     may_go_on = asyncio.Event()
 
@@ -238,7 +238,7 @@ async def test_all_the_waits_that_match_are_checked_or_cancelled(api, engine):
     assert (await api.post("dags/~/cancelDagRuns?search=105", json={"dry_run": False})).json()["runs"] == 1
 
 
-async def test_filters_are_kept_in_the_address_and_an_action_takes_all_that_match(engine):
+async def test_filters_are_kept_in_the_address_and_an_action_takes_all_that_match(engine, browser_page):
     async with listening(create_app(engine, token=TOKEN)) as url, browser_page() as page:
         rows = page.locator("tbody tr")
         await page.goto(f"{url}/?token={TOKEN}#/runs?offset=50")

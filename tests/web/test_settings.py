@@ -5,7 +5,7 @@ import json
 
 import pytest
 from playwright.async_api import expect
-from support.serving import TOKEN, api_client, browser_page, listening
+from support.serving import TOKEN, api_client, listening
 
 from aioflow import DAG, Engine
 from aioflow.connections import Connection
@@ -133,7 +133,7 @@ async def test_a_search_finds_settings_by_what_is_shown_and_never_by_a_secret(ap
         assert (await api.get(path)).json()["total_entries"] == total, path
 
 
-async def test_the_forms_keep_secrets_save_only_changes_and_say_what_is_in_use(home):
+async def test_the_forms_keep_secrets_save_only_changes_and_say_what_is_in_use(home, browser_page):
     with DAG("loads") as dag:
         EmptyOperator(task_id="load", pool="db")
     async with Engine([dag], home=home) as engine, listening(create_app(engine, token=TOKEN)) as url:
