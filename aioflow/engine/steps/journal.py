@@ -9,7 +9,7 @@ as the one that `asyncio.wait` returns, makes the same calls in another order ea
 import asyncio
 import time
 from collections import deque
-from itertools import islice
+from itertools import filterfalse, islice
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,7 @@ from aioflow.core.steps import NO_CODE
 from aioflow.engine.execution.attempts import Attempt
 from aioflow.engine.runs.run_loader import HORIZON
 from aioflow.engine.steps.idleness import loops_over_a_set, only_waits
+from aioflow.engine.steps.receives import RIVALS
 from aioflow.engine.support.clock import Timer, resolve
 from aioflow.exceptions import AirflowFailException
 from aioflow.model.runtime.waits import RECEIVE, SLEEP
@@ -191,7 +192,7 @@ class Journal:
 
     async def _receive(self, step: Step) -> bool:
         """The message is taken by the code that gets it, with no await between, so a cancellation never loses one."""
-        receives, rivals = self._part.receives, list(islice(self._offers, BACKLOG))
+        receives, rivals = self._part.receives, list(islice(self._offers, RIVALS))
         delivered = self.delivered
         await receives.prepare([step, *rivals])
         self._receiving = None
@@ -202,7 +203,7 @@ class Journal:
         if step.state in FINISHED:
             return False
         overtaken = self._answers or self._held or self.delivered != delivered
-        if overtaken or receives.has_older(rivals, step):
+        if overtaken or receives.has_older(rivals, step) or receives.follows_answer(step):
             self._offers[step] = None
             return False
         # So that its answer is not handed on as another's would be.
@@ -267,9 +268,9 @@ class Journal:
         elif self._receiving is not None and self._receiving.state not in FINISHED:
             # Its code is about to go on, so the task is not at rest.
             self._holding = False
-        elif self._offers:
+        elif self._offers and (step := next(filterfalse(self._part.receives.follows_answer, self._offers), None)):
             self._holding = False
-            del self._offers[step := next(iter(self._offers))]
+            del self._offers[step]
             self._receiving = step
             self._resume([step])
         else:

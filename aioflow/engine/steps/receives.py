@@ -4,6 +4,7 @@ A `sleep` that is due meanwhile waits for the caller too. So a race goes by when
 """
 
 import json
+from itertools import islice
 from math import inf
 
 from aioflow.core.live_run import LiveRun
@@ -11,13 +12,16 @@ from aioflow.core.records import Step
 from aioflow.engine.runs.part import Context, Part
 from aioflow.engine.runs.run_cache import RunCache
 from aioflow.engine.waits.mailboxes import Mailboxes
+from aioflow.model.runtime.human_input import REQUEST_STEP
 from aioflow.model.runtime.messages import Message
-from aioflow.model.runtime.waits import RECEIVE, Wait
+from aioflow.model.runtime.waits import INPUT, RECEIVE, Wait
 from aioflow.model.runtime.xcoms import RETURN_VALUE
 from aioflow.model.values import codec
 
 # The key of the XCom that holds the message's name. Its payload is the call's result.
 _NAME = "name"
+# A call is compared with no more than this many that it may be racing.
+RIVALS = 8
 
 
 class Receives(Part):
@@ -42,7 +46,11 @@ class Receives(Part):
     def look(self, step: Step, wait: Wait) -> None:
         if not self._is_overdue(wait):
             return
-        if step.kind != RECEIVE and not (step.run.facts.unread and self._lines_of(step.run)):
+        if (
+            step.kind != RECEIVE
+            and not (step.run.facts.unread and self._lines_of(step.run))
+            and not self.follows_answer(step)
+        ):
             self.transitions().finish(step, "success")
             return
         if step.timer is not None:
@@ -57,6 +65,12 @@ class Receives(Part):
         """Of calls that race, the one whose message or time came first goes first."""
         own, *others = map(self._came_at, (step, *rivals))
         return own is not None and any(other < own for other in others if other is not None)
+
+    def follows_answer(self, step: Step) -> bool:
+        """Whether a person answered one of its caller's requests first, and the step of that has yet to end."""
+        waits = [other.wait for other in islice(step.calls.unfinished, RIVALS) if other.name == REQUEST_STEP]
+        answers = [wait.due for wait in waits if wait is not None and wait.kind == INPUT and wait.due]
+        return bool(answers) and (own := self._came_at(step)) is not None and min(answers) < own[0]
 
     def _came_at(self, step: Step) -> tuple[float, float] | None:
         if (message := self._mailboxes.peek(step, self._names.get(step, ()))) is not None:

@@ -7,9 +7,10 @@ import pytest
 from support.dag_files import write
 from support.insides import left_memory
 from support.sensing import ended, states
+from support.steps import workflow
 from support.waiting import until
 
-from aioflow import DAG, Client, Engine, Param, task, task_group
+from aioflow import DAG, Client, Engine, Param, receive, sleep, task, task_group
 from aioflow.exceptions import (
     AirflowNotFoundException,
     DagDefinitionError,
@@ -27,6 +28,7 @@ from aioflow.operators import (
     HITLEntryOperator,
     HITLOperator,
     request_input,
+    wait_for_input,
 )
 
 ASK = ("d", "r", "ask")
@@ -544,3 +546,32 @@ async def test_a_halt_lets_no_late_answer_in(home, clock, halt):
         await clock.advance(2 * HOUR)
         with pytest.raises(RequestClosed, match="timed out"):
             await engine.answer(*ASK, "red")
+
+
+@pytest.mark.parametrize("halt", ["pause", "outage"])
+@pytest.mark.parametrize("rival", ["sleep", "message"])
+@pytest.mark.parametrize("winner", ["answer", "rival"])
+async def test_a_halt_does_not_change_whether_an_answer_wins_a_race(home, clock, halt, rival, winner):
+    async def main():
+        answer = asyncio.create_task(wait_for_input(subject="Well?", options=["yes"]), name="answer")
+        other = asyncio.create_task(sleep(HOUR) if rival == "sleep" else receive("stop"), name="rival")
+        [first], _ = await asyncio.wait([answer, other], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([answer, other])
+        await sleep(HOUR)
+        return first.get_name()
+
+    async with Engine([dag := workflow(main)], home=home, clock=clock) as engine:
+        await started(engine, clock)
+        await engine.pause("d") if halt == "pause" else None
+    async with Engine([dag] if halt == "pause" else [], home=home, clock=clock) as engine:
+        [request] = (await engine.input_requests()).items
+        for turn in ("answer", "rival")[:: 1 if winner == "answer" else -1]:
+            if turn == "answer":
+                await engine.answer("d", "r", request.task_id, "yes")
+            elif rival == "message":
+                await (await engine.get_run("d", "r")).post("stop")
+            await clock.advance(2 * HOUR)
+    async with Engine([dag], home=home, clock=clock) as engine:
+        await engine.unpause("d")
+        await clock.advance(2 * HOUR)
+        assert await (await engine.get_run("d", "r")).xcom("main") == winner
