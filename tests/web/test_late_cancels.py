@@ -83,7 +83,7 @@ async def cluster(home):
 async def test_the_command_says_which_cancel_stops_the_teardowns(cluster, cli):
     _, run = cluster
     for reason in "First.", "Second.":
-        assert "--stop-teardowns stops both" in await cli("cancel", "cluster", "one", "--reason", reason)
+        assert "--stop-teardowns stops them" in await cli("cancel", "cluster", "one", "--reason", reason)
         assert (await run.info()).state == "running"
     assert "The run is cancelled." in await cli("cancel", "cluster", "one", "--stop-teardowns")
     assert (await run.info()).reason == "First."
