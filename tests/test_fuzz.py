@@ -15,7 +15,8 @@ from aioflow import DAG, Connection
 from aioflow.exceptions import AirflowException
 from aioflow.loading.loader import load_path
 from aioflow.model.schedules.schedule import manual_interval
-from aioflow.model.values import codec
+from aioflow.model.values import codec, large_text, value_size
+from aioflow.model.values.items import Items
 
 ODD_TEXT = ["", "__aioflow__", "value", "#3", "!x", "\n", "\0", "\ud800", "naïve ✓", '"', "\\", "{{ x }}"]
 
@@ -58,11 +59,27 @@ def value(rng, depth=0):
 
 def test_any_storable_value_comes_back_equal_and_shows_as_strict_json():
     rng = random.Random(1)
-    for number in range(3000):
-        original = value(rng) if number % 500 else [value(rng, 3) for _ in range(codec.CHUNK + 5)]
+    for _ in range(3000):
+        original = value(rng)
         restored = codec.decode(codec.encode(original))
         assert restored == original and type(restored) is type(original)
         json.dumps(codec.plain(restored), allow_nan=False)
+
+
+@pytest.mark.parametrize("piece", [40, 300])
+def test_any_value_comes_back_equal_when_it_is_cut_in_pieces(monkeypatch, piece):
+    for module in (value_size, large_text):
+        monkeypatch.setattr(module, "PIECE", piece)
+    monkeypatch.setattr(large_text, "_LEAST_BINARY", 1)
+    rng, cut = random.Random(piece), 0
+    for _ in range(400):
+        original = [rng.choice([value(rng), "é" * 400, [1.5] * 50, {"key": "plain"}]) for _ in range(rng.randint(0, 9))]
+        text = codec.encode(original, binary=rng.random() < 0.5)
+        items, cut = Items(text), cut + text.startswith(large_text.MARK)
+        assert codec.decode(text) == codec.decode(large_text.whole(text)) == original
+        assert [items[index] for index in range(items.length)] == original
+        assert list(codec.decode_each(["1", text])) == [1, original]
+    assert cut > 200
 
 
 def test_data_that_looks_like_a_tag_stays_data():

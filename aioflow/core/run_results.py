@@ -7,8 +7,9 @@ from typing import Any
 from aioflow.core.plan import Plan
 from aioflow.core.records import MAPPED, LiveTask, MappedTask
 from aioflow.model.host import StateRow, shrunk_input
-from aioflow.model.runtime.xcoms import RETURN_VALUE
+from aioflow.model.runtime.xcoms import RETURN_VALUE, argument, leave_loop
 from aioflow.model.values import codec
+from aioflow.model.values.items import Items
 
 
 class RunResults:
@@ -80,8 +81,9 @@ class RunResults:
     def input_item(self, task_id: str, key: str, index: int) -> Any:
         try:
             if isinstance(self.tasks.get(task_id), MappedTask):
-                return codec.decode(self.mapped_xcoms(task_id, key)[index])
+                return argument(self.mapped_xcoms(task_id, key)[index])
             if (items := self._items(task_id, key)) is not None:
+                leave_loop(items.size(index))
                 return items[index]
         except IndexError:
             raise shrunk_input() from None
@@ -126,10 +128,10 @@ class RunResults:
             for index, record in sorted(mapped_task.snapshot().items())
         ]
 
-    def _items(self, task_id: str, key: str) -> codec.Items | None:
-        items: codec.Items | None = (self._inputs or {}).get((task_id, key))
+    def _items(self, task_id: str, key: str) -> Items | None:
+        items: Items | None = (self._inputs or {}).get((task_id, key))
         if items is None and (text := self.xcom(task_id, key, -1)) is not None and codec.may_have_items(text):
-            items = codec.Items(text)
+            items = Items(text)
             self._remember(task_id, key, items)
         return items
 

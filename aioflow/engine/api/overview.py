@@ -62,7 +62,7 @@ class OverviewMethods(ListingMethods):
         raise AirflowNotFoundException(f"Task {task_id!r} of run {run.run_id!r} takes {indexes}, not {map_index}.")
 
     async def xcoms(self, run: Run, task_id: str, map_index: int = -1, *, brief: bool = False) -> dict[str, Any]:
-        """All that one instance has pushed, by key. It is not masked. With `brief`, a long list is cut short."""
+        """All that one instance has pushed, by key. It is not masked. With `brief`, a large value is cut short."""
         decode = codec.decode_start if brief else codec.decode
         task_id = await self._store.history.latest(run._key, run.dag_id, task_id)
         rows = await self._store.history.xcoms(run._key, task_id, map_index)

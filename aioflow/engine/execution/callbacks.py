@@ -40,6 +40,8 @@ MAX_CONCURRENT = 256
 
 
 class Callback(Execution):
+    waits_for_room = False
+
     def __init__(self, run: LiveRun, owner: LiveTask | None, state: str, try_number: int, error: str) -> None:
         super().__init__()
         self.run = run

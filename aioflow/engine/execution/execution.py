@@ -26,6 +26,8 @@ class Execution:
     task: LiveTask
     ti: TaskInstance
     remote = interrupted = False
+    waits_for_room = True
+    """For its large arguments, while others hold theirs."""
     sleeping = 0
     deadline = float("inf")
     awaited_runs = 0

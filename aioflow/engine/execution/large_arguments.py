@@ -18,7 +18,7 @@ class LargeArguments:
         self._by_dag: defaultdict[str, _Readers] = defaultdict(_Readers)
 
     async def make_room(self, ti: TaskInstance, size: int) -> None:
-        if isinstance(ti.handle, Execution):
+        if isinstance(ti.handle, Execution) and ti.handle.waits_for_room:
             with self._host.asleep():
                 await self._by_dag[ti.dag_id].make_room(ti.handle, size)
 

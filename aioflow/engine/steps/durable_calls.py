@@ -33,7 +33,6 @@ from aioflow.model.runtime.waits import CALLS, RECEIVE, RUN_DAG, SLEEP, Park, Wa
 from aioflow.model.runtime.xcoms import RETURN_VALUE
 from aioflow.model.states import FINISHED
 from aioflow.model.support.names import caller_id
-from aioflow.model.values import codec
 from aioflow.store.records import in_words
 from aioflow.store.schema import WAITS
 
@@ -163,7 +162,7 @@ class DurableCalls(Part):
         if step.state == "success":
             text = xcom.get(RETURN_VALUE) if xcom else None
             if step.kind != RECEIVE:
-                return None if text is None else codec.decode_with_classes(text)
+                return None if text is None else journal.large_answers.take(step, text)
             journal.ti.note_untrusted(text)
             return message_in(xcom)
         if step.state == "skipped":

@@ -18,6 +18,7 @@ from aioflow.core.steps import NO_CODE
 from aioflow.engine.execution.attempts import Attempt
 from aioflow.engine.runs.run_loader import HORIZON
 from aioflow.engine.steps.idleness import loops_over_a_set, only_waits
+from aioflow.engine.steps.large_answers import LargeAnswers, large_result
 from aioflow.engine.steps.receives import RIVALS
 from aioflow.engine.support.clock import Timer, resolve
 from aioflow.exceptions import AirflowFailException
@@ -70,6 +71,7 @@ class Journal:
         self.callee = ""
         self._callees: dict[str, Any] = {}
         """The first binding that each callee had."""
+        self.large_answers = LargeAnswers(attempt.ti, part.background)
         self._timer: Timer | None = None
         self._stall_check: asyncio.TimerHandle | None = None
 
@@ -130,7 +132,7 @@ class Journal:
         step, branch = self._claim(kind, name, digest), asyncio.current_task(self._loop)
         if branch is not self.attempt.future:
             self._branches[branch] = None  # type: ignore[index]
-        elif self._answers and self._is_next(step) and self._made % _REPLAYED_PER_TURN:
+        elif self._answers and self._is_next(step) and self._made % _REPLAYED_PER_TURN and not large_result(step):
             self.delivered = max(self.delivered, self._answers.popleft().order)
             return self._part.value_of(self, step)
         try:
@@ -230,7 +232,7 @@ class Journal:
 
     def answered(self, step: Step) -> None:
         answers = self._answers
-        step.joined = len(answers) >= BACKLOG and not self._holding
+        step.joined = len(answers) >= BACKLOG and not self._holding and not large_result(step)
         answers.append(step)
         if self._offers:
             self._offers.pop(step, None)
@@ -279,6 +281,9 @@ class Journal:
 
     def _deliver(self) -> None:
         answers = self._answers
+        if large_result(first := answers[0]) and not self.large_answers.prepare(first, self._go_on):
+            self._stir()
+            return
         steps = [answers.popleft()]
         while answers and answers[0].joined and answers[0].order and self._is_due(answers[0]):
             steps.append(answers.popleft())
@@ -393,7 +398,7 @@ class Journal:
         self._stall_check = None
         if self._is_leaving() or not self._owed or not self._waiters:
             return
-        if owed != len(self._owed) or self._turns_left:
+        if owed != len(self._owed) or self._turns_left or self.large_answers.busy:
             self._watch_for_stall()
             return
         stood = time.monotonic() - since

@@ -11,9 +11,10 @@ from aioflow.model.durable.digests import digest_of, exact
 from aioflow.model.host import running, to_await
 from aioflow.model.runtime.messages import Message, checked_names
 from aioflow.model.runtime.waits import CALLS, DEFERRAL, INPUT, RECEIVE, RUN_DAG, SLEEP
+from aioflow.model.runtime.xcoms import argument
 from aioflow.model.values import codec
 from aioflow.model.values.inputs import Conf, encode_conf, id_of
-from aioflow.model.values.value_size import TAG
+from aioflow.model.values.large_text import has_tags
 
 if TYPE_CHECKING:
     from aioflow.model.dag import DAG
@@ -59,7 +60,7 @@ class Argument:
     def resolve_for(self, ti: "TaskInstance") -> Any:
         if self._untrusted:
             ti.note_untrusted(self._text)
-        return codec.decode_with_classes(self._text) if self._text else None
+        return argument(self._text, codec.decode_with_classes) if self._text else None
 
 
 def call_step(ti: "TaskInstance", decorated: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -75,7 +76,7 @@ def call_step(ti: "TaskInstance", decorated: Any, args: Sequence[Any], kwargs: d
         untrusted = ti.untrusted_reads > 0
         kept = [value if type(value) in _NUMBERS else Argument(_encode(name, value), untrusted) for value in values]
         for each in kept:
-            if type(each) is Argument and TAG in each._text:
+            if type(each) is Argument and has_tags(each._text):
                 values = list(map(exact, values))
                 break
         digest_as = _digest_of_values

@@ -113,7 +113,7 @@ async def run_attempt(ti: TaskInstance) -> Outcome:
             asset_events.note_updates(ti)
         outcome, ti.completed = Outcome("success", ti.pushed), True
     except BaseException as error:
-        outcome = outcome_of(ti, error)
+        outcome, ti.preparing = outcome_of(ti, error), False
         if outcome.state == "failed":
             _drop_locals(error)
     if ti.finishers:

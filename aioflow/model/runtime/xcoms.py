@@ -28,12 +28,23 @@ class ArgumentRoom:
     """It is `None` in a worker, since those are few."""
 
 
+def leave_loop(size: int) -> None:
+    """Before so much is decoded. Only while a task is prepared can that start again in a thread."""
+    if size > LARGE_ARGUMENT and (ti := running.get()) is not None and ti.preparing and on_loop():
+        raise WouldBlock("This argument is too large to decode on the loop.")
+
+
 def make_room(ti: "TaskInstance", size: int) -> None:
-    """Only while a task is prepared can that start again in a thread, and wait there."""
+    """For a result of which any number of tasks may each get a copy."""
+    leave_loop(size)
     if ti.preparing and (make := ti.host.service(ArgumentRoom).make) is not None:
-        if on_loop():
-            raise WouldBlock("This argument is too large to decode on the loop.")
         ti.host.block_on(make(ti, size))
+
+
+def argument(text: str, decode: Callable[[str], Any] = codec.decode) -> Any:
+    """Decode what may become a task's argument."""
+    leave_loop(len(text))
+    return decode(text)
 
 
 def encode(ti: "TaskInstance", key: str, value: Any, hurried: bool = False) -> str:
@@ -123,14 +134,14 @@ def xcom_pull(
             for other in ti.task.dag.task_dict.values() if text else ():
                 if other.xcom_from_outside and text in _stored(ti, other.task_id, key, None):
                     ti.note_untrusted(text)
-        return default if text is None else codec.decode(text)
+        return default if text is None else argument(text)
     if isinstance(task_ids, str) and not isinstance(map_indexes, list):
         texts = _texts(ti, task_ids, key, map_indexes)
         if not texts or texts[0] is None:
             return default
         if _reads_all(ti, task_ids, map_indexes) and not _is_unwrapped(ti, ti.dag_id, task_ids, map_indexes, texts):
             return _values(ti, texts, default)
-        return codec.decode(texts[0])
+        return argument(texts[0])
     names = [task_ids] if isinstance(task_ids, str) else task_ids
     return _values(ti, [text for name in names for text in _texts(ti, name, key, map_indexes)], default)
 

@@ -23,24 +23,35 @@ from aioflow.exceptions import UnstorableValue
 from aioflow.model.runtime.pending import Pending, WouldBlock, force
 from aioflow.model.values import json_text, large_text, stored_objects
 from aioflow.model.values.large_text import LargeText, base64_of
-from aioflow.model.values.value_size import LARGE, MAX_DEPTH, PIECE, SCALARS, SMALL, SMALL_JSON, TAG, least_size, survey
+from aioflow.model.values.value_size import (
+    LARGE,
+    MAX_DEPTH,
+    PIECE,
+    SCALARS,
+    SMALL,
+    SMALL_JSON,
+    TAG,
+    WITH_OBJECTS,
+    survey,
+)
 
 MAX_BYTES = 256 * 2**20
 # For a `conf`, a signal or an answer.
 MAX_INPUT_BYTES = 16 * 2**20
-# A longer list is stored as one line per chunk, so that a mapping decodes only the chunk that it needs.
-CHUNK = 2000
 
 _DECODED_TOGETHER = 256
 # The standard library reads this much before the checks that orjson needs are done.
 _SHORT_TEXT = 32
-# Fewer bytes than this cost less in base64 than beside the text. `decode_each` relies on its being over `CHUNK`.
-_LEAST_BINARY = 4096
+# A longer text is not decoded together with others.
+_SMALL_TEXT = 2000
+# `spell_out` gives a longer list a line for each so many items, under "#" and its length. Schemas 1 and 2 stored it so.
+_LINE = 2000
 # A list with fewer items is walked sooner than it is surveyed.
 _WORTH_A_SURVEY = 8
 _TEXT_KEYS, _CLASSES, _PLAIN_JSON, _NOTED, _HURRIED = 1, 2, 4, 8, 16
 _NOTE = "noted"
 _NOTED_TEXT = f'{{"{TAG}":"{_NOTE}"'
+_IN_PIECES = f",{large_text.MARK}"
 _TEXT = frozenset({str})
 _BINARY = ("bytes", "dataframe")
 _ALWAYS_STRICT = SCALARS - {float}
@@ -67,43 +78,32 @@ def encode(
     """Turn a value into stored text.
 
     In Airflow, dict keys become text, and Pydantic models and numpy numbers keep their classes. They also keep them
-    when a value that was decoded is encoded `again`. Users' own values come with a `limit`, which is checked before
-    their text is made. With `plain_json`, tuples in its lists and dicts become lists, as in Airflow 2.
+    when a value that was decoded is encoded `again`. A value is refused as soon as its text has passed the `limit`.
+    With `plain_json`, tuples in its lists and dicts become lists, as in Airflow 2.
     With `note_classes`, models and Enums of text or numbers are plain data to all but `decode_with_classes`.
     With `binary` the text may be a `LargeText`, whose binary data the caller must keep.
     If `hurried`, a value that would hold up the loop raises `TooLargeToHurry`.
     """
     if type(value) is int and -(2**63) < value < 2**63:
         return str(value)
-    size = survey(value)
-    is_long = type(value) is list and len(value) > CHUNK
+    size, limit = survey(value), limit or MAX_BYTES
     try:
-        if size == SMALL_JSON and not is_long:
+        if size == SMALL_JSON:
             text = json_text.dumps(value)
         else:
-            if size == LARGE and hurried:
-                raise TooLargeToHurry
-            if size == LARGE and limit and least_size(value, limit, MAX_DEPTH, {}) > limit:
-                raise _too_large(limit)
             style = _TEXT_KEYS | _CLASSES if as_in_airflow else _CLASSES if again else _NOTED if note_classes else 0
             style |= _PLAIN_JSON * (plain_json and not isinstance(value, tuple)) | _HURRIED * hurried
-            if is_long:
-                chunks = (_write(value[at : at + CHUNK], style, False) for at in range(0, len(value), CHUNK))
-                text = "\n".join([f"#{len(value)}", *chunks])
-            else:
-                text = _write(value, style, binary, size == SMALL)
+            writer = large_text.Writer(value, limit, binary)
+            text = writer.text(_fit(value, size, 0, style, writer))
+    except large_text.TooLong:
+        raise _too_large(limit) from None
     except UnstorableValue:
         raise
     except ValueError as error:
         raise UnstorableValue(f"This value cannot be stored: {error}. Pass it as text instead.") from None
-    if len(text) > (limit or MAX_BYTES):
-        raise _too_large(limit or MAX_BYTES)
+    if len(text) > limit:
+        raise _too_large(limit)
     return text
-
-
-def _write(value: Any, style: int, binary: bool, is_small: bool = False) -> str:
-    writer = large_text.Writer()
-    return writer.text(_tag(value, 0, style, writer if binary else None), is_small)
 
 
 def join_items(texts: Mapping[str, str]) -> str:
@@ -112,17 +112,17 @@ def join_items(texts: Mapping[str, str]) -> str:
         return "{" + ",".join([f"{encode_basestring_ascii(key)}:{text}" for key, text in texts.items()]) + "}"
     if sum(map(len, texts.values())) > MAX_BYTES:
         raise _too_large(MAX_BYTES)
-    writer = large_text.Writer()
-    return writer.text({key: writer.add_stored(text) for key, text in texts.items()})
+    writer = large_text.Writer(texts, MAX_BYTES)
+    return writer.text(writer.shrink({key: writer.add_stored(text) for key, text in texts.items()}))
 
 
 def spell_out(value: Any) -> str:
     """Text that is the same for equal values in every release, to take a digest of."""
     try:
-        if type(value) is not list or len(value) <= CHUNK:
+        if type(value) is not list or len(value) <= _LINE:
             return to_json(_tag(value, 0, 0, None))
-        chunks = (spell_out(value[at : at + CHUNK]) for at in range(0, len(value), CHUNK))
-        return "\n".join([f"#{len(value)}", *chunks])
+        lines = (spell_out(value[at : at + _LINE]) for at in range(0, len(value), _LINE))
+        return "\n".join([f"#{len(value)}", *lines])
     except ValueError as error:
         raise UnstorableValue(str(error)) from None
 
@@ -137,23 +137,14 @@ def decode(text: str, builders: large_text.Builders | None = None) -> Any:
     """Rebuild a value. Each call gives a fresh copy, so one reader cannot change what another sees."""
     first = text[0]
     if first == "#":
-        return [item for chunk in _chunks(text) for item in decode(chunk)]
+        return [item for line in text.split("\n")[1:] for item in decode(line)]
     if first == large_text.MARK:
-        return large_text.read(text, decode)
+        return large_text.Reader(text, decode).value()
     if len(text) > _SHORT_TEXT and TAG not in text:
         return json_text.loads(text)
     if builders:
         return json.loads(text, object_hook=partial(_untag_piece, builders))
     return _scan(text, 0)[0]
-
-
-def _chunks(text: str) -> Iterator[str]:
-    """The lines after the first, cut out one at a time."""
-    start = text.find("\n") + 1
-    while start:
-        end = text.find("\n", start) + 1
-        yield text[start : end - 1 if end else None]
-        start = end
 
 
 async def decode_in_turn(texts: Sequence[str], decode: Callable[[str], Any] = decode) -> list[Any]:
@@ -164,7 +155,7 @@ async def decode_in_turn(texts: Sequence[str], decode: Callable[[str], Any] = de
 
 def decode_with_classes(text: str) -> Any:
     """As `decode`, and what was stored with `note_classes` gets its class back."""
-    if len(text) < CHUNK and "{" not in text:
+    if len(text) < _SMALL_TEXT and "{" not in text:
         return decode(text)
     token = _with_classes.set(True)
     try:
@@ -188,12 +179,15 @@ def decode_each(texts: Sequence[str]) -> Iterator[Any]:
     for at in range(0, len(texts), _DECODED_TOGETHER):
         some = texts[at : at + _DECODED_TOGETHER]
         # Large values are decoded only when they are reached.
-        yield from decode(f"[{','.join(some)}]") if max(map(len, some)) < CHUNK else map(decode, some)
+        joined = f",{','.join(some)}" if max(map(len, some)) < _SMALL_TEXT else _IN_PIECES
+        yield from map(decode, some) if _IN_PIECES in joined else decode(f"[{joined[1:]}]")
 
 
 def decode_start(text: str) -> Any:
-    """As `decode`, but of a long list only the first chunk."""
-    return decode(next(_chunks(text)) if text[0] == "#" else text)
+    """As `decode`, but of each long list, dict or text only the first piece."""
+    if text[0] == large_text.MARK:
+        return large_text.Reader(text, decode, most_pieces=1).value()
+    return decode(text.split("\n", 2)[1] if text[0] == "#" else text)
 
 
 def plain(value: Any) -> Any:
@@ -230,93 +224,71 @@ def may_have_items(text: str) -> bool:
     return text[0] in "#[{" and not (text.startswith(_NOTED_TEXT) and type(decode(text)) in SCALARS)
 
 
-class Items:
-    """The items of a stored list or dict, for a mapping. A dict gives its key and value pairs."""
-
-    __slots__ = ("_chunks", "_open", "length")
-
-    def __init__(self, text: str) -> None:
-        self._chunks: list[str] = []
-        self._open: dict[int, Sequence[Any]] = {}
-        if text[0] == "#":
-            self._chunks = list(_chunks(text))
-            self.length = int(text[1 : text.index("\n")])
-            return
-        with passing_on():
-            value = decode(text)
-        if type(value) is stored_objects.Unbuilt:
-            value = decode(text)
-        items = list(value.items() if isinstance(value, dict) else value)
-        self._open = {at // CHUNK: items[at : at + CHUNK] for at in range(0, len(items), CHUNK)}
-        self.length = len(items)
-
-    def __getitem__(self, index: int) -> Any:
-        number, offset = divmod(index, CHUNK)
-        chunk = self._open.get(number)
-        if chunk is None:
-            with passing_on():
-                chunk = self._open[number] = tuple(decode(self._chunks[number]))
-        return _copy(chunk[offset])
-
-
-def _copy(value: Any) -> Any:
-    """A deep copy of a decoded value."""
-    kind = type(value)
-    if kind in SCALARS:
+def _fit(value: Any, size: int, depth: int, style: int, writer: large_text.Writer) -> Any:
+    """As `_tag`, with what is large moved to the writer. `size` is its survey, which for plain data is all the work."""
+    if size == SMALL_JSON:
         return value
-    if kind is dict:
-        return {key: item if type(item) in SCALARS else _copy(item) for key, item in value.items()}
-    return kind(map(_copy, value)) if kind is list or kind is tuple else decode(encode(value, again=True))
+    if size == LARGE and style & _HURRIED:
+        raise TooLargeToHurry
+    if size == LARGE and (type(value) is list or isinstance(value, dict)) and len(value) > 1 and depth < MAX_DEPTH:
+        return writer.add_pieces(value, partial(_fit, depth=depth, style=style, writer=writer))
+    data = _tag(value, depth, style, writer, _tag_any_size if size == LARGE else _tag)
+    return data if size == SMALL else writer.shrink(data)
 
 
-def _tag(value: Any, depth: int, style: int, writer: large_text.Writer | None) -> Any:
-    """The same value in JSON's own types. The `writer` takes its binary data, if that need not be in the text."""
-    kind = type(value)
+def _tag_any_size(value: Any, depth: int, style: int, writer: large_text.Writer | None) -> Any:
+    if writer is None or (size := survey(value, depth)) == WITH_OBJECTS:
+        return _tag(value, depth, style, writer)
+    return _fit(value, size, depth, style, writer)
+
+
+def _tag(
+    value: Any, depth: int, style: int, writer: large_text.Writer | None, inner: Callable[..., Any] | None = None
+) -> Any:
+    """The same value in JSON's own types. Its parts go to `inner`, if they may be large."""
+    kind, inner = type(value), inner or _tag
     if kind in SCALARS:
         return value
     if depth >= MAX_DEPTH:
         raise UnstorableValue(f"This value is nested more than {MAX_DEPTH} deep, or contains itself. Flatten it.")
     if kind is list:
-        if len(value) > CHUNK:
-            if style & _HURRIED and survey(value) == LARGE:
-                raise TooLargeToHurry
-            starts = range(0, len(value), CHUNK // 4)
-            return [item for at in starts for item in _tag(value[at : at + CHUNK // 4], depth, style, writer)]
         if SCALARS.issuperset(map(type, value)):
             return value
-        if len(value) >= _WORTH_A_SURVEY and survey(value, depth) == SMALL_JSON:
+        if inner is _tag and len(value) >= _WORTH_A_SURVEY and survey(value, depth) == SMALL_JSON:
             return value
-        return [item if type(item) in SCALARS else _tag(item, depth + 1, style, writer) for item in value]
+        return [item if type(item) in SCALARS else inner(item, depth + 1, style, writer) for item in value]
     depth += 1
-    if kind is dict or (kind not in _PARTS and isinstance(value, Mapping)):
+    if kind not in _PARTS and not isinstance(value, dict) and isinstance(value, Mapping):
+        return _tag_any_size(dict(value.items()), depth - 1, style, writer)
+    if isinstance(value, dict):
         if style & _TEXT_KEYS:
             value = {_airflow_key(key, style): item for key, item in value.items()}
         if TAG not in value and _TEXT.issuperset(map(type, value)):
             if kind is dict and SCALARS.issuperset(map(type, value.values())):
                 return value
             return {
-                key: item if type(item) in SCALARS else _tag(item, depth, style, writer) for key, item in value.items()
+                key: item if type(item) in SCALARS else inner(item, depth, style, writer) for key, item in value.items()
             }
         of_keys = style & (_CLASSES | _NOTED)
-        pairs = [[_tag(key, depth, of_keys, None), _tag(item, depth, style, writer)] for key, item in value.items()]
+        pairs = [[_tag(key, depth, of_keys, None), inner(item, depth, style, writer)] for key, item in value.items()]
         return {TAG: "dict", "value": pairs}
     if style & _PLAIN_JSON and isinstance(value, tuple):
-        return _tag(list(value), depth, style, writer)
+        return inner(list(value), depth, style, writer)
     if kind in _PARTS:
         name, content = _PARTS[kind](value)
     elif style & _NOTED and (noted := stored_objects.with_note(value)):
-        return {TAG: _NOTE, "value": _tag(noted, depth, style & _HURRIED, None)}
+        return {TAG: _NOTE, "value": _tag_any_size(noted, depth, style & _HURRIED, writer)}
     elif style & _HURRIED and stored_objects.is_frame(value):
         raise TooLargeToHurry
     elif style & (_CLASSES | _NOTED) and isinstance(value, Enum) and not isinstance(value, tuple(_PARTS)):
         name, content = stored_objects.enum_parts(value)
     else:
         name, content = (style & _CLASSES and stored_objects.with_class(value)) or _take_apart(value)
+        inner = _tag_any_size
     if type(content) is bytes and name in _BINARY:
-        content = writer.add_binary(content) if writer and len(content) >= _LEAST_BINARY else base64_of(content)
-        return {TAG: name, "value": content}
+        return {TAG: name, "value": base64_of(content) if writer is None else writer.add_binary(content)}
     if type(content) is not str:
-        content = _tag(content, depth, style & ~_PLAIN_JSON if name else style, writer)
+        content = inner(content, depth, style & ~_PLAIN_JSON if name else style, writer)
     return {TAG: name, "value": content} if name else content
 
 

@@ -1,7 +1,4 @@
-"""How long a value's text must be, found without making it.
-
-A small value can spell out to gigabytes by holding one part many times, as YAML's aliases do.
-"""
+"""Whether a value is large, and whether it needs tags, found without making its text."""
 
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -19,12 +16,11 @@ PIECE = 2**18
 # About how many characters a tag adds. Making one also takes as long as writing many does.
 _TAGGED = 64
 
-_TEXTS = (str, bytes, bytearray)
-_LISTS = (list, tuple, set, frozenset)
-_CONTAINERS = (dict, *_LISTS)
 _SHORT = frozenset({int, float, bool, type(None), date, datetime, time, timedelta, Decimal, UUID})
 _NO_DICTS = SCALARS | {list}
 _JSON = _NO_DICTS | {dict}
+_TEXTS = (str, bytes, bytearray)
+_CONTAINERS = (dict, list, tuple, set, frozenset)
 _SIZED = _TEXTS + _CONTAINERS
 _ONLY_TEXT, _ONLY_DICTS = frozenset({str}), frozenset({dict})
 _flatten = chain.from_iterable

@@ -1,5 +1,6 @@
 """Large and binary XComs in the store: what is written, and that it comes back after a restart."""
 
+import asyncio
 import random
 import threading
 from functools import partialmethod
@@ -10,7 +11,7 @@ from support.insides import left_memory, stored_rows, stored_value
 from support.single_run import run_once
 from support.waiting import until
 
-from aioflow import DAG, Engine, task
+from aioflow import DAG, Engine, run_dag, sleep, task
 from aioflow.model.values.value_size import PIECE
 from aioflow.secrets import masking
 from aioflow.sensors import SignalSensor
@@ -173,3 +174,104 @@ async def test_a_large_result_is_encoded_off_the_loop_and_a_small_one_on_it(home
         give(10) >> give(PIECE * 2)
     assert (await run_once(dag, home)).state == "success"
     assert [thread is threading.current_thread() for thread in threads] == [True, False]
+
+
+class Heavy:
+    """A large value that notes the threads in which it is rebuilt."""
+
+    threads = []
+
+    def serialize(self):
+        return "x" * PIECE * 2
+
+    @classmethod
+    def deserialize(cls, data, version):
+        cls.threads.append(threading.current_thread())
+        return len(data)
+
+
+@task
+async def heavy():
+    return Heavy()
+
+
+@task
+async def several():
+    return ["y" * PIECE, Heavy(), "z"]
+
+
+@task
+async def use(given):
+    return given
+
+
+@task
+async def fail():
+    raise ValueError
+
+
+@task
+async def await_step():
+    return await heavy()
+
+
+@task
+async def give_to_step():
+    return await use(Heavy())
+
+
+@task
+async def await_child():
+    return await run_dag("child")
+
+
+WAYS_TO_READ = {
+    "a template": lambda: heavy() >> use("{{ ti.xcom_pull('heavy') }}"),
+    "an item of a mapping": lambda: use.expand(given=several()),
+    "a mapped task's result": lambda: use.expand(given=heavy.expand_kwargs([{}])),
+    "a step's result": await_step,
+    "a step's argument": give_to_step,
+    "a child run's result": await_child,
+    "an undo's argument": lambda: heavy.override(undo=use)() >> fail(),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_READ)
+async def test_a_large_value_is_decoded_off_the_loop_however_it_is_read(home, monkeypatch, way):
+    monkeypatch.setattr(Heavy, "threads", [])
+    with DAG("d") as dag:
+        WAYS_TO_READ[way]()
+    with DAG("child") as child:
+        heavy()
+    async with Engine([dag, child], home=home) as engine:
+        run = await engine.trigger(dag)
+        await run.wait()
+        assert {each.state for each in await run.tasks() if each.task_id != "fail"} == {"success"}
+    assert len(Heavy.threads) == 1 and threading.current_thread() not in Heavy.threads
+
+
+async def test_a_large_answer_wins_its_race_though_it_takes_longer_to_decode(home, clock):
+    winners, answered = [], asyncio.Event()
+
+    @task
+    async def light():
+        await answered.wait()
+
+    @task
+    async def main():
+        rivals = [asyncio.ensure_future(call) for call in (heavy(), light())]
+        done, _ = await asyncio.wait(rivals, return_when=asyncio.FIRST_COMPLETED)
+        winners.append([rival in done for rival in rivals])
+        await asyncio.wait(rivals)
+        await sleep(3600)
+
+    with DAG("d") as dag:
+        main()
+    async with Engine([dag], home=home, clock=clock) as engine:
+        async with engine.events(state="success") as successes:
+            run = await engine.trigger(dag)
+            await anext(successes)
+        answered.set()
+        await clock.advance(3601)
+        assert await run.wait() == "success"
+    assert winners == [[True, False]] * 2

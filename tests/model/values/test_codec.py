@@ -15,6 +15,7 @@ import pytest
 from aioflow.exceptions import UnstorableValue
 from aioflow.model.values import codec, large_text
 from aioflow.model.values.fingerprint import fingerprint
+from aioflow.model.values.items import Items
 from aioflow.model.values.value_size import PIECE
 
 PADDING = "long enough not to count as short text"
@@ -69,8 +70,8 @@ LARGE = {
     "dict with other keys": dict(enumerate(ROWS)),
     "tuple": tuple(ROWS),
     "object": Box([ROWS, "x" * PIECE * 2, {"inner": ROWS}]),
-    "long list of large items": ["y" * 1000] * (codec.CHUNK * 2 + 1),
-    "long list with bytes": [BINARY, *range(codec.CHUNK)],
+    "long list of large items": ["y" * 1000] * (4001),
+    "long list with bytes": [BINARY, *range(2000)],
     "bytes": BINARY * 100,
     "several bytes": {"a": BINARY, "b": [BINARY[::-1], b"small"], BINARY: 1},
 }
@@ -112,7 +113,7 @@ def test_surrogates_pair_up_wherever_a_long_text_is_cut():
 @pytest.mark.parametrize("name", ["dict", "tuple", "long list of large items"])
 def test_a_mapping_finds_the_items_of_a_large_value(name):
     value, text = LARGE[name], codec.encode(LARGE[name])
-    items, expected = codec.Items(text), list(value.items() if isinstance(value, dict) else value)
+    items, expected = Items(text), list(value.items() if isinstance(value, dict) else value)
     assert codec.may_have_items(text) and not codec.may_have_items(codec.encode(LARGE["text"]))
     assert (items.length, items[0], items[items.length - 1]) == (len(expected), expected[0], expected[-1])
 
@@ -127,7 +128,9 @@ def test_a_large_value_is_not_encoded_in_a_hurry(value):
         codec.encode(value, hurried=True)
 
 
-@pytest.mark.parametrize("wrap", [lambda part: [part, part], lambda part: OrderedDict(a=part, b=(part,))])
+@pytest.mark.parametrize(
+    "wrap", [lambda part: [part, part], lambda part: OrderedDict(a=part, b=(part,)), lambda part: {1: part, 2: [part]}]
+)
 def test_shared_parts_are_refused_before_they_are_spelt_out(wrap):
     value = 1
     for _ in range(40):
@@ -142,3 +145,23 @@ def test_a_fingerprint_does_not_depend_on_how_values_are_stored():
         '{"__aioflow__":"tuple","value":[1e-05,{"__aioflow__":"bytes","value":"9bFl"}]}'
     )
     assert fingerprint(BINARY) == fingerprint(bytearray(BINARY))
+
+
+def test_a_long_list_of_an_earlier_release_is_read():
+    text = '#3\n[1,{"__aioflow__":"tuple","value":[2]}]\n[3]'
+    assert codec.decode(text) == [1, (2,), 3] and codec.decode_start(text) == [1, (2,)] and Items(text)[2] == 3
+
+
+def test_the_start_of_a_large_value_is_read_without_the_rest():
+    start = codec.decode_start(codec.encode({"rows": ROWS * 3, "count": 3}))["rows"]
+    assert start == ROWS[: len(start)] and 10 < len(start) < len(ROWS)
+
+
+def test_a_mapping_decodes_only_the_piece_that_it_needs(monkeypatch):
+    text, loads, read = codec.encode(ROWS * 3), codec.json_text.loads, []
+    monkeypatch.setattr(codec.json_text, "loads", lambda piece: read.append(len(piece)) or loads(piece))
+    items = Items(text)
+    assert (items.length, items[len(ROWS) + 7], items[len(ROWS) + 7]) == (len(ROWS) * 3, ROWS[7], ROWS[7])
+    assert len(read) == 1 and read[0] < PIECE
+    with pytest.raises(IndexError):
+        items[items.length]
