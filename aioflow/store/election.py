@@ -199,9 +199,9 @@ def refuse_network_file_system(folder: Path, mounts: Path = Path("/proc/self/mou
     kinds = {}
     for line in mounts.read_text(errors="surrogateescape").splitlines():
         _, point, kind, *_ = line.split()
-        kinds[Path(re.sub(r"\\(\d{3})", lambda code: chr(int(code[1], 8)), point))] = kind
+        kinds[re.sub(r"\\(\d{3})", lambda code: chr(int(code[1], 8)), point)] = kind
     real = folder.resolve()
-    kind = next((kinds[point] for point in (real, *real.parents) if point in kinds), "")
+    kind = next((kinds[point] for point in map(str, (real, *real.parents)) if point in kinds), "")
     if kind in _NETWORK_FILE_SYSTEMS or kind.removeprefix("fuse.") in _NETWORK_FUSE:
         raise StoreError(
             f"{folder} is on a network file system ({kind}), where SQLite can lose data. "

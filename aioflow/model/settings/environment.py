@@ -11,10 +11,11 @@ from aioflow.secrets.vault import KEY_VARIABLE
 
 def defined(prefixes: tuple[str, ...]) -> dict[str, str]:
     """The connections or variables in the environment, by lower-case name. An earlier prefix wins."""
+    names = [name for name in os.environ if name.startswith(prefixes)]
     return {
-        name.removeprefix(prefix).lower(): value
+        name.removeprefix(prefix).lower(): os.environ[name]
         for prefix in reversed(prefixes)
-        for name, value in os.environ.items()
+        for name in names
         if name.startswith(prefix)
     }
 
