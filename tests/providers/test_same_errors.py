@@ -45,7 +45,8 @@ CALLS = """
             return [kind.__name__ for kind in type(error).__mro__]
         return [None]
 
-    print(json.dumps({name: [raised(call, Provided())[0], raised(call, Own())] for name, call in calls.items()}))
+    provided, own = Provided(), Own()
+    print(json.dumps({name: [raised(call, provided)[0], raised(call, own)] for name, call in calls.items()}))
 """
 
 

@@ -6,7 +6,11 @@ What the engine does after a commit's reply, such as dropping a run from memory,
 import asyncio
 import gc
 import json
-from contextlib import contextmanager
+import os
+import sqlite3
+import tempfile
+from contextlib import closing, contextmanager, suppress
+from functools import cache
 from pkgutil import resolve_name
 from types import SimpleNamespace
 
@@ -71,6 +75,28 @@ def set_limits(monkeypatch, **limits):
     for name, value in limits.items():
         for path in _LIMITS[name]:
             monkeypatch.setattr(f"aioflow.{path}", value)
+
+
+@cache
+def _empty_store():
+    with closing(sqlite3.connect(":memory:")) as connection:
+        sqlite._migrate("", connection)
+        return connection.serialize()
+
+
+def copy_new_stores(monkeypatch):
+    """The migrations take a third of the time in which a new engine starts and stops."""
+    image, real = _empty_store(), sqlite.SqliteDatabase.open
+
+    async def open_copy(path):
+        if not path.exists():
+            # A link appears whole, and never replaces a store that another process has just made.
+            with suppress(OSError), tempfile.NamedTemporaryFile(dir=path.parent, buffering=0) as copy:
+                copy.write(image)
+                os.link(copy.name, path)
+        return await real(path)
+
+    monkeypatch.setattr(sqlite.SqliteDatabase, "open", open_copy)
 
 
 def config_of(engine):

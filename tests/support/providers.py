@@ -19,7 +19,7 @@ HEADS = {
     "airflow": "from airflow.sdk import DAG, Asset, AssetWatcher, task\n",
     "native": "from aioflow import DAG, Asset, AssetWatcher, task\n",
 }
-_OFFLINE = {
+OFFLINE = {
     "AWS_EC2_METADATA_DISABLED": "true",
     "NO_GCE_CHECK": "true",
     # Cosmos, dag-factory and dbt all heed this one.
@@ -51,7 +51,7 @@ class Deployment:
         self.dags, self.home, self.log = folder / "dags", folder / "home", folder / "serve.log"
         self.refused = write(folder / "refused", "")
         (folder / "tmp").mkdir()
-        self.environment = _OFFLINE | {
+        self.environment = OFFLINE | {
             "PATH": f"{self.python.parent}{os.pathsep}{os.defpath}",
             "HOME": str(folder),
             "TMPDIR": str(folder / "tmp"),

@@ -82,9 +82,10 @@ class Template:
 class Templates(contextlib.ExitStack):
     """Two of each kind take turns, so that a process and the one that replaces it hash strings differently."""
 
-    def __init__(self):
+    def __init__(self, python=sys.executable, environment=os.environ):
         super().__init__()
-        self._environment = os.environb.copy()
+        self._python = python
+        self._environment = {os.fsencode(name): os.fsencode(value) for name, value in environment.items()}
         self._turns = {}
 
     def take(self, kind):
@@ -98,7 +99,7 @@ class Templates(contextlib.ExitStack):
     def _start(self, kind):
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
-            argv = [sys.executable, "-P", __file__, str(theirs.fileno()), kind]
+            argv = [self._python, "-P", __file__, str(theirs.fileno()), kind]
             options = {"stdin": subprocess.DEVNULL, "env": self._environment, "cwd": "/"}
             process = self.enter_context(subprocess.Popen(argv, pass_fds=[theirs.fileno()], **options))
         self.callback(process.kill)
@@ -122,7 +123,7 @@ def _kind_of(words):
             return "engine"
 
 
-def intercepting(take):
+def intercepting(take, python=sys.executable):
     """What takes the place of `subprocess._fork_exec`. `take` gives a template of a kind, or None."""
 
     def fork_exec(*given):
@@ -131,7 +132,7 @@ def intercepting(take):
         group, gid, groups, uid, umask, before_exec = rest[:6]
         is_plain = (group, umask) == (-1, -1) and not (gid or groups or uid or before_exec)
         environment = dict(os.environb if variables is None else (each.split(b"=", 1) for each in variables))
-        template = is_plain and program == sys.executable and (kind := _kind_of(words)) and take(kind)
+        template = is_plain and program == str(python) and (kind := _kind_of(words)) and take(kind)
         if not template or not template.suits(environment):
             return _fork_exec(*given)
         descriptors = {number: number if each == -1 else each for number, each in enumerate([stdin, stdout, stderr])}
@@ -235,6 +236,7 @@ def _main(descriptor, kind):
     for name in _IMPORTS[kind]:
         importlib.import_module(name)
     gc.freeze()
+    gc.set_threshold(max(20_000, gc.get_threshold()[0]))
     gc.enable()
     channel = socket.socket(fileno=int(descriptor))
     channel.send(b"ready")
