@@ -30,9 +30,9 @@ async def explain_partitions(queries: PartitionQueries, live: LiveDag, key: str 
     else:
         sentence = f"DAG {dag_id!r} runs next when a partition of {timetable.asset_condition} has been updated"
     if unmapped:
-        sentence += f"; {unmapped:,} updates have yet to be looked at"
+        sentence += f"; it has yet to look at {unmapped:,} update{'s' * (unmapped != 1)}"
     if live.runs.queued:
-        sentence += f"; {live.runs.queued:,} of its runs are queued behind {live.runs.active:,} that are running"
+        sentence += f"; it has {live.runs.queued:,} queued behind {live.runs.active:,} running"
     return f"{sentence}."
 
 

@@ -121,7 +121,7 @@ class Explainer(Part):
             waiting = self._assets.runs_due(schedule)
             due = f"{waiting:,} runs due, which wait" if waiting > 1 else "a run due, which waits"
             return (
-                f"{name} has {due} because {live.runs.active} are running and {live.runs.queued} queued, "
+                f"{name} has {due} because it has {live.runs.active} running and {live.runs.queued} queued, "
                 f"and max_active_runs is {most}."
             )
         causes = []
@@ -226,7 +226,8 @@ class Explainer(Part):
         if live.paused:
             failures = self._schedules[live.dag_id].cursor.failures
             most = live.dag.max_consecutive_failed_dag_runs if live.dag else 0
-            why = f", since {failures} runs in a row failed" if most and failures >= most else ""
+            failed = "its last run" if failures == 1 else f"{failures} runs in a row"
+            why = f", since {failed} failed" if most and failures >= most else ""
             return f"{name} is paused{why}; `aioflow unpause {live.dag_id}` lets it go on."
         if live.dag is None and not self._catalog.complete:
             return f"No engine is running on this home, so nothing of {name} starts; `aioflow serve` starts one."
@@ -258,10 +259,10 @@ class Explainer(Part):
         if isinstance(limit, Gate):
             return f"{name} is queued, because {self._closed(limit)}."
         if isinstance(limit, KeySlots):
-            return f"{name} is queued, because the {limit.size} slots of {name_limit(limit)} are held by other runs."
+            return f"{name} is queued, because {_slots_held(limit)} by other runs."
         if live.dag is not None and live.runs.room <= 0:
             most = live.dag.max_active_runs
-            return f"{name} is queued, because {live.runs.active} are running and max_active_runs is {most}."
+            return f"{name} is queued, because its DAG has {live.runs.active} running and max_active_runs is {most}."
         return f"{name} is queued behind earlier runs, which have {live.limit.backlog} tasks waiting for a slot."
 
     def _obstacle(self, task: LiveTask) -> str:
@@ -272,14 +273,14 @@ class Explainer(Part):
                 if admission.holds_its_share(task.slot_requests.dag, free):
                     return (
                         f"its DAG holds {task.slot_requests.dag.used} of the engine's parallelism of "
-                        f"{admission.parallelism}, and the {free} that are left stay free for other DAGs"
+                        f"{admission.parallelism}, and what is left stays free for other DAGs"
                     )
                 return "others are ahead of it in the queue"
             return f"the engine's parallelism of {admission.parallelism} is taken up by {self._holders(None)}"
         if isinstance(limit, Gate):
             return self._closed(limit)
         if isinstance(limit, KeySlots):
-            return f"the {limit.size} slots of {name_limit(limit)} are held by {self._holders(limit)}"
+            return f"{_slots_held(limit)} by {self._holders(limit)}"
         if limit.kind == "processes":
             return self.no_process(limit)
         if limit.kind == "queue":
@@ -293,7 +294,7 @@ class Explainer(Part):
             return f"its pool {limit.name!r} does not exist; `aioflow pools set {limit.name} SLOTS` creates it"
         if slots > limit.size:
             return f"it needs {slots} of the slots of pool {limit.name!r}, which has only {limit.size}"
-        return f"{limit.used} of the {limit.size} slots of pool {limit.name!r} are held by {self._holders(limit)}"
+        return f"{_slots_held(limit)} by {self._holders(limit)}"
 
     def _closed(self, gate: Gate) -> str:
         now = self.now()
@@ -312,6 +313,14 @@ class Explainer(Part):
             if limit is not None or not attempt.stuck
             if limit is None or any(claimed is limit for claimed, _ in attempt.slot_requests.slots)
         )
+
+
+def _slots_held(limit: Limit) -> str:
+    name = name_limit(limit)
+    if limit.size == 1:
+        return f"the only slot of {name} is held"
+    some = f"{limit.used} of " * (limit.used < limit.size)
+    return f"{some}the {limit.size} slots of {name} {'is' if limit.used == 1 else 'are'} held"
 
 
 def _cause(task: LiveTask) -> str:

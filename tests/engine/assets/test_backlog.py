@@ -77,7 +77,7 @@ async def test_single_updates_wait_on_disk_through_an_absence_and_a_pause(home, 
     async with Engine([dag], home=home, clock=clock, grace=0) as engine:
         await update(engine, A, range(8))
         await clock.settle()
-        assert "has 7 runs due, which wait because 1 are running" in await engine.explain("d")
+        assert "has 7 runs due, which wait because it has 1 running" in await engine.explain("d")
         image = crash_image(home)
     async with Engine([], home=image, clock=clock) as engine:
         await update(engine, A, range(8, 11))

@@ -137,7 +137,7 @@ async def test_a_key_fans_out_and_its_runs_take_turns(home, clock):
 
     async with Engine([consumer(A, week, work, max_active_runs=2)], home=home, clock=clock) as engine:
         await update(engine, A, "2030-01-09T12:00:00")
-        assert "5 of its runs are queued behind 2" in await engine.explain("d")
+        assert "5 queued behind 2 running" in await engine.explain("d")
         await clock.advance(60)
         runs = await runs_of(engine)
     assert [(run.partition_key, run.partition_date, run.state) for run in runs] == [

@@ -19,7 +19,7 @@ async def test_a_full_pool_hides_no_task_of_an_idle_one(home, clock):
         await clock.advance()
         assert (await run.tasks())[-1].state == "success"
         assert await engine.explain("d", "r", "t9") == (
-            "Task 't9' is ready, but 2 of the 2 slots of pool 'busy' are held by 't0' of d r, 't1' of d r."
+            "Task 't9' is ready, but the 2 slots of the pool 'busy' are held by 't0' of d r, 't1' of d r."
         )
 
 

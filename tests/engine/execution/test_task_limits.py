@@ -419,7 +419,7 @@ async def test_dags_that_hang_leave_room_for_others(home, clock, options):
         await desk.trigger(engine, " ".join(f"a{number}" for number in range(42)))
         await desk.trigger(engine, "b1 b2 b3 b4 b5", "second")
         assert len(desk.running) == 36 + 2
-        assert "the 2 that are left stay free for other DAGs" in await engine.explain("work", "a41")
+        assert "what is left stays free for other DAGs" in await engine.explain("work", "a41")
         assert await (await engine.trigger("one")).wait() == "success"
         await desk.drain()
         assert len(desk.started) == 47

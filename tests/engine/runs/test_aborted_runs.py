@@ -266,7 +266,7 @@ async def test_dagrun_timeout_ends_the_process_tree_before_the_next_run_starts(t
     async with Engine([dag], home=home, clock=clock) as engine:
         first, second = [await engine.trigger("d", run_id=name) for name in ("first", "second")]
         pids += await pids_in(tmp_path / "pids")
-        assert "queued, because 1 are running and max_active_runs is 1" in await engine.explain("d", "second")
+        assert "queued, because its DAG has 1 running and max_active_runs is 1" in await engine.explain("d", "second")
         await clock.advance(2)
         assert await asyncio.gather(first.wait(), second.wait()) == ["failed", "success"]
         assert "dagrun_timeout" in await engine.explain("d", "first")

@@ -44,7 +44,7 @@ async def test_each_key_has_its_own_slots_across_dags_and_goes_in_order(home, cl
         await desk.trigger(engine, "a4 b1")
         assert await states(engine) == {"a1": "running", "a2": "queued", "a4": "queued", "b1": "running"}
         why = await engine.explain("work", "a4")
-        assert "queued, because the 1 slots of the limit 'tenant' for the key 'a' are held" in why
+        assert "queued, because the only slot of the limit 'tenant' for the key 'a' is held" in why
         await desk.drain()
         assert desk.started == ["a1", "b1", "a2", "a3", "a4"]
         assert (limit_keys_in_memory(engine), await count(engine, "runs WHERE lane > ''")) == (0, 0)
@@ -543,7 +543,7 @@ async def test_a_key_means_what_jinja_makes_of_it(home, clock, key, text):
     conf = {"tenant": "a", "order": {"id": 7, "rush": True}, "empty": "", "keys": "mine"}
     async with Engine([dag], home=home, clock=clock) as engine:
         await engine.trigger_many("work", [conf, conf], run_ids=["first", "second"])
-        assert f"for the key {text!r} are held" in await engine.explain("work", "second")
+        assert f"for the key {text!r} is held" in await engine.explain("work", "second")
 
 
 async def test_only_the_next_runs_of_a_key_wait_in_memory_and_not_for_long(home, clock, monkeypatch):
