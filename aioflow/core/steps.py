@@ -125,6 +125,12 @@ class Steps:
         else:
             self._transitions.shell.wake_caller(calls)
 
+    def answer_again(self, step: Step) -> None:
+        """Its answer, which the caller has yet to get, moves behind all others."""
+        if step.order:
+            self._answer(step)
+            self._transitions.save(step)
+
     def want(self, step: Step) -> None:
         """It can go on only once its caller has come to this call again."""
         step.wanted = True

@@ -80,6 +80,8 @@ class Journal:
         """The calls that the replay has yet to make, in their order. Only the first is sure to be among `_unmade`."""
         self._unmade: set[Step] = set()
         self._answers: deque[Step] = deque()
+        self._unseen: set[Step] = set()
+        """Recorded answers from which no call followed. A message that came before them may yet go first."""
         self._last_recorded, self._holding = 0, False
         if calls.steps:
             self._read_record()
@@ -95,6 +97,7 @@ class Journal:
         self._unmade.update(owed)
         self._answers += sorted([step for step in owed if step.order], key=attrgetter("order"))
         self._last_recorded = self._answers[-1].order if self._answers else 0
+        self._unseen = {step for step in self._answers if step.order > owed[-1].seen and step.kind not in _OFFERED}
         self._holding = bool(owed)
 
     @property
@@ -204,16 +207,21 @@ class Journal:
             return True
         if step.state in FINISHED:
             return False
-        overtaken = self._answers or self._held or self.delivered != delivered
-        if overtaken or receives.has_older(rivals, step) or receives.follows_answer(step):
+        answers = self._answers
+        overtaken = self._held or self.delivered != delivered or receives.has_older(rivals, step)
+        if not overtaken and answers and not receives.precedes(step, answers[0]):
+            self._unseen.discard(answers[0])
+        if overtaken or (answers and answers[0] not in self._unseen) or receives.follows_answer(step):
             self._offers[step] = None
             return False
         # So that its answer is not handed on as another's would be.
         self._turns_left += 1
-        settled = receives.settle(step)
+        if settled := receives.settle(step):
+            self.delivered = answers.pop().order
+            for later in [answers.popleft() for _ in range(len(answers))]:
+                self._part.transitions().steps.answer_again(later)
         self._turns_left -= 1
         if settled:
-            self.delivered = self._answers.popleft().order
             self._settle()
         return settled
 
@@ -255,13 +263,19 @@ class Journal:
     def _is_next(self, step: Step) -> bool:
         return self._answers[0] is step and not self._waiters and not self._turns_left and self._is_due(step)
 
+    def _may_be_overtaken(self, step: Step) -> bool:
+        if step not in self._unseen or self._held:
+            return False
+        looks = self._receiving is not None and self._receiving.state not in FINISHED
+        return looks or not all(map(self._part.receives.follows_answer, self._offers))
+
     def _go_on(self) -> None:
         if self._turns_left or self._is_leaving():
             return
         answers = self._answers
         while answers and not answers[0].order:
             answers.popleft()
-        if answers and self._is_due(answers[0]):
+        if answers and self._is_due(answers[0]) and not (self._unseen and self._may_be_overtaken(answers[0])):
             self._deliver()
         elif self._owed:
             self._watch_for_stall()

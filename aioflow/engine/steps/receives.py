@@ -66,6 +66,10 @@ class Receives(Part):
         own, *others = map(self._came_at, (step, *rivals))
         return own is not None and any(other < own for other in others if other is not None)
 
+    def precedes(self, step: Step, ended: Step) -> bool:
+        """Whether its message or its time came before another call's end."""
+        return (own := self._came_at(step)) is not None and own[0] < ended.ended_at
+
     def follows_answer(self, step: Step) -> bool:
         """Whether a person answered one of its caller's requests first, and the step of that has yet to end."""
         waits = [other.wait for other in islice(step.calls.unfinished, RIVALS) if other.name == REQUEST_STEP]

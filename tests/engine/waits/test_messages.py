@@ -1,6 +1,7 @@
 """Posting to a run, and which task takes each message."""
 
 import asyncio
+from contextlib import AsyncExitStack
 
 import pytest
 from support.insides import around_commits, count, left_memory, stored_rows
@@ -17,6 +18,7 @@ from aioflow import (
     RunEnded,
     UnstorableValue,
     receive,
+    run_dag,
     sleep,
     task,
     task_group,
@@ -348,3 +350,48 @@ async def test_a_halt_does_not_change_who_wins_a_race(home, clock, halt, timer, 
         await engine.unpause("d")
         await clock.advance(2 * DAY)
         assert await (await engine.get_run("d", "r")).xcom("main") == winner
+
+
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize(("posted_after", "order"), [(100, ["a", "a", "child"]), (2 * DAY, ["child", "a", "a"])])
+async def test_a_child_that_ends_during_a_pause_keeps_its_place_among_messages(
+    home, clock, restart, posted_after, order
+):
+    @task
+    async def nap():
+        await sleep(DAY)
+
+    with DAG("child") as child:
+        nap()
+
+    async def main():
+        seen = []
+
+        async def listen():
+            for _ in range(2):
+                seen.append((await receive("a")).name)
+
+        async def follow():
+            await run_dag(child)
+            seen.append("child")
+
+        await asyncio.gather(listen(), follow())
+        await sleep(DAY)
+        return seen
+
+    dags = [workflow(main), child]
+    async with AsyncExitStack() as stack:
+        engine = await stack.enter_async_context(Engine(dags, home=home, clock=clock))
+        run = await engine.trigger("d", run_id="r")
+        await clock.advance(20)
+        await engine.pause("d")
+        await clock.advance(posted_after)
+        await run.post("a")
+        await run.post("a")
+        await clock.advance(2 * DAY)
+        if restart:
+            await stack.aclose()
+            engine = await stack.enter_async_context(Engine(dags, home=home, clock=clock))
+        await engine.unpause("d")
+        await clock.advance(2 * DAY)
+        assert await (await engine.get_run("d", "r")).xcom("main") == order
