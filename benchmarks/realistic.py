@@ -256,7 +256,7 @@ async def bash_bare(n=600):
     return {"per_s": round(n / (time.perf_counter() - began))}
 
 
-async def polling_stall(n=300_000):
+async def polling_stall(n=300_000, runs=1):
     """The host's stalls while runs of six tasks go on, 500 at a time, beside n parked sensors that poll."""
 
     @task.sensor(poke_interval=600, mode="reschedule")
@@ -264,13 +264,19 @@ async def polling_stall(n=300_000):
         return False
 
     with DAG("waits") as dag:
-        wait.expand(number=list(range(n)))
+        wait.expand(number=list(range(n))) if runs == 1 else wait(throughput.increment(0))
     async with running(dag, throughput.line("line", 6)) as engine:
-        await engine.trigger("waits")
+        for first in range(0, runs, 1000):
+            await engine.trigger_many("waits", [{}] * min(1000, runs - first))
         await parked(engine, n)
         async with watching() as stalls:
             figures = await sustain(lambda _: finish(engine, "line"), 500, SECONDS * 2)
     return figures | stalls
+
+
+async def polling_runs_stall(n=300_000):
+    """As `polling_stall`, with each sensor in a run of its own."""
+    return await polling_stall(n, runs=n)
 
 
 def large_values(megabytes):
@@ -329,4 +335,5 @@ if __name__ == "__main__":
     # The failed charges would be printed.
     logging.getLogger("aioflow").addHandler(logging.NullHandler())
     with_orders = (order, order_annotated, order_tuned, order_postgres, order_floor)
-    main(*with_orders, chain_hold, http_waits, http_bare, bash, bash_bare, polling_stall, large_result)
+    with_stalls = (chain_hold, polling_stall, polling_runs_stall, large_result)
+    main(*with_orders, *with_stalls, http_waits, http_bare, bash, bash_bare)

@@ -67,8 +67,9 @@ def bash(rounds, n=600):
 
 def polling(rounds, n=300_000):
     """It runs once, since parking takes long and the figure is already the worst of thousands."""
-    figures = measure(OURS, "polling_stall", n)
-    row(f"Worst stall with {n:,} polling waits", f"{figures['stall_ms']:.0f} ms", "", "100 ms")
+    for name, shape in ("polling_stall", "in one mapping"), ("polling_runs_stall", "each in a run"):
+        figures = measure(OURS, name, n)
+        row(f"Worst stall with {n:,} polling waits", f"{figures['stall_ms']:.0f} ms", shape, "100 ms")
 
 
 def large(rounds, n=50):

@@ -32,6 +32,7 @@ class LiveRun(RunResults):
         "dirty",
         "ended_at",
         "facts",
+        "hidden",
         "in_lane",
         "interval_end",
         "interval_start",
@@ -94,6 +95,8 @@ class LiveRun(RunResults):
         # The tasks that wait for a retry, or whose waits are set up in memory.
         self.sleepers: set[LiveTask] | None = None
         self.timer: Any = None
+        # Its parts that are being kept from the garbage collector.
+        self.hidden: tuple[object, ...] = ()
         self._inputs = self.latest = None
 
     @property

@@ -12,6 +12,7 @@ from aioflow.engine.runs.alarms import Alarms
 from aioflow.engine.runs.catalog import Catalog, LiveDag
 from aioflow.engine.runs.deploys import Deploys
 from aioflow.engine.runs.part import Context, Part
+from aioflow.engine.support import collector
 from aioflow.engine.support.log import log
 from aioflow.engine.support.recent_set import RecentSet
 from aioflow.exceptions import AirflowException, AirflowNotFoundException, StoreError
@@ -63,6 +64,21 @@ class RunCache(Part):
 
     def add(self, run: LiveRun) -> None:
         self.runs[run.key] = self.by_id[run.dag_id, run.run_id] = run
+
+    def hide(self, run: LiveRun) -> None:
+        """Keep a run that will stay for long from the garbage collector, until it leaves."""
+        if not run.hidden:
+            run.hidden = run.tasks, run.sleepers, *(task for task in run.tasks.values() if task.ended_at)
+            collector.hide(run, run.hidden, *run.hidden)
+
+    @staticmethod
+    def _reveal(run: LiveRun) -> None:
+        parts, run.hidden = run.hidden, ()
+        collector.reveal(run, *parts)
+
+    async def aclose(self) -> None:
+        for run in self.runs.values():
+            self._reveal(run)
 
     @contextmanager
     def holding(self, run: LiveRun) -> Iterator[LiveRun]:
@@ -196,6 +212,8 @@ class RunCache(Part):
                 run.timer.cancel()
             if run.sleepers:
                 self.core.shell.disarm_waits(run)
+            if run.hidden:
+                self._reveal(run)
             # Its tasks point back at it. Without this, only a full collection would free them.
             run.tasks, run.map_progress, run.detached, run.undos = {}, None, (), None
             while run.calls:

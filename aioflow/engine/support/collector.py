@@ -27,7 +27,10 @@ _untrack, _track = _function("PyObject_GC_UnTrack"), _function("PyObject_GC_Trac
 
 
 def hide(owner: object, *parts: object) -> None:
-    """Each is None, a list, a set or an instance of one of our own classes. A pass also visits a container's items."""
+    """Each is None, a container or an instance of one of our own classes.
+
+    A pass also visits a container's items. Hide no dict that goes on growing: a new item brings it back as young.
+    """
     for each in owner, *parts:
         if gc.is_tracked(each):
             _untrack(each)

@@ -13,6 +13,7 @@ from itertools import islice
 from math import floor, inf, log2
 from typing import Any, Protocol
 
+from aioflow.engine.support import collector
 from aioflow.engine.support.clock import Timer, Timers
 from aioflow.engine.support.pacing import paced
 from aioflow.model.host import Host
@@ -93,6 +94,8 @@ class Group:
         self._count(watch, 1)
         if watch.limit < inf:
             heappush(self.limits, watch)
+            # It is emptied in the end, which leaves no cycle through it.
+            collector.hide(self.limits)
 
         now = self.owner.timers.now()
         pause = watch.pace.pause(now - (wait.since or now))

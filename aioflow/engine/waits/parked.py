@@ -213,7 +213,6 @@ class Waits(Part):
 
     def _forget(self, run: LiveRun) -> None:
         """The run is leaving memory. Its rows say all that its timers did."""
-        collector.reveal(run.sleepers)
         for task in list(run.sleepers or ()):
             if task.wait is not None:
                 self._disarm(task, task.wait)
@@ -241,7 +240,6 @@ class Waits(Part):
     async def aclose(self) -> None:
         self._closed = True
         for run in self._run_cache.runs.values():
-            collector.reveal(run.sleepers)
             for task in run.sleepers or ():
                 collector.reveal(task, task.wait, task.timer, task.wait and task.wait.watch)
         await self.shared_checks.aclose()
@@ -324,8 +322,9 @@ class Waits(Part):
         elif (due := wait.wake_at) is not None:
             task.timer = self.timers.call_at(due, self._resume if wait.durable else self._poll, task)
         if not wait.durable and not self._closed:
-            # It cannot leave memory. `_stop_clock` or `aclose` reveals it, and `_forget` or `aclose` its run's set.
-            collector.hide(task, wait, task.timer, wait.watch, task.run.sleepers)
+            # It cannot leave memory. `_stop_clock` or `aclose` reveals it.
+            collector.hide(task, wait, task.timer, wait.watch, task.notes)
+            self._run_cache.hide(task.run)
 
     def _disarm(self, task: LiveTask, wait: Wait) -> None:
         run = task.run

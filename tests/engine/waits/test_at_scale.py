@@ -16,6 +16,7 @@ from support.sensing import ended, states
 from support.waiting import until
 
 from aioflow import DAG, Engine, task
+from aioflow.operators import EmptyOperator
 from aioflow.sensors import Check, FileSensor, PythonSensor, SharedSensor, SignalSensor, WaitSensor, Watch
 
 
@@ -260,7 +261,10 @@ async def test_after_a_kill_every_acknowledged_signal_and_every_arrival_is_found
             assert await run.xcom("own") == number
 
 
-async def test_polling_waits_are_out_of_the_collectors_sight_and_are_freed_with_their_engine(home, clock):
+@pytest.mark.parametrize(("runs", "width"), [(1, 2000), (2000, 0)], ids=["in one mapping", "each in a run"])
+async def test_polling_waits_are_out_of_the_collectors_sight_and_are_freed_with_their_engine(
+    home, clock, tmp_path, runs, width
+):
     def tracked():
         gc.collect()
         return len(gc.get_objects())
@@ -274,13 +278,19 @@ async def test_polling_waits_are_out_of_the_collectors_sight_and_are_freed_with_
             return False
 
         with DAG("many") as dag:
-            wait.expand(number=list(range(2000)))
+            FileSensor(task_id="file", filepath=f"{tmp_path}/never", poke_interval=600)
+            EmptyOperator(task_id="first") >> (wait.expand(number=list(range(width))) if width else wait(0))
         async with Engine([dag], home=home, clock=clock) as engine:
             before = tracked()
-            await engine.trigger("many")
+            first = (await engine.trigger_many("many", [{}] * runs))[0]
             await clock.advance()
             await clock.advance(601)
             assert len(checks) == 4000 and tracked() - before < 2000
+            # Others end with their engine.
+            await engine.trigger("many")
+            await first.cancel()
+            await clock.advance()
+            assert await first.wait() == "failed"
         return weakref.ref(dag)
 
     dag = await use()
