@@ -202,6 +202,19 @@ class LiveRun(RunResults):
     def undo_under_way(self) -> list[LiveTask]:
         return [self.undos.current] if self.undos and self.undos.current else []
 
+    def dissolve(self) -> None:
+        """Free its results at once. Its tasks point back at it, and a timer that one of them made may outlast it."""
+        for task in (*self.tasks.values(), *self.steps()) if self.calls else self.tasks.values():
+            task.xcom = None
+            if type(task) is MappedTask:
+                for instance in task.records.values():
+                    instance.xcom = None
+                task.records, task.packed = {}, {}
+        self.tasks, self.map_progress, self.detached, self.undos = {}, None, (), None
+        self.forget_inputs()
+        while self.calls:
+            self.calls.popitem()[1].forget()
+
     def drop_records(self, task_ids: Iterable[str]) -> None:
         for task_id in task_ids:
             self.tasks.pop(task_id, None)

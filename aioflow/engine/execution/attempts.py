@@ -500,5 +500,7 @@ class Attempts(Part):
                 run.undos.code_ended(self.transitions(), attempt.task, attempt.ti)
             self._let_undos_go_on(run)
         self.unpin(run)
+        if attempt.task.wait is None and not attempt.task.node.callback_states:
+            attempt.ti.shed()
         # The two refer to each other, and would otherwise wait for the collector.
         attempt.future = attempt.ti = None  # type: ignore[assignment]

@@ -166,9 +166,11 @@ class Runners(Part):
         return result
 
     def let_go(self, ti: TaskInstance | None) -> None:
-        """No callback of this try needs its process."""
+        """No callback of this try needs its process, or its values."""
         if ti is not None and ti.remains is not None and self._workers is not None:
             self._workers.let_go(ti.remains.worker)
+        if ti is not None and ti.handle.ti is None:
+            ti.shed()
 
     async def _begin_in_process(self, ti: TaskInstance) -> None:
         await self.until_trusted()

@@ -214,10 +214,7 @@ class RunCache(Part):
                 self.core.shell.disarm_waits(run)
             if run.hidden:
                 self._reveal(run)
-            # Its tasks point back at it. Without this, only a full collection would free them.
-            run.tasks, run.map_progress, run.detached, run.undos = {}, None, (), None
-            while run.calls:
-                run.calls.popitem()[1].forget()
+            run.dissolve()
             if run.wake_at != DONE:
                 self._catalog.expect(self._catalog[run.dag_id], NEVER if run.state == "queued" else run.wake_at)
 

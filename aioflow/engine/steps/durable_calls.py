@@ -170,7 +170,11 @@ class DurableCalls(Part):
         error = decode_error(xcom[ERROR]) if xcom and ERROR in xcom else AirflowException(step.facts.error)
         error.add_note(f"From the call {step.task_id!r}.")
         journal.raised.append((error, step))
-        raise error
+        try:
+            raise error
+        finally:
+            # The error refers to this frame, and would keep its callers' values until a full collection.
+            del error
 
     # Callers.
 
@@ -210,6 +214,8 @@ class DurableCalls(Part):
     def _returned(self, attempt: Attempt, outcome: Outcome) -> Outcome:
         """For each attempt in a run that has durable calls, before its task is settled."""
         task, ti = attempt.task, attempt.ti
+        if isinstance(task.node, StepNode):
+            ti.declared = task.node.declared
         journal: Any = ti.journal
         if journal is None and (calls := calls_of(task)) is not None and calls.steps:
             journal = Journal(self, attempt, calls)

@@ -96,6 +96,8 @@ class TaskInstance:
         self, task: "BaseOperator", run: RunData, host: Host, map_index: int, try_number: int, started_at: float
     ) -> None:
         self.task: BaseOperator = task
+        self.declared = task
+        """Its task without this try's arguments."""
         self.run: RunData = run
         self.host = host
         self.map_index = map_index
@@ -128,6 +130,11 @@ class TaskInstance:
         """How often this attempt has read an untrusted value. The guard compares it around a call."""
         if task.loop_group is not None:
             task.loop_group.enter(self)
+
+    def shed(self) -> None:
+        """Drop an ended try's values. Each timer or socket that its code made still refers to it, even if cancelled."""
+        self.task, self.pushed = self.declared, {}
+        self.context_values = self.stopping = None
 
     def __repr__(self) -> str:
         index = f" map_index={self.map_index}" if self.map_index >= 0 else ""

@@ -52,12 +52,12 @@ class HostedAttempt(Execution):
     ending: tuple[str, str] | None = None
     """The kind of entry that reports its end, and the reason, if that is not to be its outcome."""
 
-    def __init__(self, owner: "Hosting", number: int, task: LiveTask, ti: TaskInstance, is_check: bool) -> None:
+    def __init__(self, owner: "Hosting", job: Job, task: LiveTask, ti: TaskInstance) -> None:
         super().__init__()
         self._owner = owner
-        self.id = number
+        self.id, self._items = job.id, job.items
         self.task, self.run, self.ti = task, task.run, ti
-        self.quiet = is_check
+        self.quiet = job.is_check
 
     def start_timeout(self) -> None:
         self._owner.begin(self)
@@ -84,13 +84,19 @@ class HostedAttempt(Execution):
 
     def give_back(self, reason: str, kind: str = protocol.RETURNED) -> NoReturn:
         """From the attempt's own code, in any thread. Nothing that it does afterwards counts."""
-        if self.ti.stopping is None:
+        if not self.released and self.ti.stopping is None:
             self.ending = self.ending or (kind, reason)
             if on_loop() is self._owner.loop:
                 self._owner.stop(self, EngineStopped(reason))
             else:
                 self._owner.loop.call_soon_threadsafe(self._owner.stop, self, EngineStopped(reason))
         raise asyncio.CancelledError
+
+    def forget(self) -> None:
+        """Its `ti` points back at it, so only a full collection would free its arguments and results."""
+        self.ti.shed()
+        self._items.clear()
+        self.future = self.ti = None  # type: ignore[assignment]
 
     def _wait(self, change: int) -> None:
         self.waits += change
@@ -172,7 +178,7 @@ class Hosting(Part):
 
     def stop(self, attempt: HostedAttempt, cause: BaseException) -> None:
         ti = attempt.ti
-        if ti.stopping is not None or attempt.released:
+        if attempt.released or ti.stopping is not None:
             return
         ti.stopping = cause
         if attempt.future is None:
@@ -186,7 +192,7 @@ class Hosting(Part):
         attempt.timer = self.loop.call_later(STOP_GRACE, self._abandon, attempt, context=contextvars.Context())
 
     def give_up(self, attempt: HostedAttempt, reason: str, kind: str = protocol.RETURNED) -> None:
-        if attempt.ti.stopping is None and not attempt.released:
+        if not attempt.released and attempt.ti.stopping is None:
             attempt.ending = attempt.ending or (kind if attempt.begun else protocol.RETURNED, reason)
             self.stop(attempt, EngineStopped(reason))
 
@@ -221,6 +227,7 @@ class Hosting(Part):
         if attempt.returned and not attempt.threads and self.attempts.pop(attempt.id, None) is not None:
             self._tell_if_completed(attempt)
             self.report(protocol.GONE, attempt.id)
+            attempt.forget()
 
     async def aclose(self) -> None:
         masking.listeners.remove(self._tell_secret)
@@ -242,7 +249,7 @@ class Hosting(Part):
             vars(ti).update(pickle.loads(job.attributes))
         task = LiveTask(LiveRun(job.run.key, plan, data.dag_id, data.run_id, 0, 0), operator.stored_id, job.map_index)
         task.node, task.started_at = node, job.started_at
-        attempt = self.attempts[job.id] = ti.handle = data.attempt = HostedAttempt(self, job.id, task, ti, job.is_check)
+        attempt = self.attempts[job.id] = ti.handle = data.attempt = HostedAttempt(self, job, task, ti)
         self._accepted.append(attempt)
 
     def _stop_for_leader(self, number: int, packed: PackedError) -> None:
@@ -325,10 +332,12 @@ class Hosting(Part):
             self._tell_if_completed(attempt, outcome.state == "success")
             result = pack_result(outcome, attempt.ti, bool(attempt.task.node.callback_states))
             self.report(protocol.ENDED, attempt.id, still_runs, result)
+        # The error's frames refer to the outcome, and the two would otherwise wait for the collector.
+        outcome.exception = None
         # Callbacks run in the leader.
         self.runners.let_go(attempt.ti)
         if not still_runs:
-            attempt.future = None
+            attempt.forget()
 
 
 class _ToLeader(Dispatcher):

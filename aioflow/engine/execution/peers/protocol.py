@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from aioflow.core.live_run import LiveRun
 from aioflow.core.records import LiveTask
-from aioflow.engine.execution.workers.remote import TRY_FIELDS, PackedError, Remains, RunCopy, answer, pack_outcome
+from aioflow.engine.execution.workers.remote import TRY_FIELDS, PackedError, Remains, RunCopy, pack_outcome, read_run
 from aioflow.model.runtime.attempt import Outcome
 from aioflow.model.runtime.effects import NO_EFFECTS
 from aioflow.model.runtime.iteration import seen_in_iteration
@@ -124,7 +124,7 @@ def _items(task: LiveTask, ti: TaskInstance) -> dict[tuple[Any, ...], Any]:
     operator = ti.task
     if operator.expansion is None or not operator.expansion.sources:
         return {}
-    recorder = _Recorder(lambda name, args: answer(task.run, ti.host, name, args))
+    recorder = _Recorder(lambda name, args: read_run(task.run, name, args))
     run: Any = recorder
     if operator.loop_group is not None:
         run = seen_in_iteration(run, operator.loop_group, operator.loop_iteration)

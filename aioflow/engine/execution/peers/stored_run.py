@@ -11,7 +11,7 @@ from aioflow.core.rebuild import rebuild
 from aioflow.core.transitions import Shell, Transitions
 from aioflow.engine.execution.peers.lease import Lease, SideStore
 from aioflow.engine.execution.peers.protocol import Job
-from aioflow.engine.execution.workers.remote import RemoteRun, answer
+from aioflow.engine.execution.workers.remote import RemoteRun, read_run
 from aioflow.model.host import on_loop
 from aioflow.model.runtime.pending import WouldBlock
 from aioflow.model.runtime.run_facts import RunFacts
@@ -49,7 +49,7 @@ class StoredRunData(RemoteRun):
             return xcom.get(args[1]) if name == "xcom" else False
         if name.startswith("input_") and (name, *args) in job.items:
             return job.items[name, *args]
-        if attempt.ti.preparing and on_loop():
+        if not attempt.released and attempt.ti.preparing and on_loop():
             raise WouldBlock("This value comes from the store.")
         reading = self._side.submit(read_with_retry(self._read, name, args))
         while self._lease.is_trusted():
@@ -68,14 +68,17 @@ class StoredRunData(RemoteRun):
         if stored is None:
             return False, None
         run = await store.codec.run(stored, self._plan.on(self.logical_date))
-        if name == "state":
-            return True, run.state
-        if name != "task_states" and self._has_lost_results(run):
-            return False, None
-        # Only a running run is set going.
-        run.state = "queued"
-        rebuild(Transitions(Admission(0), Shell()), run, run.plan)
-        return True, answer(run, self.attempt.ti.host, name, args)
+        try:
+            if name == "state":
+                return True, run.state
+            if name != "task_states" and self._has_lost_results(run):
+                return False, None
+            # Only a running run is set going.
+            run.state = "queued"
+            rebuild(Transitions(Admission(0), Shell()), run, run.plan)
+            return True, read_run(run, name, args)
+        finally:
+            run.dissolve()
 
     def _has_lost_results(self, run: LiveRun) -> bool:
         """The leader keeps such results for its own attempts. The store does not, so this one must start again."""

@@ -54,8 +54,14 @@ async def attend(
         elif waits:
             waits.pop().close()
 
+    def on_call(name: str, args: tuple[Any, ...]) -> Any:
+        if name == "input_item":
+            # It is decoded and encoded again, and may be large.
+            return asyncio.to_thread(answer, ti.run, ti.host, name, args)
+        return ti.handle.push(*args) if name == "push" else answer(ti.run, ti.host, name, args)
+
     worker.on_output = functools.partial(ti.host.write_log, ti)
-    worker.on_call = lambda name, args: ti.handle.push(*args) if name == "push" else answer(ti.run, ti.host, name, args)
+    worker.on_call = on_call
     worker.on_idle = on_idle
     reply = worker.ask("run", job)
     try:

@@ -155,19 +155,24 @@ def _upstream_results(ti: TaskInstance) -> dict[tuple[str, str, int], str]:
     return {key: text for key in wanted if (text := ti.run.xcom(*key)) and len(text) <= _RESULT_SIZE}
 
 
+def read_run(run: Any, name: str, args: tuple[Any, ...]) -> Any:
+    """The reply to one of a `RemoteRun`'s reads of results or states."""
+    if name != "input_item":
+        return getattr(run, name)(*args)
+    with codec.passing_on():
+        return codec.encode(run.input_item(*args), again=True)
+
+
 def answer(run: Any, host: Host, name: str, args: tuple[Any, ...]) -> Any:
     """On the engine's loop: the reply to a call, or a coroutine that gives it."""
-    if name in _RUN_READS:
-        return getattr(run, name)(*args)
+    if name in _RUN_READS or name == "input_item":
+        return read_run(run, name, args)
     if name in ("variable", "connection", "now", "sleep"):
         return getattr(host, name)(*args)
     if name == "state":
         return run.state
     if name == "facts":
         return json.dumps(non_defaults(run.facts), default=str)
-    if name == "input_item":
-        with codec.passing_on():
-            return codec.encode(run.input_item(*args), again=True)
     if name == "request":
         return _request(host, *args)
     raise ValueError(f"A worker asked for {name!r}, which the engine does not offer.")
