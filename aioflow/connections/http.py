@@ -73,7 +73,8 @@ def _read_option(name: str, value: Any) -> Any:
     try:
         if name == "timeout" and value is not None:
             # `requests` takes a pair: the time to connect and the time to read.
-            return sum(value) if isinstance(value, list | tuple) else float(value)
+            parts = value if isinstance(value, list | tuple) else [value]
+            return None if None in parts else sum(map(float, parts))
         if name in ("max_bytes", "max_redirects"):
             return int(value)
     except (TypeError, ValueError):
@@ -249,8 +250,11 @@ def _redirected(response: Response) -> "httpx.Request":
     import httpx
 
     before = response.request
-    url = _parse_url(urljoin(response.url, response.headers["location"]))
-    old, new = _address(response.url), _address(str(url))
+    try:
+        url = _parse_url(urljoin(response.url, response.headers["location"]))
+        old, new = _address(response.url), _address(str(url))
+    except (ValueError, InvalidRequest) as error:
+        raise HttpError(f"{describe(before)} redirected to an address that cannot be used: {error}") from None
     # Any header may be a credential, so another server gets none of the caller's.
     trusted = old == new or (old, new) == (("http", url.host, 80), ("https", url.host, 443))
     kept = set(before.headers) - {"host"} if trusted else {*_DEFAULT_HEADERS, *_BODY_HEADERS}
@@ -261,5 +265,7 @@ def _redirected(response: Response) -> "httpx.Request":
     if trusted and response.cookies:
         jar = dict(pair.strip().partition("=")[::2] for pair in headers.get("cookie", "").split(";") if pair)
         jar.update((cookie.name, cookie.value) for cookie in response.cookies.jar)
-        headers["cookie"] = "; ".join(f"{name}={value}" for name, value in jar.items())
+        # Each goes back in the bytes that it came in.
+        headers.encoding = response.headers.encoding if headers.encoding == "ascii" else headers.encoding
+        headers["cookie"] = "; ".join(name if value is None else f"{name}={value}" for name, value in jar.items())
     return httpx.Request(method, url, headers=headers, content=content)

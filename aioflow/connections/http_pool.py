@@ -18,6 +18,7 @@ import httpx
 from aioflow.connections.http_response import HttpError, HttpTooLarge, HttpUnreachable, Response, as_requests, describe
 from aioflow.connections.http_transport import KEEP_ALIVE_SECONDS, Transport
 from aioflow.exceptions import InvalidRequest
+from aioflow.model.values.large_text import off_loop_if_large
 
 PER_HOST = 32
 MAX_ACTIVE = 512
@@ -202,28 +203,37 @@ async def _exchange(
 
 
 async def _read_body(raw: httpx.Response, max_bytes: int) -> bytes:
-    coding = raw.headers.get("content-encoding", "").lower()
-    if coding in ("br", "zstd"):
-        raise HttpError(f"{describe(raw.request)} sent {coding} data. Leave out the Accept-Encoding header.")
-    # httpx inflates a whole chunk at once, which a small body can turn into hundreds of megabytes.
-    is_compressed, inflater = coding in ("gzip", "x-gzip", "deflate"), None
     body = bytearray()
     assert isinstance(raw.stream, httpx.AsyncByteStream)
     async for chunk in raw.stream:
-        while chunk:
-            if not is_compressed:
-                body += chunk
-                chunk = b""
-            else:
-                if inflater is None or inflater.eof:  # A gzip body may be several files, end to end.
-                    # Some servers send deflate without its header, whose first byte ends in 8, or gzip's in 15.
-                    is_bare = coding == "deflate" and chunk[0] & 15 not in (8, 15)
-                    inflater = zlib.decompressobj(-zlib.MAX_WBITS if is_bare else zlib.MAX_WBITS | 32)
-                body += inflater.decompress(chunk, max_bytes + 1 - len(body))
-                chunk = inflater.unused_data
-            if len(body) > max_bytes:
-                raise HttpTooLarge(f"{describe(raw.request)} sent over {max_bytes:,} bytes. Raise `max_bytes`.")
+        body += chunk
+        _check_size(raw, body, max_bytes)
     await raw.stream.aclose()
-    if inflater is not None and body and not inflater.eof:
-        raise zlib.error("it is cut short")
+    for coding in reversed(raw.headers.get("content-encoding", "").lower().split(",")) if body else ():
+        if (coding := coding.strip()) in ("br", "zstd"):
+            raise HttpError(f"{describe(raw.request)} sent {coding} data. Leave out the Accept-Encoding header.")
+        if coding in ("gzip", "x-gzip", "deflate"):
+            body = await off_loop_if_large(len(body), _inflate, raw, body, coding, max_bytes)
     return bytes(body)
+
+
+def _inflate(raw: httpx.Response, data: bytearray, coding: str, max_bytes: int) -> bytearray:
+    """httpx inflates a whole chunk at once, which a small body can turn into hundreds of megabytes."""
+    # Some servers send deflate without its header, whose first byte ends in 8, or gzip's in 15.
+    is_bare = coding == "deflate" and data and data[0] & 15 not in (8, 15)
+    body, at = bytearray(), 0
+    # A gzip body may be several files, end to end. Anything else that follows is padding.
+    while not at or data.startswith(b"\x1f\x8b", at):
+        inflater = zlib.decompressobj(-zlib.MAX_WBITS if is_bare else zlib.MAX_WBITS | 32)
+        while not inflater.eof:
+            if not (piece := data[at : at + 2**16]):
+                raise zlib.error("it is cut short")
+            body += inflater.decompress(piece, max_bytes + 1 - len(body))
+            _check_size(raw, body, max_bytes)
+            at += len(piece) - len(inflater.unused_data)
+    return body
+
+
+def _check_size(raw: httpx.Response, body: bytearray, max_bytes: int) -> None:
+    if len(body) > max_bytes:
+        raise HttpTooLarge(f"{describe(raw.request)} sent over {max_bytes:,} bytes. Raise `max_bytes`.")

@@ -74,7 +74,7 @@ class Response:
         """The one that the server names, or else the likeliest. It can be set."""
         with suppress(LookupError):
             if named := self._raw.charset_encoding:
-                codecs.lookup(named)
+                "".encode(named)
                 return named
         kind = self.headers.get("content-type", "").lower()
         return "utf-8" if "json" in kind else self._guess(is_text=kind.startswith("text/"))
@@ -124,7 +124,7 @@ class Response:
 
     @property
     def is_redirect(self) -> bool:
-        return self._raw.has_redirect_location
+        return self._raw.has_redirect_location and bool(self.headers["location"])
 
     @property
     def retry_after(self) -> float | None:

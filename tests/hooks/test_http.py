@@ -153,6 +153,39 @@ async def test_deflate_is_read_with_any_header(http_server, wbits):
     assert (await http.request("GET", http_server.url)).text == "abc" * 99
 
 
+@pytest.mark.parametrize(
+    ("body", "coding"),
+    [
+        (gzip.compress(zlib.compress(b"abc")), "deflate, GZIP"),
+        (gzip.compress(b"abc"), "identity, gzip"),
+        (gzip.compress(b"abc") + bytes(9), "gzip"),
+    ],
+    ids=["stacked", "identity", "padded"],
+)
+async def test_each_coding_is_undone(http_server, body, coding):
+    headers = {"Content-Encoding": coding, "Content-Type": "text/plain; charset=hex"}
+    http_server.routes["/"] = lambda handler: handler.reply(body, headers=headers)
+    assert (await http.request("GET", http_server.url, timeout=(3, None))).text == "abc"
+
+
+async def test_a_body_that_is_cut_before_its_first_byte_is_not_taken_for_an_empty_one(http_server):
+    body = gzip.compress(b"abc")[:10]
+    http_server.routes["/"] = lambda handler: handler.reply(body, headers={"Content-Encoding": "gzip"})
+    with pytest.raises(http.HttpError, match="cut short"):
+        await http.request("GET", http_server.url)
+
+
+async def test_odd_redirects(http_server):
+    for path, target in {"/cookie": "/end", "/nowhere": "", "/broken": "http://127.0.0.1:99999/"}.items():
+        headers = {"Location": target, "Set-Cookie": "name=é"}
+        http_server.routes[path] = lambda handler, headers=headers: handler.reply(status=302, headers=headers)
+    http_server.routes["/end"] = lambda handler: handler.reply(handler.headers["Cookie"])
+    assert (await http.request("GET", f"{http_server.url}/cookie")).text == "name=é"
+    assert (await http.request("GET", f"{http_server.url}/nowhere")).status_code == 302
+    with pytest.raises(http.HttpError, match="redirected to an address that cannot be used"):
+        await http.request("GET", f"{http_server.url}/broken")
+
+
 async def test_the_size_cap_holds_while_a_body_is_inflated(http_server):
     bodies = {"/big": gzip.compress(bytes(2**20)) * 40, "/two": gzip.compress(b"a") * 2}
     bodies["/cut"] = gzip.compress(b"hello world")[:-6]
