@@ -22,6 +22,7 @@ from aioflow.engine.steps.large_answers import LargeAnswers, large_result
 from aioflow.engine.steps.receives import RIVALS
 from aioflow.engine.support.clock import Timer, resolve
 from aioflow.exceptions import AirflowFailException
+from aioflow.model.runtime.human_input import REQUEST_STEP
 from aioflow.model.runtime.waits import RECEIVE, SLEEP
 from aioflow.model.states import FINISHED
 from aioflow.model.support.names import step_id
@@ -81,7 +82,9 @@ class Journal:
         self._unmade: set[Step] = set()
         self._answers: deque[Step] = deque()
         self._unseen: set[Step] = set()
-        """Recorded answers from which no call followed. A message that came before them may yet go first."""
+        """Recorded answers from which no call followed. What came before them may yet go first."""
+        self._awaits_request = False
+        """A person answered before the first of those came, and the request's step has yet to end."""
         self._last_recorded, self._holding = 0, False
         if calls.steps:
             self._read_record()
@@ -216,14 +219,20 @@ class Journal:
             return False
         # So that its answer is not handed on as another's would be.
         self._turns_left += 1
-        if settled := receives.settle(step):
-            self.delivered = answers.pop().order
-            for later in [answers.popleft() for _ in range(len(answers))]:
-                self._part.transitions().steps.answer_again(later)
+        settled = receives.settle(step)
         self._turns_left -= 1
         if settled:
+            self._put_first()
+            self.delivered = answers.popleft().order
             self._settle()
         return settled
+
+    def _put_first(self) -> None:
+        """The newest answer is for something that came before the others."""
+        self._turns_left += 1
+        for later in [self._answers.popleft() for _ in range(len(self._answers) - 1)]:
+            self._part.transitions().steps.answer_again(later)
+        self._turns_left -= 1
 
     def _give_up(self, step: Step) -> None:
         self._waiters.pop(step, None)
@@ -244,6 +253,9 @@ class Journal:
         answers.append(step)
         if self._offers:
             self._offers.pop(step, None)
+        if self._awaits_request and step.name == REQUEST_STEP:
+            self._awaits_request = False
+            self._put_first()
         self._go_on()
 
     def wanted(self, step: Step) -> None:
@@ -266,8 +278,10 @@ class Journal:
     def _may_be_overtaken(self, step: Step) -> bool:
         if step not in self._unseen or self._held:
             return False
+        follows_answer = self._part.receives.follows_answer
+        self._awaits_request = follows_answer(step)
         looks = self._receiving is not None and self._receiving.state not in FINISHED
-        return looks or not all(map(self._part.receives.follows_answer, self._offers))
+        return self._awaits_request or looks or not all(map(follows_answer, self._offers))
 
     def _go_on(self) -> None:
         if self._turns_left or self._is_leaving():

@@ -77,6 +77,8 @@ class Receives(Part):
         return bool(answers) and (own := self._came_at(step)) is not None and min(answers) < own[0]
 
     def _came_at(self, step: Step) -> tuple[float, float] | None:
+        if step.order:
+            return step.ended_at, inf
         if (message := self._mailboxes.peek(step, self._names.get(step, ()))) is not None:
             return message.at, message.seq
         return (step.wait.wake_at or 0, inf) if step.wait is not None and self._is_overdue(step.wait) else None

@@ -10,7 +10,7 @@ from support.sensing import ended, states
 from support.steps import workflow
 from support.waiting import until
 
-from aioflow import DAG, Client, Engine, Param, receive, sleep, task, task_group
+from aioflow import DAG, Client, Engine, Param, receive, run_dag, sleep, task, task_group
 from aioflow.exceptions import (
     AirflowNotFoundException,
     DagDefinitionError,
@@ -575,3 +575,29 @@ async def test_a_halt_does_not_change_whether_an_answer_wins_a_race(home, clock,
         await engine.unpause("d")
         await clock.advance(2 * HOUR)
         assert await (await engine.get_run("d", "r")).xcom("main") == winner
+
+
+@pytest.mark.parametrize(("answered_after", "winner"), [(HOUR / 2, "answer"), (2 * HOUR, "child")])
+async def test_a_pause_does_not_change_whether_an_answer_beats_a_child_run(home, clock, answered_after, winner):
+    async def nap():
+        await sleep(HOUR)
+
+    async def main():
+        answer = asyncio.create_task(wait_for_input(subject="Well?", options=["yes"]), name="answer")
+        other = asyncio.create_task(run_dag("child"), name="child")
+        [first], _ = await asyncio.wait([answer, other], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([answer, other])
+        await sleep(HOUR)
+        return first.get_name()
+
+    async with Engine([workflow(main), workflow(nap, "child")], home=home, clock=clock) as engine:
+        run = await started(engine, clock)
+        await clock.advance(20)
+        await engine.pause("d")
+        [request] = (await engine.input_requests()).items
+        await clock.advance(answered_after)
+        await engine.answer("d", "r", request.task_id, "yes")
+        await clock.advance(2 * HOUR)
+        await engine.unpause("d")
+        await clock.advance(2 * HOUR)
+        assert await run.xcom("main") == winner
