@@ -294,5 +294,5 @@ async def test_polling_waits_are_out_of_the_collectors_sight_and_are_freed_with_
         return weakref.ref(dag)
 
     dag = await use()
-    tracked()
-    assert dag() is None
+    # The loop may refer to the engine for a moment longer.
+    await until(lambda: tracked() and dag() is None)
