@@ -145,11 +145,8 @@ def current_dialect(outside_tasks: Dialect = NATIVE) -> Dialect:
     return outside_tasks if ti is None else ti.task.dag.dialect
 
 
-def on_loop() -> asyncio.AbstractEventLoop | None:
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        return None
+on_loop: Callable[[], asyncio.AbstractEventLoop | None] = asyncio._get_running_loop
+"""The loop that runs in this thread, if any. asyncio exports this, in spite of its name."""
 
 
 def on_host_loop() -> bool:

@@ -20,6 +20,7 @@ from aioflow.model.runtime.task_instance import TaskInstance
 from aioflow.store.stored_secrets import StoredSecrets
 
 T = TypeVar("T")
+_NOT_LENDING = nullcontext()
 
 
 class LocalHost(Part):
@@ -125,7 +126,7 @@ def awaiting_run() -> AbstractContextManager[None]:
     """If the caller is a task, it lends its slot meanwhile."""
     ti = running.get()
     if ti is None or not isinstance(ti.handle, Execution) or not ti.host.on_own_loop():
-        return nullcontext()
+        return _NOT_LENDING
     return ti.handle.awaiting_run()
 
 
