@@ -98,7 +98,7 @@ class RunCommands(Part):
         live = await self._catalog.known(dag_id)
         stored_params = await self._stored_params(live, vouched) if live.dag is None else None
         run_ids = _given_ids(entries)
-        dated = logical_date is not None and self._one_per_date(live, logical_date)
+        dated = self._one_per_date(live, logical_date)
         claiming_date = self._claiming_date(dag_id, logical_date or 0) if dated else _NO_CLAIM
         async with claiming_date as taken, self._runs.claiming(dag_id, run_ids) as existing:
             fresh = []

@@ -35,10 +35,10 @@ _WHOLE_RUN = (
     f"SELECT {', '.join(TASKS.columns[:-2])}, {XCOM_COLUMNS} FROM tasks WHERE run IN",
     *(f"SELECT {', '.join(table.columns)} FROM {table.name} WHERE run IN" for table in (WAITS, CALLBACKS)),
 )
-# The first condition lets the database use the partial index `runs_live`.
 # With a DAG's id, the name in `meta` of when one of its runs last started.
 LAST_START = "started "
 _RUN_KEY = re.compile(r"""run (\S+) (['"].*['"])(?: /\S*)?$""")
+# The first condition lets the database use the partial index `runs_live`.
 _LIVE = "dag_id = ? AND state = ? AND wake_at >= 0"
 # A renamed task's other rows are written anew from memory. A callback's stays, since the callback may be running.
 _RENAMED_IN_PLACE = [

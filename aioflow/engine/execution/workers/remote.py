@@ -46,7 +46,9 @@ TRY_FIELDS = (
     *("wait", "free_tries", "first_started_at", "held_for", "keyed_by_item", "generation"),
     *("pushed", "_state", "ended_at", "shown"),
 )
-_RUN_READS = frozenset({"xcom", "mapped_xcoms", "lacks_result", "latest_xcom", "input_length", "task_states"})
+_RUN_READS = frozenset(
+    {"xcom", "mapped_xcoms", "lacks_result", "latest_xcom", "input_length", "input_item", "task_states"}
+)
 
 
 class Link(Protocol):
@@ -165,7 +167,7 @@ def read_run(run: Any, name: str, args: tuple[Any, ...]) -> Any:
 
 def answer(run: Any, host: Host, name: str, args: tuple[Any, ...]) -> Any:
     """On the engine's loop: the reply to a call, or a coroutine that gives it."""
-    if name in _RUN_READS or name == "input_item":
+    if name in _RUN_READS:
         return read_run(run, name, args)
     if name in ("variable", "connection", "now", "sleep"):
         return getattr(host, name)(*args)
